@@ -1,0 +1,36 @@
+"""Renders a kernel's template."""
+
+from __future__ import annotations
+
+import functools
+
+import jinja2
+
+from mxgen import formats, resources
+from mxgen.codegen.tidy import tidy
+from mxgen.plan.program import Kernel
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(resources.TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.filters["hex"] = lambda value, digits=8: f"0x{value:0{digits}X}u"
+    environment.filters["pow2"] = lambda exponent: f"0x1p{exponent}f"
+    environment.globals |= {
+        name: getattr(formats, name) for name in ("E4M3", "E5M2", "E2M1", "E8M0", "BF16", "FP16", "FP32", "WHOLE")
+    }
+    return environment
+
+
+@functools.lru_cache(maxsize=256)
+def render(kernel: Kernel) -> str:
+    """The self-contained source of one kernel. Sources of different kernels may be joined into one file."""
+    template = _environment().get_template(kernel.template)
+    return tidy(template.render(kernel=kernel, c=kernel.config, target=kernel.target))

@@ -1,0 +1,1 @@
+"""The PyTorch layer: tensors, checks, dispatch and custom operators."""

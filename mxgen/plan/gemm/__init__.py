@@ -1,0 +1,1 @@
+"""Matmul plans."""

@@ -1,0 +1,181 @@
+"""A program: the launches that serve one call, with symbolic addresses.
+
+One mapping of arguments gives both a kernel's `Params` struct and the bytes that the host packs, so the two
+cannot drift.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from mxgen.errors import ArgumentError
+from mxgen.formats import round_up
+from mxgen.targets import Machine, Target
+
+WORKSPACE = "workspace"
+INT_MAX = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that the caller supplies: `nbytes` are reachable from an address that is a multiple of `align`."""
+
+    name: str
+    nbytes: int
+    align: int = 16
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address inside a buffer, or null. `ctype` is what the kernel sees it point to."""
+
+    buffer: Buffer | None = None
+    offset: int = 0
+    ctype: str = "const u8"
+
+    def __bool__(self) -> bool:
+        return self.buffer is not None
+
+    def __add__(self, offset: int) -> Pointer:
+        return replace(self, offset=self.offset + offset)
+
+    def to(self, ctype: str) -> Pointer:
+        return replace(self, ctype=ctype)
+
+    def aligned(self, align: int, *strides: int) -> bool:
+        """Whether this address, moved by any number of the byte `strides`, is a multiple of `align`."""
+        return self.buffer is not None and not any(n % align for n in (self.buffer.align, self.offset, *strides))
+
+
+NULL = Pointer()
+
+
+@dataclass(frozen=True)
+class Long:
+    """A 64-bit integer argument. A plain `int` is passed in 32 bits and a `float` as fp32."""
+
+    value: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled TMA descriptor. Axes run innermost first; `strides` are bytes, for every axis but the first.
+
+    `dtype` is u8, u16, u32, or u4_padded or u6_padded for the types that put 16 elements in a 16-byte slot.
+    Reads out of bounds give zeros. A null `base` makes a descriptor that the kernel must not use.
+    """
+
+    base: Pointer
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int = 0  # bytes: 0, 32, 64 or 128
+
+
+Argument = int | float | Long | Pointer | TensorMap
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    ctype: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Everything that decides a kernel's source. Its template sees `config` as `c`."""
+
+    name: str
+    template: str
+    target: Target
+    config: Hashable
+    params: tuple[Param, ...]
+    params_bytes: int
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1  # blocks along x
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    args: tuple[Argument, ...]
+
+    def bound(self) -> Iterator[tuple[Param, Argument]]:
+        return zip(self.kernel.params, self.args, strict=True)
+
+    def constant_bytes(self) -> bytearray:
+        """The `Params` struct with its numbers filled in, and its pointers and tensor maps zero."""
+        packed = bytearray(self.kernel.params_bytes)
+        for param, value in self.bound():
+            if isinstance(value, Long):
+                struct.pack_into("<q", packed, param.offset, value.value)
+            elif isinstance(value, int | float):
+                struct.pack_into("<f" if isinstance(value, float) else "<i", packed, param.offset, value)
+        return packed
+
+
+def _describe(name: str, value: Argument) -> tuple[str, int]:
+    """An argument's C type and size."""
+    if isinstance(value, TensorMap):
+        return "TensorMap", 128
+    if isinstance(value, Pointer):
+        return f"{value.ctype}*", 8
+    if isinstance(value, Long):
+        return "i64", 8
+    if isinstance(value, float):
+        return "float", 4
+    if abs(value) > INT_MAX:
+        raise ArgumentError(f"{name}: got {value}, expected at most {INT_MAX}")
+    return "int", 4
+
+
+@dataclass
+class Program:
+    """Launches in stream order, and the bytes of the `workspace` buffer that they need. Planners append to it."""
+
+    machine: Machine
+    launches: list[Launch] = field(default_factory=list)
+    workspace_bytes: int = 0
+
+    def scratch(self, nbytes: int) -> Pointer:
+        """Uninitialised memory that lasts for the call."""
+        offset = round_up(self.workspace_bytes, 128)
+        self.workspace_bytes = offset + nbytes
+        return Pointer(Buffer(WORKSPACE, self.workspace_bytes, 128), offset)
+
+    def launch(
+        self,
+        name: str,
+        template: str,
+        config: Hashable,
+        args: Mapping[str, Argument],
+        *,
+        grid: int | tuple[int, int, int],
+        threads: int,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+    ) -> None:
+        """Appends a launch. `name` is a C identifier that differs whenever `config` does."""
+        ordered = sorted(args.items(), key=lambda item: not isinstance(item[1], TensorMap))
+        params, end, widest = [], 0, 4
+        for key, value in ordered:
+            ctype, size = _describe(key, value)
+            align = min(size, 64)
+            params.append(Param(key, ctype, round_up(end, align)))
+            end, widest = params[-1].offset + size, max(widest, align)
+        target = self.machine.target
+        kernel = Kernel(
+            name, template, target, config, tuple(params), round_up(end, widest), threads, shared_bytes, cluster
+        )
+        blocks = (grid, 1, 1) if isinstance(grid, int) else grid
+        self.launches.append(Launch(kernel, blocks, tuple(value for _, value in ordered)))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(launch.kernel for launch in self.launches))

@@ -1,0 +1,1 @@
+"""Loads cubins and launches programs. Works on addresses, not tensors."""
