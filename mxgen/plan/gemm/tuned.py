@@ -1,0 +1,101 @@
+"""Measured tile choices: the user's own from `mxgen tune`, then those that ship with mxgen."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import os
+import typing
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from mxgen.errors import MxgenError, MxgenWarning
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.tiling import Tiling
+from mxgen.targets import Machine
+
+VERSION = 1
+SHIPPED_FILE = Path(__file__).with_name("tuned.json")
+
+
+class TuningFileError(MxgenError, ValueError):
+    """A tuning file is damaged, has another version, or cannot be read or written."""
+
+
+def user_file() -> Path:
+    """`MXGEN_TUNING_FILE`, else tuning.json in the user's configuration folder."""
+    if named := os.environ.get("MXGEN_TUNING_FILE"):
+        return Path(os.path.expanduser(named))
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "mxgen", "tuning.json")
+
+
+def key_for(problem: Problem, machine: Machine) -> str:
+    """Names the calls that share one choice. M is rounded up to a power of two."""
+    chip = f"{machine.target.name} sms={machine.sms}{' portable' * machine.portable}"
+    recipe = f"{problem.a.format.name} by {problem.w.format.name} {problem.precision} out={problem.out.number.bits}"
+    groups = f" {problem.grouping}-groups={problem.groups}" * (problem.groups > 1 or problem.grouping != "batch")
+    return f"{chip} {recipe}{groups} n={problem.n} k={problem.k} m<={1 << (problem.m - 1).bit_length()}"
+
+
+def lookup(problem: Problem, machine: Machine) -> Tiling | None:
+    """The measured choice for this call, if there is one. The caller checks that it is legal.
+
+    A choice depends on M, so a batch-invariant call never gets one. Nor does a call with an explicit tile.
+    """
+    if problem.batch_invariant or problem.tile is not None:
+        return None
+    return _choices().get(key_for(problem, machine))
+
+
+def reload() -> None:
+    """Makes the next `lookup` read the files again."""
+    _choices.cache_clear()
+
+
+def read(path: Path) -> dict[str, Tiling]:
+    """The choices in one file. A missing file holds none."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise TuningFileError(f"{path}: cannot be read as a tuning file: {error}") from None
+    version = document.get("version") if isinstance(document, dict) else None
+    if version != VERSION:
+        raise TuningFileError(f"{path}: got tuning file version {version!r}, expected {VERSION}")
+    choices = document.get("choices")
+    if not isinstance(choices, dict):
+        raise TuningFileError(f"{path}: got {type(choices).__name__} for choices, expected a mapping")
+    types = typing.get_type_hints(Tiling)
+    return {key: _tiling(fields, types, f"{path}: {key}") for key, fields in choices.items()}
+
+
+def dumps(choices: Mapping[str, Tiling]) -> str:
+    """The text of a tuning file, one choice to a line."""
+    lines = [f"  {json.dumps(key)}: {json.dumps(dataclasses.asdict(choices[key]))}" for key in sorted(choices)]
+    return f'{{"version": {VERSION}, "choices": {{\n' + ",\n".join(lines) + "\n}}\n"
+
+
+def _tiling(fields: object, types: Mapping[str, object], where: str) -> Tiling:
+    try:
+        if isinstance(fields, dict):
+            tiling = Tiling(**fields)
+            # A field typed as a Literal holds a string.
+            if all(type(v) is (types[k] if types[k] in (int, bool) else str) for k, v in fields.items()):
+                return tiling
+    except (TypeError, ValueError):
+        pass
+    raise TuningFileError(f"{where}: got {fields!r}, expected a tiling with the fields {', '.join(types)}")
+
+
+@functools.cache
+def _choices() -> dict[str, Tiling]:
+    choices: dict[str, Tiling] = {}
+    for path in (SHIPPED_FILE, user_file()):
+        try:
+            choices |= read(path)
+        except TuningFileError as error:
+            warnings.warn(f"{error}. Its tile choices are not used.", MxgenWarning, stacklevel=2)
+    return choices
