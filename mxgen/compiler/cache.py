@@ -1,0 +1,54 @@
+"""Compiles each kernel once."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+
+from mxgen.compiler import nvrtc
+from mxgen.compiler.binary import Binary
+from mxgen.compiler.store import Store
+from mxgen.errors import CompileError
+
+LAYOUT_VERSION = 1
+KERNELS = Store("kernels")
+
+
+def cache_key(source: str, arch: str) -> str:
+    """All that decides a cubin: the source includes no header, so no path or date matters."""
+    return json.dumps([LAYOUT_VERSION, nvrtc.nvrtc_version(), nvrtc.OPTIONS, arch, source])
+
+
+def compiling_is_off() -> bool:
+    return os.environ.get("MXGEN_NO_COMPILE", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def compile_source(source: str, arch: str) -> Binary:
+    """The cubin for `source`, from the cache if it is there. Safe in any number of threads and processes."""
+    key = cache_key(source, arch)
+    stored = KERNELS.get(key)
+    if stored is not None:
+        return Binary.from_bytes(stored)
+    if compiling_is_off():
+        major, minor = nvrtc.nvrtc_version()
+        raise CompileError(
+            f"MXGEN_NO_COMPILE is set, and {KERNELS.folder} has no usable {nvrtc.entry_name(source)} for {arch} from "
+            f"NVRTC {major}.{minor}. Run `mxgen build` on this call's spec with the same mxgen and NVRTC, as this user "
+            "or root, or unset MXGEN_NO_COMPILE."
+        )
+    binary = nvrtc.to_binary(source, arch)
+    KERNELS.put(key, binary.to_bytes())
+    return binary
+
+
+def is_cached(source: str, arch: str) -> bool:
+    """Whether another process would find this kernel on disk."""
+    return KERNELS.read(KERNELS.path(cache_key(source, arch))) is not None
+
+
+def cached_binaries() -> Iterator[Binary]:
+    """The sound entries on disk, the last used first."""
+    for path, _ in KERNELS.entries():
+        if (stored := KERNELS.read(path)) is not None:
+            yield Binary.from_bytes(stored)
