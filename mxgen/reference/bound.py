@@ -1,0 +1,139 @@
+"""How far a matmul's output may lie from the exact product, element by element. docs/numerics.md derives it."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mxgen.errors import ArgumentError
+from mxgen.formats import BF16, FP16, FP32, PRECISIONS, Number, ceil_div, round_up
+from mxgen.reference.codes import nearest
+from mxgen.reference.operand import PROMOTION, Operand
+from mxgen.reference.quantized import Quantized, bias_values, matmul
+
+FP8_SUM_BITS = 13
+"""Fraction bits that the FP8 tensor cores of sm_89 and sm_90 keep."""
+
+
+def error_bound(
+    a: Quantized, w: Quantized, bias: ArrayLike | None = None, *, out: Number, precision: str = "exact"
+) -> np.ndarray:
+    """The most that |output - matmul(a, w, bias)| may be. Inf where the output may overflow; 0 at NaN and Inf."""
+    product = _Product(a, w, bias, precision)
+    low, high = product.limits(out, product.may_use_fp8)
+    with np.errstate(invalid="ignore"):
+        bound = np.maximum(np.abs(high - product.exact), np.abs(product.exact - low))
+    return np.where(np.isfinite(product.exact), bound, 0)
+
+
+def check_matmul(
+    got: ArrayLike, a: Quantized, w: Quantized, bias: ArrayLike | None = None, *, out: Number, precision: str = "exact"
+) -> str | None:
+    """Describes the first element of `got` that no correct kernel could give, or returns None.
+
+    NaN must stand exactly where the exact product has it, and Inf must keep its sign (FP8 outputs saturate).
+    """
+    product = _Product(a, w, bias, precision)
+    exact, values = product.exact, np.asarray(got).astype(np.float64)
+    if values.shape != exact.shape:
+        return f"got shape {values.shape}, expected {exact.shape}"
+    # The 16-bit route's limits are the narrower and much the cheaper, so they go first.
+    for on_fp8 in (False, True) if product.may_use_fp8 else (False,):
+        low, high, anything = *product.limits(out, on_fp8), product.overflows & np.isfinite(exact)
+        wrong = ~np.where(np.isnan(exact), np.isnan(values), ((low <= values) & (values <= high)) | anything)
+        if not wrong.any():
+            return None
+    at = tuple(int(index) for index in np.argwhere(wrong)[0])
+    return (
+        f"{wrong.sum()} of {wrong.size} elements are wrong; the first is at {at}: got {values[at]:.9g}, "
+        f"expected {exact[at]:.9g} (from {low[at]:.9g} to {high[at]:.9g} in {out.name})"
+    )
+
+
+class _Product:
+    def __init__(self, a: Quantized, w: Quantized, bias: ArrayLike | None, precision: str) -> None:
+        if precision not in PRECISIONS:
+            raise ArgumentError(f"precision: got {precision!r}, expected one of {', '.join(PRECISIONS)}")
+        self.exact = matmul(a, w, bias)
+        self.a, self.w, self.k, self.precision = Operand(a, precision), Operand(w, precision), a.k, precision
+        self.bias = 0 if bias is None else np.abs(bias_values(bias))
+        self.may_use_fp8 = self.a.fits_fp8 and self.w.fits_fp8
+        self.overflows = self._overflows()
+
+    def limits(self, out: Number, on_fp8: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest correct output. Rounding keeps order, so the ends are simply rounded."""
+        a, w = self.a.aligned(on_fp8), self.w.aligned(on_fp8)
+        reach = _reach(a, w)
+        error = self._operand_error(on_fp8)
+        if on_fp8:
+            error = error + self._fp8_sum_error(a, w, reach, error)
+        error = error + self._fp32_steps() * 2.0**-24 * reach + 2.0**-22 * self.bias + self._underflow_error()
+        error = np.where(self.overflows, np.inf, np.where(reach > 0, error, 0))
+        error = np.where(np.isfinite(self.exact), error, 0)
+        return nearest(self.exact - error, out), nearest(self.exact + error, out)
+
+    def _operand_error(self, on_fp8: bool) -> np.ndarray:
+        change_a, change_w = self.a.change(on_fp8), self.w.change(on_fp8)
+        if not (change_a.any() or change_w.any()):
+            return np.zeros(())
+        return change_a @ (np.abs(self.w.values) + change_w).mT + np.abs(self.a.values) @ change_w.mT
+
+    def _fp32_steps(self) -> float:
+        """Roundings, in units of 2^-24 of the largest partial sum.
+
+        Eight products and the running sum are each cut to 24 fraction bits and their sum to 23: 11 units. One more
+        covers adding partial sums in fp32, and 16 in all the scales and the epilogue.
+        """
+        elements = {self.a.format.element, self.w.format.element}
+        terms = 2 if FP16 in elements and len(elements) > 1 else 1  # fp16 may be split into two bf16 terms
+        return terms * 12 * round_up(self.k, PROMOTION) / 8 + 16
+
+    def _underflow_error(self) -> np.ndarray:
+        a, w = self.a, self.w
+        later_factors = _later_factors(a) * _later_factors(w).mT
+        return 2.0**FP32.tiny_exponent * (2 * a.unshrunk @ w.unshrunk.mT + self._fp32_steps() * later_factors)
+
+    def _fp8_sum_error(self, a: np.ndarray, w: np.ndarray, reach: np.ndarray, moved: np.ndarray) -> np.ndarray:
+        """What 13-bit sums lose, run by run of K. A run whose products all lie on the sum's grid loses nothing."""
+        runs = [run for run in (self.a.run, self.w.run) if run]
+        length = min(runs, default=PROMOTION)
+        stays = self.precision != "exact" and not runs
+        last_a, last_w = self.a.last_bits(), self.w.last_bits()
+        error, total, least, greatest = (np.zeros_like(reach) for _ in range(4))
+        finest = np.full_like(reach, np.inf)
+        for start in range(0, self.k, length):
+            run = np.s_[..., start : start + length]
+            largest = _reach(a[run], w[run])
+            last = last_a[run].min(-1, keepdims=True) * last_w[run].min(-1, keepdims=True).mT
+            if stays:
+                # The sum carried in began at some earlier run, since K may be split.
+                carried = np.maximum(total - least, greatest - total) + error + moved
+                largest = np.minimum(largest + carried, reach)
+                last = finest = np.minimum(finest, last)
+                total = total + self.a.values[run] @ self.w.values[run].mT
+                least, greatest = np.minimum(least, total), np.maximum(greatest, total)
+            # One cut for each product, and two for the running sum in every pass of 16.
+            cuts = min(length, self.k - start) + 2 * ceil_div(length, 16)
+            bits = np.frexp(largest / last * (1 + 2.0**-40))[1] - 1 - FP8_SUM_BITS
+            error = error + cuts * np.ldexp(np.where(bits > 0, last, 0), bits)
+        return error
+
+    def _overflows(self) -> np.ndarray:
+        """Where an operand leaves bf16's range, or a sum may leave fp32's before or after its scales."""
+        a, w = self.a, self.w
+        found = (a.inner > BF16.max).any(-1, keepdims=True) | (w.inner > BF16.max).any(-1, keepdims=True).mT
+        for left, right in ((a.inner, w.inner), (np.abs(a.values), np.abs(w.values))):
+            if left.max(initial=0) * right.max(initial=0) * self.k > FP32.max:
+                found = found | (_reach(left * np.sign(a.codes), right * np.sign(w.codes)) > FP32.max)
+        return found
+
+
+def _reach(a: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """The largest magnitude of any partial sum, in any order: that of all positive products or all negative ones."""
+    return (np.abs(a) @ np.abs(w).mT + np.abs(a @ w.mT)) / 2
+
+
+def _later_factors(operand: Operand) -> np.ndarray:
+    """The most by which each row's fp32 sums may still be multiplied."""
+    scales = np.abs(operand.scales).max(-1, keepdims=True, initial=1) if operand.format.scale == FP32 else 1
+    return scales * np.maximum(np.abs(operand.outer), 1)

@@ -1,0 +1,114 @@
+"""The casts' rules. Every step is one fp32 operation, so a kernel can match each byte."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mxgen.errors import ArgumentError
+from mxgen.formats import E4M3, E8M0, FP32, SCALE_ROUNDINGS, Format, FormatLike, Number, get_format
+from mxgen.reference.codes import decode, encode, pack
+from mxgen.reference.quantized import Quantized, for_each_row, global_values, group_maxima, multiply_groups
+
+PER_MATRIX = "per_matrix"
+
+SMALLEST_GLOBAL_SCALE = np.float32(2.0**-120)
+"""Times the smallest block scale, 2^-6, this is still a normal fp32, and so is its reciprocal."""
+
+_INFINITY_BITS = 0x7F800000
+_FRACTION = 0x7FFFFF
+
+
+def quantize(
+    x: ArrayLike,
+    format: FormatLike,
+    *,
+    scale_rounding: str | None = None,
+    global_scale: ArrayLike | str | None = None,
+) -> Quantized:
+    """Casts `x` (..., rows, K), read as fp32. A group with NaN or Inf gets the NaN scale and zero codes.
+
+    `scale_rounding` is for e8m0 scales and `global_scale` for e4m3 scales. None takes one global scale from the
+    largest finite magnitude, and "per_matrix" one for each matrix of a stack.
+    """
+    format = get_format(format)
+    _check_options(format, scale_rounding, global_scale)
+    values = np.array(x, np.float32, order="C")
+    if values.ndim < 2:
+        raise ArgumentError(f"x: got shape {values.shape}, expected (..., rows, K)")
+    element, (rows, k) = format.element, values.shape[-2:]
+    if format.scale is None:
+        return Quantized(pack(encode(values, element), element), None, format, k)
+
+    # As integers, magnitudes keep their order, and Inf and NaN come last.
+    magnitudes = values.view(np.int32) & 0x7FFFFFFF
+    largest = group_maxima(magnitudes, format)
+    broken = largest >= _INFINITY_BITS
+    amax = np.where(broken, 0, largest).view(np.float32)
+
+    outer = None
+    with np.errstate(all="ignore"):
+        if format.scale == E8M0:
+            scale, multiplier = _power_of_two_scales(amax, element, scale_rounding or "floor")
+        elif format.scale == E4M3:
+            if global_scale is None or isinstance(global_scale, str):
+                finite = np.where(magnitudes < _INFINITY_BITS, magnitudes, 0) if broken.any() else largest
+                outer = _derived_global_scale(finite.view(np.float32), element, global_scale is not None)
+            else:
+                outer = np.array(global_scale, np.float32)
+            scale, multiplier = _two_level_scales(amax, element, _group_globals(outer, values.shape, format))
+        else:
+            scale, multiplier = _fp32_scales(amax, element)
+        codes = encode(multiply_groups(values, for_each_row(multiplier, format, rows), format), element)
+    if broken.any():
+        scale[broken] = np.nan if format.scale == FP32 else encode(np.nan, format.scale)
+        multiply_groups(codes, for_each_row(~broken, format, rows), format)
+    return Quantized(pack(codes, element), scale, format, k, outer)
+
+
+def _check_options(format: Format, scale_rounding: str | None, global_scale: object) -> None:
+    if scale_rounding is not None and format.scale != E8M0:
+        raise ArgumentError(f"scale_rounding: got {scale_rounding!r}, expected None: {format.name} has no e8m0 scales")
+    if scale_rounding is not None and scale_rounding not in SCALE_ROUNDINGS:
+        raise ArgumentError(f"scale_rounding: got {scale_rounding!r}, expected one of {', '.join(SCALE_ROUNDINGS)}")
+    if global_scale is not None and format.scale != E4M3:
+        raise ArgumentError(f"global_scale: got a value, expected None: {format.name} has no e4m3 scales")
+    if isinstance(global_scale, str) and global_scale != PER_MATRIX:
+        raise ArgumentError(f"global_scale: got {global_scale!r}, expected numbers, {PER_MATRIX!r} or None")
+
+
+def _power_of_two_scales(amax: np.ndarray, element: Number, rounding: str) -> tuple[np.ndarray, np.ndarray]:
+    if rounding == "rceil":
+        bits = (amax / np.float32(element.max)).view(np.int32)
+        # Byte 0 stands for 2^-127, whose fp32 bits are 0x400000.
+        byte = (bits >> 23) + (((bits & _FRACTION) != 0) & (bits > 0x400000))
+    else:
+        nudge = {"floor": 0, "ceil": _FRACTION, "even": 1 << (22 - element.mantissa_bits)}[rounding]
+        byte = np.maximum(((amax.view(np.int32) + nudge) >> 23) - element.emax, 0)
+    return byte.astype(np.uint8), np.ldexp(np.float32(1), 127 - byte)
+
+
+def _fp32_scales(amax: np.ndarray, element: Number) -> tuple[np.ndarray, np.ndarray]:
+    scale = np.maximum(amax / np.float32(element.max), np.float32(2.0**-126))
+    return scale, np.float32(1) / scale
+
+
+def _two_level_scales(amax: np.ndarray, element: Number, outer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # fmax and fmin drop NaN, so zeros stay zeros under a given global scale of 0 or one too small to invert.
+    scale = encode(np.fmax(amax / np.float32(element.max) / outer, np.float32(2.0**-6)), E4M3)
+    multiplier = np.float32(1) / outer / decode(scale, E4M3).astype(np.float32)
+    return scale, np.fmin(multiplier, np.float32(FP32.max))
+
+
+def _derived_global_scale(magnitudes: np.ndarray, element: Number, per_matrix: bool) -> np.ndarray:
+    amax = magnitudes.max(axis=(-2, -1) if per_matrix else None, initial=0)
+    return np.asarray(np.maximum(amax / np.float32(E4M3.max * element.max), SMALLEST_GLOBAL_SCALE))
+
+
+def _group_globals(outer: np.ndarray, shape: tuple[int, ...], format: Format) -> np.ndarray:
+    values = global_values(outer, shape)
+    if values.shape[-2] != 1 and format.group_rows != 1:
+        raise ArgumentError(
+            f"global_scale: got one per row, expected one value or one per matrix: {format.name}'s groups span rows"
+        )
+    return values
