@@ -1,0 +1,59 @@
+"""Lists the kernels that a matmul recipe may launch, so that they can be read and built ahead of time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mxgen.formats import BF16, Format, Number
+from mxgen.plan.gemm.problem import Grouping, Output, Problem
+from mxgen.plan.gemm.select import plan_gemm, possible_tilings
+from mxgen.plan.matrix import Matrix
+from mxgen.plan.program import NULL, Buffer, Kernel, Pointer
+from mxgen.targets import Machine
+
+
+def example_problem(
+    a: Format,
+    w: Format,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    a_swizzled: bool = False,
+    w_swizzled: bool = False,
+    out: Number = BF16,
+    precision: str = "exact",
+    grouping: Grouping = "batch",
+    groups: int = 1,
+    batch_invariant: bool = False,
+    tile: tuple[int, int, int] | None = None,
+) -> Problem:
+    """A call on contiguous, aligned tensors, with no bias."""
+    outputs = groups if grouping in ("batch", "k") else 1
+    return Problem(
+        a=Matrix.dense("a", a, m, k, batch=groups if grouping in ("batch", "n") else 1, swizzled=a_swizzled),
+        w=Matrix.dense("w", w, n, k, batch=groups if grouping in ("batch", "m") else 1, swizzled=w_swizzled),
+        out=Output(out, Pointer(Buffer("out", out.bytes_for(outputs * m * n))), n, m * n),
+        grouping=grouping,
+        groups=groups,
+        offsets=NULL if grouping == "batch" else Pointer(Buffer("offsets", 4 * groups)),
+        precision=precision,
+        batch_invariant=batch_invariant,
+        tile=tile,
+    )
+
+
+def gemm_kernels(problem: Problem, machine: Machine) -> list[Kernel]:
+    """Every kernel that this recipe may launch, at any size and alignment."""
+    unaligned = replace(
+        problem, a=replace(problem.a, data=problem.a.data + 2), w=replace(problem.w, data=problem.w.data + 2)
+    )
+    kernels: list[Kernel] = []
+    for call in (problem, unaligned):
+        for tilings in possible_tilings(call, machine):
+            for tiling in tilings:
+                for splits in sorted({1, tiling.splits}):
+                    kernels += plan_gemm(call, machine, replace(tiling, splits=splits)).kernels
+            if call is problem:
+                break  # later tiers serve only weights that the first would have to copy
+    return list(dict.fromkeys(kernels))

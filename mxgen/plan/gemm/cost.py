@@ -1,0 +1,38 @@
+"""One estimate of a matmul's time, for every format and kernel family. Only the order that it gives matters."""
+
+from __future__ import annotations
+
+from mxgen.formats import ceil_div
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.tiling import Cost, Tiling
+from mxgen.targets import Machine
+
+# Rates are bytes an SM clock, taken from an H100; other chips have similar ratios.
+DRAM_PER_SM = 13.0  # all SMs together reach this times their number
+L2_PER_SM = 26.0  # likewise
+ONE_SM = 48.0  # what one SM can draw when the others are idle
+LAUNCH_CYCLES = 3000.0
+
+
+def cycles(problem: Problem, machine: Machine, tiling: Tiling, cost: Cost) -> float:
+    def per_group(axis: str, size: int) -> int:
+        return ceil_div(size, problem.groups) if problem.grouping == axis else size
+
+    blocks = tiling.work_items(problem, typical=True) * tiling.cluster
+    rounds = ceil_div(blocks, machine.sms)
+    steps = ceil_div(ceil_div(per_group("k", problem.k), tiling.k), tiling.splits)
+
+    a_bytes = min(tiling.m, per_group("m", problem.m)) * tiling.k * cost.a_bits / 8
+    w_bytes = min(tiling.n, per_group("n", problem.n)) * tiling.k * cost.w_bits / 8
+    from_l2 = (a_bytes / tiling.cluster_n + w_bytes / tiling.cluster_m) * steps * blocks / (L2_PER_SM * machine.sms)
+    in_sm = rounds * steps * max(cost.step_cycles, (a_bytes + w_bytes) / ONE_SM)
+    stored = problem.k * (problem.a.batch * problem.m * cost.a_bits + problem.w.batch * problem.n * cost.w_bits) / 8
+    from_dram = stored / (DRAM_PER_SM * machine.sms)
+
+    # The slowest resource sets the pace, and the others slow it more the closer they come.
+    main_loop = (in_sm**4 + from_l2**4 + from_dram**4) ** 0.25
+    total = main_loop + ceil_div(rounds, cost.blocks_per_sm) * cost.tile_cycles
+    total += cost.passes * LAUNCH_CYCLES + cost.pass_bytes / (DRAM_PER_SM * machine.sms)
+    if tiling.splits > 1:
+        total += LAUNCH_CYCLES + 8 * tiling.splits * problem.m * problem.n / (L2_PER_SM * machine.sms)
+    return total

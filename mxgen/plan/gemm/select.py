@@ -1,0 +1,114 @@
+"""Chooses a kernel family and a tiling for a matmul, and plans its launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mxgen.errors import ArgumentError
+from mxgen.formats import ceil_div
+from mxgen.plan.gemm import cost, passes, tuned
+from mxgen.plan.gemm.families import FAMILIES, NATIVE, PORTABLE
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.tiling import Family, Tiling
+from mxgen.plan.program import Program
+from mxgen.targets import Machine
+
+SMALL_M = 256
+"""Up to this many rows a group, the weights are read once as stored and never copied."""
+
+SPLITS = (2, 3, 4, 6, 8, 12, 16)
+
+
+def _tiers(problem: Problem, machine: Machine) -> list[list[Family]]:
+    """The families that serve `problem`: the chip's own first, then the portable ones."""
+    tiers = [PORTABLE] if machine.portable else [NATIVE, PORTABLE]
+    return [found for tier in tiers if (found := [family for family in tier if family.serves(problem, machine)])]
+
+
+def _fitting(problem: Problem, machine: Machine, families: list[Family], wide: bool) -> list[Tiling]:
+    offered = [tiling for family in families for tiling in family.tilings(problem, machine, wide)]
+    if problem.tile is not None:
+        plain = [Tiling(family.name, *problem.tile) for family in families]
+        offered = [tiling for tiling in offered if (tiling.m, tiling.n, tiling.k) == problem.tile] or plain
+    return [tiling for tiling in offered if not FAMILIES[tiling.family].misfit(problem, machine, tiling)]
+
+
+def _refusal(problem: Problem, machine: Machine, families: list[Family], tile: tuple[int, int, int]) -> ArgumentError:
+    reason = families[0].misfit(problem, machine, Tiling(families[0].name, *tile))
+    fitting = {(t.m, t.n, t.k) for t in _fitting(replace(problem, tile=None), machine, families, wide=True)}
+    nearest = sorted(fitting, key=lambda t: (sum(abs(math.log(a / b)) for a, b in zip(t, tile, strict=True)), t))
+    return ArgumentError(
+        f"tile: got {list(tile)}, which cannot be built for {machine.target.name}: {reason}. "
+        f"The nearest tiles that fit are {', '.join(str(list(t)) for t in nearest[:3])}"
+    )
+
+
+def possible_tilings(problem: Problem, machine: Machine, *, wide: bool = False) -> Iterator[list[Tiling]]:
+    """Tier by tier, the tilings that some size of this recipe may use. Split ones stand for any number of splits."""
+    for rank, families in enumerate(_tiers(problem, machine)):
+        tilings = _fitting(problem, machine, families, wide)
+        if problem.tile is not None and not tilings and rank == 0:
+            raise _refusal(problem, machine, families, problem.tile)
+        if problem.batch_invariant and tilings:
+            # One family, and one order of summing along K, whatever the number of rows.
+            whole = [tiling for tiling in tilings if tiling.k_ways == 1] or tilings
+            first = whole[0]
+            same = [t for t in whole if (t.family, t.k_ways) == (first.family, first.k_ways)]
+            tilings = [replace(tiling, splits=1) for tiling in same]
+        if problem.groups > 1 or problem.grouping != "batch":
+            tilings = [replace(tiling, splits=1) for tiling in tilings]
+        yield list(dict.fromkeys(tilings))
+
+
+def _with_splits(problem: Problem, machine: Machine, tiling: Tiling) -> Iterator[Tiling]:
+    whole = replace(tiling, splits=1)
+    yield whole
+    if tiling.splits > 1 and whole.work_items(problem) * whole.cluster < 4 * machine.sms:
+        steps = ceil_div(problem.k, tiling.k)
+        for splits in SPLITS:
+            if steps >= 2 * splits and (splits - 1) * ceil_div(steps, splits) < steps:
+                sums_fit = 2 * splits * problem.m * problem.n <= (problem.m + problem.n) * problem.k
+                if sums_fit:
+                    yield replace(tiling, splits=splits)
+
+
+def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> list[Tiling]:
+    """The tilings for this call, the likely fastest first. `wide` adds those worth a search."""
+    small = problem.m <= SMALL_M * (problem.groups if problem.grouping == "m" else 1)
+    keep_packed = small and problem.tile is None and not problem.batch_invariant
+    for tilings in possible_tilings(problem, machine, wide=wide):
+        timed = {}
+        for tiling in tilings:
+            figures = FAMILIES[tiling.family].cost(problem, machine, tiling)
+            if not (keep_packed and figures.copies_weights):
+                for split in _with_splits(problem, machine, tiling):
+                    timed[split] = cost.cycles(problem, machine, split, figures)
+        if timed:
+            return sorted(timed, key=timed.__getitem__)
+    formats = f"{problem.a.format.name} by {problem.w.format.name}"
+    raise ArgumentError(f"operands: no kernel multiplies {formats} on {machine.target.name}")
+
+
+def choose(problem: Problem, machine: Machine) -> Tiling:
+    """A measured choice if there is one that still applies, else the cost model's."""
+    ranked = candidates(problem, machine)
+    measured = tuned.lookup(problem, machine)
+    if measured is not None and (measured in ranked or measured in candidates(problem, machine, wide=True)):
+        return measured
+    return ranked[0]
+
+
+def plan_gemm(problem: Problem, machine: Machine, tiling: Tiling | None = None) -> Program:
+    if problem.out_divisor and problem.out.number.bits != 8:
+        raise ArgumentError(f"output scale: got one with {problem.out.number.name} output, expected FP8 output")
+    tiling = tiling or choose(problem, machine)
+    program = Program(machine)
+    if tiling.splits == 1:
+        FAMILIES[tiling.family].emit(program, problem, tiling)
+    else:
+        partial = passes.partial_sums(program, problem, tiling.splits)
+        FAMILIES[tiling.family].emit(program, partial, tiling)
+        passes.add_up(program, problem, partial.out, tiling.splits)
+    return program
