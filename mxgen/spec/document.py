@@ -1,0 +1,156 @@
+"""YAML bytes or Python values to a tree of plain text that remembers its lines.
+
+The tree is built from the parser's events, so no YAML tag ever constructs an object, `9.0` and `"9.0"` are the same,
+and the limits stop the reading at the first value past them.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from mxgen.errors import SpecError
+from mxgen.formats import Format, Number
+from mxgen.targets import Target
+
+MAX_BYTES = 128 * 1024
+MAX_DEPTH = 8
+MAX_VALUES = 20_000  # in one file, keys included, counting an alias as all that it stands for
+
+_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\u00ad\x1a"))
+_QUOTES = str.maketrans("“”„‘’", '"""\'\'')
+
+
+@dataclass(frozen=True)
+class Node:
+    """A scalar (`text`), a list (`items`) or a mapping (`pairs`). `where` is `file:line`."""
+
+    where: str
+    text: str | None = None
+    items: tuple[Node, ...] | None = None
+    pairs: tuple[tuple[Node, Node], ...] | None = None
+
+    def shown(self) -> str:
+        """A short form that is safe to print."""
+        if self.items is not None:
+            more = ", ..." if len(self.items) > 4 else ""
+            return f"[{', '.join('[...]' if item.items else item.shown() for item in self.items[:4])}{more}]"
+        if self.text is None:
+            return "a mapping"
+        if re.fullmatch(r"[0-9]{1,12}", self.text):
+            return self.text
+        return repr(self.text[:60] + "..." * (len(self.text) > 60)) if self.text else "nothing"
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self.values = 0
+
+    def spend(self, where: str, depth: int, values: int = 1) -> None:
+        self.values += values
+        if depth > MAX_DEPTH:
+            raise SpecError(f"{where}: nested too deeply, expected at most {MAX_DEPTH} levels")
+        if self.values > MAX_VALUES:
+            raise SpecError(f"{where}: too many values with aliases expanded, expected at most {MAX_VALUES}")
+
+
+def from_python(value: Mapping[str, object]) -> Node:
+    budget = _Budget()
+
+    def convert(value: Any, depth: int) -> Node:
+        budget.spend("spec", depth)
+        if isinstance(value, Mapping):
+            return Node("spec", pairs=tuple((convert(k, depth + 1), convert(v, depth + 1)) for k, v in value.items()))
+        if isinstance(value, list | tuple):
+            return Node("spec", items=tuple(convert(item, depth + 1) for item in value))
+        if isinstance(value, Format | Number | Target):
+            value = value.name
+        return Node("spec", "" if value is None else str(value).strip())
+
+    return convert(value, 0)
+
+
+def _decode(data: bytes) -> str:
+    """Text as its author saw it. Every key and value is ASCII, so a byte that fails to decode can only be harmless
+    (in a comment) or reported (anywhere else)."""
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = unicodedata.normalize("NFKC", text.translate(_INVISIBLE).translate(_QUOTES))
+    return re.sub(r"\r*\n|\r", "\n", text).expandtabs()
+
+
+class _Composer:
+    def __init__(self, file: str, text: str) -> None:
+        self.file = file
+        self.events: Iterator[Any] = yaml.parse(text, Loader=_PARSER)
+        self.budget = _Budget()
+        self.anchors: dict[str, tuple[Node, int, int]] = {}  # the node, its values and its height
+        self.deepest = 0
+
+    def documents(self) -> Iterator[Node]:
+        for event in self.events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                node = self.node(next(self.events), 0)
+                if node.text != "":
+                    yield node
+
+    def node(self, event: Any, depth: int) -> Node:
+        where = f"{self.file}:{event.start_mark.line + 1}"
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise SpecError(f"{where}: the alias *{event.anchor} has no finished anchor before it")
+            node, values, height = self.anchors[event.anchor]
+            self.budget.spend(where, depth + height, values)
+            self.deepest = max(self.deepest, depth + height)
+            return node
+        if event.tag not in _PLAIN_TAGS:
+            raise SpecError(f"{where}: got the YAML tag {event.tag[:80]!r}, expected plain values: a spec is only data")
+        before, outer_deepest, self.deepest = self.budget.values, self.deepest, depth
+        self.budget.spend(where, depth)
+        if isinstance(event, yaml.ScalarEvent):
+            is_null = not event.style and event.value.lower() in ("~", "null")
+            node = Node(where, "" if is_null else event.value.strip())
+        else:
+            children = []
+            while not isinstance(child := next(self.events), yaml.CollectionEndEvent):
+                children.append(self.node(child, depth + 1))
+            if isinstance(event, yaml.SequenceStartEvent):
+                node = Node(where, items=tuple(children))
+            else:
+                node = Node(where, pairs=tuple(zip(children[::2], children[1::2], strict=True)))
+        if event.anchor:
+            self.anchors[event.anchor] = node, self.budget.values - before, self.deepest - depth
+        self.deepest = max(self.deepest, outer_deepest)
+        return node
+
+
+def from_yaml(data: bytes, file: str) -> Iterator[Node]:
+    """The documents that are not empty. Those before a syntax error still arrive."""
+    if len(data) > MAX_BYTES:
+        raise SpecError(f"{file}: too large, expected at most {MAX_BYTES // 1024} KiB")
+    text = _decode(data)
+    if control := re.search(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ufffe\uffff]", text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise SpecError(f"{file}:{line}: got the control character {control[0]!r}, expected YAML text")
+    try:
+        yield from _Composer(file, text).documents()
+    except yaml.MarkedYAMLError as error:
+        raise SpecError(_syntax_message(error, file, text)) from None
+
+
+def _syntax_message(error: Any, file: str, text: str) -> str:
+    lines = text.split("\n")
+    line = min(error.problem_mark.line, len(lines) - 1)
+    started = error.context_mark.line if error.context_mark else line
+    context = f" {error.context} from line {started + 1}" if started != line else ""
+    for number in (started, line, line - 1):
+        if number >= 0 and re.match(r"\s*\w+(:[^\s:]| *=)", lines[number]):
+            return f"{file}:{number + 1}: got {lines[number].strip()[:60]!r}, expected 'key: value', with the space"
+    return f"{file}:{line + 1}: not valid YAML: {error.problem}{context}"

@@ -1,0 +1,183 @@
+"""One document to one `Spec`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from mxgen.errors import SpecError
+from mxgen.formats import (
+    BF16,
+    E8M0,
+    ELEMENTS,
+    OUTPUTS,
+    PRECISIONS,
+    PRESETS,
+    SCALE_LAYOUTS,
+    SCALE_ROUNDINGS,
+    SCALES,
+    UNSCALED,
+    WIDE,
+    Format,
+)
+from mxgen.spec.document import Node
+from mxgen.spec.model import Operand, Spec, Tile
+from mxgen.spec.values import Field
+from mxgen.targets import TARGETS
+
+VERSION = 1
+MAX_NAME = 100
+
+_OPERAND_KEYS = ("format", "dtype", "scale_format", "group_size", "scale_layout")
+_COMMON_KEYS = ("version", "name", "op", "target", *_OPERAND_KEYS)
+_MATMUL_KEYS = ("a", "b", "out_dtype", "tile", "precision", "batch_invariant")
+_OP_KEYS = {
+    "gemm": _MATMUL_KEYS,
+    "grouped_gemm": (*_MATMUL_KEYS, "grouping"),
+    "quantize": ("in_dtype", "scale_rounding", "prologue"),
+    "dequantize": ("out_dtype",),
+}
+KEYS = tuple(dict.fromkeys(key for keys in (_COMMON_KEYS, *_OP_KEYS.values()) for key in keys))
+
+Fields = Mapping[str, Field]
+Parts = dict[str, tuple[Any, Field]]
+"""An operand's dtype, scale_format, group_size and scale_layout, each with the field that gave it."""
+
+
+def parse(document: Node, stem: str | None = None) -> Spec:
+    """`stem` is that of the spec's file, if it has one."""
+    fields = Field("", document).fields(KEYS)
+    if "version" in fields and fields["version"].integers() != (VERSION,):
+        raise fields["version"].error(f"{VERSION}; a later version needs a newer mxgen")
+    op = fields["op"].choice(_OP_KEYS) if "op" in fields else "gemm"
+    for key, field in fields.items():
+        if key not in _COMMON_KEYS + _OP_KEYS[op]:
+            users = " or ".join(name for name, keys in _OP_KEYS.items() if key in keys)
+            raise SpecError(f"{field.origin}: this key is for op {users}, but the op is {op}")
+
+    shared = _parts(fields)
+    a, b = (_operand(shared, fields.get(side), document, side if fields.keys() & {"a", "b"} else "") for side in "ab")
+    name = _name(fields.get("name"), stem or f"{op}_{b.format.name}")
+    targets = fields["target"].targets() if "target" in fields else ()
+    spec = Spec(name, op, a, b, targets, origin=document.where)
+    if spec.is_matmul:
+        return _with_matmul_keys(spec, fields)
+    if a.format.scale is None:
+        raise shared["dtype"][1].error(f"a format with scales for op {op}; in_dtype or out_dtype is the wide side")
+    if op == "quantize":
+        return _with_quantize_keys(spec, fields)
+    return replace(spec, out=fields["out_dtype"].number(WIDE)) if "out_dtype" in fields else spec
+
+
+def _name(field: Field | None, default: str) -> str:
+    """It becomes part of a file's name and of a comment, so it holds nothing that could leave either."""
+    if field is None:
+        return re.sub(r"^\W|[^\w.-]", "_", default, flags=re.ASCII)[:MAX_NAME]
+    name = field.node.text or ""
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or len(name) > MAX_NAME:
+        raise field.error(f"up to {MAX_NAME} of A-Z, a-z, 0-9, '_', '-' and '.', not starting with '-' or '.'")
+    return name
+
+
+def _parts(fields: Fields) -> Parts:
+    parts: Parts = {}
+    if preset := fields.get("format"):
+        format = preset.format()
+        parts["dtype"] = format.element, preset
+        if format.scale:
+            parts["scale_format"] = format.scale, preset
+            parts["group_size"] = (format.group_rows, format.group_k), preset
+    readers = {
+        "dtype": lambda field: field.number(ELEMENTS | UNSCALED),
+        "scale_format": lambda field: field.number(SCALES),
+        "group_size": Field.group,
+        "scale_layout": lambda field: field.choice(SCALE_LAYOUTS),
+    }
+    for key, read in readers.items():
+        if field := fields.get(key):
+            value = read(field)
+            if key in parts and parts[key][0] != value:
+                raise field.error(f"what format {parts[key][1].node.shown()} has; leave out one of the two keys")
+            parts[key] = value, field
+    if "dtype" in parts and parts["dtype"][0].name in UNSCALED:
+        for key in ("scale_format", "group_size"):
+            if key in parts:
+                raise parts[key][1].error(f"no {key}, since {parts['dtype'][0].name} has no scales")
+    return parts
+
+
+def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Operand:
+    """The keys under `a` or `b` replace those at the top. `a: mxfp8` is short for `a: {format: mxfp8}`."""
+    own_parts: Parts = {}
+    if own is not None:
+        own_parts = _parts({"format": own} if own.node.text is not None else own.fields(_OPERAND_KEYS))
+    parts = shared | own_parts
+    origin = Field(side, own.node if own else document).origin
+    if "dtype" not in parts:
+        raise SpecError(
+            f"{origin}: no format, expected format ({', '.join(PRESETS)}), or dtype, scale_format and group_size"
+        )
+    element = parts["dtype"][0]
+    layout, layout_field = parts.get("scale_layout", ("plain", None))
+    if element.name in UNSCALED:
+        if layout == "swizzled" and layout_field and ("scale_layout" in own_parts or not side):
+            raise layout_field.error(f"no scale_layout, since {element.name} has no scales")
+        if "dtype" not in own_parts and own_parts.keys() & {"scale_format", "group_size"}:
+            raise SpecError(f"{origin}: {element.name} has no scales, expected a dtype of {', '.join(ELEMENTS)}")
+        return Operand(Format(element))
+    for key, values in (
+        ("scale_format", ", ".join(SCALES)),
+        ("group_size", "16, 32, 64, 128, [128, 128], row, tensor"),
+    ):
+        if key not in parts:
+            raise SpecError(f"{parts['dtype'][1].origin}: {element.name} needs the key {key} too, one of {values}")
+    format = Format(element, parts["scale_format"][0], *parts["group_size"][0])
+    if layout == "swizzled" and layout_field and not format.can_swizzle:
+        raise layout_field.error(
+            f"plain for {format.name}: the swizzle is for e8m0 or e4m3 scales in groups of 16 to 128"
+        )
+    return Operand(format, layout == "swizzled")
+
+
+def _tiles(field: Field) -> tuple[tuple[str, Tile], ...]:
+    if field.node.pairs is None:
+        tiles = dict.fromkeys(TARGETS, field.tile())
+    else:
+        tiles = {}
+        for key, value in field.node.pairs:
+            target = Field(field.key, key).target().name
+            if target in tiles:
+                raise SpecError(f"{key.where}: tile.{target}: repeated key")
+            tiles[target] = Field(f"tile.{target}", value).tile()
+    return tuple((name, tile) for name in TARGETS if (tile := tiles.get(name)))
+
+
+def _with_matmul_keys(spec: Spec, fields: Fields) -> Spec:
+    unscaled = (operand.format.element for operand in (spec.a, spec.b) if operand.format.scale is None)
+    spec = replace(spec, out=fields["out_dtype"].number(OUTPUTS) if "out_dtype" in fields else next(unscaled, BF16))
+    if field := fields.get("tile"):
+        spec = replace(spec, tiles=_tiles(field), tile_origin=field.origin)
+    if field := fields.get("precision"):
+        spec = replace(spec, precision=field.choice(PRECISIONS))
+    if field := fields.get("batch_invariant"):
+        spec = replace(spec, batch_invariant=field.flag())
+    if spec.op == "grouped_gemm":
+        grouping: Any = fields["grouping"].choice(("m", "n", "k", "batch")) if "grouping" in fields else "m"
+        spec = replace(spec, grouping=grouping)
+    return spec
+
+
+def _with_quantize_keys(spec: Spec, fields: Fields) -> Spec:
+    inputs = [field.number(WIDE) for field in fields["in_dtype"].several()] if "in_dtype" in fields else WIDE.values()
+    spec = replace(spec, inputs=tuple(dict.fromkeys(inputs)))
+    if spec.a.format.scale == E8M0:
+        field = fields.get("scale_rounding")
+        spec = replace(spec, scale_rounding=field.choice(SCALE_ROUNDINGS) if field else "floor")
+    elif field := fields.get("scale_rounding"):
+        raise field.error(f"no scale_rounding for {spec.a.format.name}: only e8m0 scales have a choice")
+    if field := fields.get("prologue"):
+        prologue = field.choice(("none", "rmsnorm", "swiglu"))
+        spec = replace(spec, prologue=None if prologue == "none" else prologue)
+    return spec

@@ -1,0 +1,168 @@
+"""Keys and values as people spell them."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from mxgen.errors import SpecError
+from mxgen.formats import BF16, E2M1, E4M3, E8M0, ELEMENTS, FP16, FP32, GROUPS, PRESETS, Format, Number, all_formats
+from mxgen.spec.document import Node
+from mxgen.spec.model import Tile
+from mxgen.targets import TARGETS, Target
+
+T = TypeVar("T")
+
+
+def _squash(text: str) -> str:
+    """What is left when letter case, spaces, hyphens and underscores do not count."""
+    return re.sub(r"[\s_-]", "", text.lower())
+
+
+def _suggestion(text: str | None, names: Iterable[str]) -> str:
+    close = difflib.get_close_matches((text or "")[:60].lower(), list(names), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def _number_spellings() -> dict[str, Number]:
+    """Our names, and those of torch, ml_dtypes, PTX and CUTLASS. The `fnuz` types are different numbers."""
+    spellings = {"bfloat16": BF16, "float16": FP16, "f16": FP16, "half": FP16, "float32": FP32, "f32": FP32}
+    spellings |= {"bf16": BF16, "fp16": FP16, "fp32": FP32, "float": FP32, "ue8m0": E8M0, "ue4m3": E4M3}
+    spellings |= {"fp4": E2M1, "float4e2m1fnx2": E2M1}
+    for number in (*ELEMENTS.values(), E8M0):
+        for prefix in ("", f"fp{number.bits}", f"f{number.bits}", f"float{number.bits}"):
+            for suffix in ("", "fn" if number.signed else "fnu"):
+                spellings[prefix + number.name + suffix] = number
+    return spellings
+
+
+_NUMBERS = _number_spellings()
+_FORMATS = {_squash(name): format for name, format in all_formats().items()}
+_GROUPS = GROUPS | {f"1x{k}": (rows, k) for rows, k in GROUPS.values() if rows == 1 and k}
+_GROUPS |= {spelling: GROUPS[name] for name in ("row", "tensor") for spelling in (f"{name}wise", f"per{name}")}
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A value under its key. Each method reads it as one type, or raises with the values that would work."""
+
+    key: str
+    node: Node
+
+    @property
+    def origin(self) -> str:
+        return ": ".join(filter(None, (self.node.where, self.key)))
+
+    @property
+    def word(self) -> str:
+        return _squash(self.node.text or "")
+
+    def error(self, expected: str, near: Iterable[str] = ()) -> SpecError:
+        hint = _suggestion(self.node.text, near)
+        return SpecError(f"{self.origin}: got {self.node.shown()}{hint}, expected {expected}")
+
+    def _one_of(self, names: Iterable[str]) -> SpecError:
+        return self.error(f"one of {', '.join(names)}", names)
+
+    def fields(self, keys: Iterable[str]) -> dict[str, Field]:
+        """A mapping's values under the `keys` that they spell. Its own come before those merged in with `<<`."""
+        if self.node.pairs is None:
+            raise self.error("lines of 'key: value', with a space after each colon")
+        known = {_squash(key): key for key in keys}
+        own: dict[str, Field] = {}
+        merged: dict[str, Field] = {}
+        for name, value in self.node.pairs:
+            if name.text == "<<":
+                for source in value.items or (value,):
+                    merged = Field(self.key, source).fields(known.values()) | merged
+                continue
+            key = known.get(_squash(name.text or ""))
+            if key is None:
+                raise SpecError(
+                    f"{Field(self.key, name).origin}: unknown key {name.shown()}"
+                    f"{_suggestion(name.text, known.values())}, expected one of {', '.join(known.values())}"
+                )
+            field = Field(f"{self.key}.{key}".lstrip("."), value)
+            if key in own:
+                raise SpecError(f"{name.where}: {field.key}: repeated key, first given at {own[key].node.where}")
+            own[key] = field
+        return merged | own
+
+    def several(self) -> list[Field]:
+        """A list, one value, or values with commas or spaces between them."""
+        if self.node.items:
+            return [Field(self.key, item) for item in self.node.items]
+        words = re.findall(r"(?:sm +)?[^\s,;]+", self.node.text or "", re.IGNORECASE)
+        return [Field(self.key, Node(self.node.where, word)) for word in words] or [self]
+
+    def choice(self, names: Iterable[T]) -> T:
+        for name in names:
+            if _squash(str(name)) == self.word:
+                return name
+        raise self._one_of([str(name) for name in names])
+
+    def flag(self) -> bool:
+        if self.word not in _FLAGS:
+            raise self.error("true or false")
+        return _FLAGS[self.word]
+
+    def number(self, allowed: Mapping[str, Number]) -> Number:
+        found = _NUMBERS.get(self.word.removeprefix("torch."))
+        if found is None or found.name not in allowed:
+            raise self._one_of(allowed)
+        return found
+
+    def format(self) -> Format:
+        unscaled = _NUMBERS.get(self.word.removeprefix("torch."))
+        found = _FORMATS.get(unscaled.name if unscaled else self.word)
+        if found is None:
+            others = "or in its place dtype, scale_format and group_size"
+            raise self.error(f"one of {', '.join(PRESETS)}, bf16, fp16; {others}", PRESETS)
+        return found
+
+    def integers(self) -> tuple[int, ...]:
+        """`32`, `[128, 128]`, `128x256x128` or `128, 256, 128`. Empty for anything else."""
+        if self.node.items is not None:
+            words = [item.text or "" for item in self.node.items]
+        else:
+            words = re.split(r" ?[xX×*,] ?| ", " ".join((self.node.text or "").strip("()[]").split()))
+        matches = [re.fullmatch(r"\+?([0-9]{1,6})(?:\.0*)?", word) for word in words]
+        return tuple(int(match[1]) for match in matches if match) if all(matches) else ()
+
+    def group(self) -> tuple[int, int]:
+        found = _GROUPS.get("x".join(map(str, self.integers())) or self.word)
+        if found is None:
+            raise self._one_of([name.replace("128x128", "[128, 128]") for name in GROUPS])
+        return found
+
+    def tile(self) -> Tile | None:
+        if self.word == "auto":
+            return None
+        sizes = self.integers()
+        if len(sizes) != 3 or 0 in sizes:
+            raise self.error("auto, or M, N and K as three positive integers such as [128, 256, 128]")
+        return sizes
+
+    def target(self) -> Target:
+        match = re.fullmatch(r"(?:sm|compute)?([0-9]{1,2})\.?([0-9])[af]?", self.word)
+        found = TARGETS.get(f"sm_{match[1]}{match[2]}") if match else None
+        if found is None:
+            raise self.error(f"one of {', '.join(TARGETS)}")
+        return found
+
+    def targets(self) -> tuple[Target, ...]:
+        if self.word == "all":
+            return tuple(TARGETS.values())
+        return tuple(dict.fromkeys(field.target() for field in self.several()))
+
+
+def get_target(value: object) -> Target:
+    """The target for `sm_90`, `sm90`, `sm_90a`, `90`, `9.0` or `(9, 0)`."""
+    if isinstance(value, Target):
+        return value
+    text = ".".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return Field("target", Node("", text.strip())).target()
