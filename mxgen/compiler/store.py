@@ -12,6 +12,7 @@ import math
 import os
 import re
 import stat
+import tempfile
 import threading
 import time
 import warnings
@@ -23,6 +24,9 @@ from mxgen.errors import MxgenWarning
 
 DEFAULT_LIMIT_MB = 1024
 MAX_IN_MEMORY = 1024
+
+NAMES = ("kernels", "proofs")
+"""The stores. Whatever else is in the cache's folder is not mxgen's to count or clear."""
 
 _CHECKSUM_BYTES = 32
 _ENTRY = re.compile(r"[0-9a-f]{64}")
@@ -94,7 +98,7 @@ class Store:
         """Where the disk refuses, warns once and keeps the entry for this process."""
         path = self.path(key)
         try:
-            self.prepare()
+            self._prepare()
             with contextlib.suppress(OSError):
                 path.rmdir()  # a rename replaces anything but a folder
             write_atomically(path, _checksum(path.name, contents) + contents, mode=0o600)
@@ -110,7 +114,15 @@ class Store:
         else:
             self._trim()
 
-    def prepare(self) -> None:
+    def why_unwritable(self) -> str | None:
+        try:
+            self._prepare()
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            return str(error.strerror or error)
+        return None
+
+    def _prepare(self) -> None:
         """Makes the folder, open to this user alone. Raises OSError where that cannot be done."""
         cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)

@@ -15,13 +15,17 @@ Tile = tuple[int, int, int]
 class Operand:
     format: Format
     swizzled: bool = False
+    format_name: str = field(init=False, repr=False)  # stored, since every call of a loaded op compares it
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "format_name", self.format.name)
 
     @property
     def scale_layout(self) -> str:
         return "swizzled" if self.swizzled else "plain"
 
     def __str__(self) -> str:
-        return f"{self.format.name} with {self.scale_layout} scales" if self.format.scale else self.format.name
+        return f"{self.format_name} with {self.scale_layout} scales" if self.format.scale else self.format_name
 
 
 @dataclass(frozen=True)

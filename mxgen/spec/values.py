@@ -134,7 +134,7 @@ class Field:
         return tuple(int(match[1]) for match in matches if match) if all(matches) else ()
 
     def group(self) -> tuple[int, int]:
-        found = _GROUPS.get("x".join(map(str, self.integers())) or self.word)
+        found = _GROUPS.get(self.word if self.word.isalpha() else "x".join(map(str, self.integers())))
         if found is None:
             raise self._one_of([name.replace("128x128", "[128, 128]") for name in GROUPS])
         return found
