@@ -124,8 +124,7 @@ def shift(program: Program, problem: Problem, names: str) -> tuple[Problem, dict
 
 
 def tma_can_read(matrix: Matrix) -> bool:
-    repeats = (matrix.rows > 1 and not matrix.row_stride) or (matrix.batch > 1 and not matrix.batch_stride)
-    return matrix.k == 0 or (matrix.aligned and not repeats)
+    return matrix.k == 0 or matrix.aligned
 
 
 def align(program: Program, matrix: Matrix) -> Matrix:
