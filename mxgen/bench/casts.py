@@ -1,0 +1,107 @@
+"""Cast contenders of mxgen, and torchao's casts under torch.compile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import mxgen
+from mxgen import reference
+from mxgen.bench.operands import Entry, normal, operand, rotation, sample, spread
+from mxgen.bench.suites import Cast, Shape
+from mxgen.formats import E2M1, E4M3, ceil_div
+from mxgen.ops.qtensor import FORMATS, TORCH_DTYPES, QTensor, to_numpy
+
+CHECKED_GROUPS = 4
+GLOBAL_SCALE = 6 / 2688  # for values of up to six standard deviations
+EPSILON = 1e-6
+
+
+def enter(cast: Cast, shape: Shape, place: torch.device) -> Entry:
+    format, sizes = FORMATS[cast.format], (shape.m, shape.k)
+    if cast.kind == "to bf16":
+        stored: list[Any] = rotation(operand(cast.format, sizes, place, 0, format.can_swizzle))
+        return Entry([partial(mxgen.dequantize, q) for (q,) in stored], partial(_check_decoded, stored[0][0]))
+
+    inputs: list[Any] = rotation(*(normal(sizes, place, seed) for seed in range(1 + (cast.kind == "after SwiGLU"))))
+    global_scale = torch.tensor(GLOBAL_SCALE, device=place) if format.scale == E4M3 else None
+    if not cast.ours:
+        return Entry([partial(_torchao(cast), x, global_scale) for (x,) in inputs])
+
+    options = {"global_scale": global_scale, "scale_layout": "swizzled" if format.can_swizzle else "plain"}
+    if cast.kind == "column-wise":
+        inputs = [(x.T,) for (x,) in inputs]
+    elif cast.kind == "after RMSNorm":
+        weight = normal((shape.k,), place, 1)
+        inputs, options = [(x, weight) for (x,) in inputs], options | {"eps": EPSILON}
+    name = {"both ways": "quantize_both", "after RMSNorm": "rmsnorm_quantize", "after SwiGLU": "swiglu_quantize"}
+    function = getattr(mxgen, name.get(cast.kind, "quantize"))
+    calls = [partial(function, *arguments, cast.format, **options) for arguments in inputs]
+    return Entry(calls, partial(_check, cast, calls[0], *inputs[0]))
+
+
+def _torchao(cast: Cast) -> Callable[[torch.Tensor, torch.Tensor | None], object]:
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+    from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
+    from torchao.prototype.mx_formats.utils import to_blocked
+
+    format, by_columns = FORMATS[cast.format], cast.kind == "column-wise"
+    dtype = torch.float4_e2m1fn_x2 if format.element == E2M1 else TORCH_DTYPES[format.element]
+    group = format.group_k
+
+    def run(x: torch.Tensor, global_scale: torch.Tensor | None) -> object:
+        x = x.t().contiguous() if by_columns else x
+        if global_scale is None:
+            return to_mx(x, dtype, group, is_swizzled_scales=True)
+        scale, data = nvfp4_quantize(x, group, global_scale)
+        return to_blocked(scale.view(x.shape[0], -1)), data
+
+    return torch.compile(run, fullgraph=True, dynamic=False)
+
+
+def _check(cast: Cast, call: Callable[[], Any], x: torch.Tensor, other: torch.Tensor | None = None) -> str | None:
+    result = call()
+    if cast.kind == "both ways":
+        return _check_bytes(result[0], x) or _check_bytes(result[1], x.T)
+    if other is None:
+        return _check_bytes(result, x)
+    rows = spread(x.shape[0], CHECKED_GROUPS)
+    values = x[rows].double()
+    if cast.kind == "after SwiGLU":
+        values = torch.nn.functional.silu(values) * other[rows].double()
+    else:
+        values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + EPSILON) * other.double()
+    return _check_close(result, rows, values.cpu().numpy())
+
+
+def _check_bytes(q: QTensor, x: torch.Tensor) -> str | None:
+    """A few groups of rows must equal the reference's byte for byte."""
+    format = FORMATS[q.format]
+    height = format.group_rows
+    groups = spread(ceil_div(x.shape[0], height), CHECKED_GROUPS) if height == 1 else [(x.shape[0] - 1) // height]
+    rows = [row for group in groups for row in range(group * height, min((group + 1) * height, x.shape[0]))]
+    global_scale = None if q.global_scale is None else to_numpy(q.global_scale)
+    got = sample(q, rows)
+    expected = reference.quantize(x[rows].float().cpu().numpy(), format, global_scale=global_scale)
+    for part in ("data", "scale"):
+        if wrong := np.count_nonzero(getattr(got, part) != getattr(expected, part)):
+            return f"{wrong} {part} entries in {len(rows)} rows differ from the reference's"
+    return None
+
+
+def _check_close(q: QTensor, rows: list[int], values: np.ndarray) -> str | None:
+    """A fused cast works in fp32, so a value next to a rounding boundary may take either code: at most 1 in 100."""
+    expected = reference.dequantize(reference.quantize(values, q.format))
+    wrong = np.count_nonzero(reference.dequantize(sample(q, rows)) != expected)
+    return f"{wrong} of {expected.size} values differ from the reference's" if wrong > expected.size / 100 else None
+
+
+def _check_decoded(q: QTensor) -> str | None:
+    rows = spread(q.shape[0], CHECKED_GROUPS)
+    expected = torch.from_numpy(reference.dequantize(sample(q, rows))).bfloat16()
+    wrong = int(torch.count_nonzero(mxgen.dequantize(q)[rows].cpu() != expected))
+    return f"{wrong} values in {len(rows)} rows differ from the reference's" if wrong else None

@@ -1,0 +1,96 @@
+"""Readies any contender, and compiles ahead of time what it will launch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from mxgen.bench import casts, humming_peer, matmuls, read_rate
+from mxgen.bench.operands import Entry
+from mxgen.bench.suites import Cast, Contender, Read, Shape
+from mxgen.codegen import render
+from mxgen.compiler import compile_source
+from mxgen.errors import DeviceError
+from mxgen.ops import dispatch
+from mxgen.plan.program import Kernel, Program
+from mxgen.runtime.device import Launcher
+from mxgen.targets import Machine
+
+
+def current_gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise DeviceError("measuring needs a GPU, and torch finds none. `mxgen doctor` says why")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def machine_of(place: torch.device) -> Machine:
+    device = dispatch.device_for(place)
+    if device is None:
+        raise DeviceError(f"measuring needs a GPU, got {place}")
+    return device.machine
+
+
+def settle(place: torch.device) -> None:
+    """Waits for the GPU, which raises if a kernel has faulted."""
+    if place.type == "cuda":
+        torch.cuda.synchronize(place)
+
+
+def release_memory(place: torch.device) -> None:
+    """A finished graph's memory stays reserved until the cache is emptied. That is slow, so it is done seldom."""
+    if place.type == "cuda" and torch.cuda.memory_reserved() > torch.cuda.get_device_properties(place).total_memory / 3:
+        torch.cuda.empty_cache()
+
+
+def enter(contender: Contender, shape: Shape, place: torch.device) -> Entry:
+    if isinstance(contender, Read):
+        return read_rate.enter(shape, place)
+    if isinstance(contender, Cast):
+        return casts.enter(contender, shape, place)
+    return (humming_peer if contender.by == "humming" else matmuls).enter(contender, shape, place)
+
+
+@contextlib.contextmanager
+def portable_path(place: torch.device) -> Iterator[None]:
+    from mxgen.runtime.gpu import Gpu
+
+    with dispatch.substituted(place, Gpu(place.index, replace(machine_of(place), portable=True))):
+        yield
+
+
+@dataclass(eq=False)
+class Recorder:
+    """A device that launches nothing, and reports each kernel the first time that a call needs it."""
+
+    machine: Machine
+    report: Callable[[Kernel], object]
+    seen: set[Kernel] = field(default_factory=set)
+
+    def prepare(self, program: Program, buffers: Sequence[str]) -> Launcher:
+        for kernel in program.kernels:
+            if kernel not in self.seen:
+                self.seen.add(kernel)
+                self.report(kernel)
+        return lambda stream, addresses: None
+
+
+def compile_ahead(place: torch.device, rehearsals: Iterable[tuple[Machine, Callable[[], object]]]) -> int:
+    """Runs each rehearsal with no launches, and compiles its kernels in parallel. Returns how many there were.
+
+    Errors are dropped here: the real call meets them again, and reports them.
+    """
+    seen: set[Kernel] = set()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+
+        def start(kernel: Kernel) -> None:
+            pool.submit(lambda: compile_source(render(kernel), kernel.target.arch))
+
+        for machine, rehearse in rehearsals:
+            with dispatch.substituted(place, Recorder(machine, start, seen)), contextlib.suppress(Exception):
+                rehearse()
+    return len(seen)

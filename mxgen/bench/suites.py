@@ -1,0 +1,286 @@
+"""What is measured: contenders, shapes and speed targets, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from mxgen.errors import ArgumentError
+from mxgen.formats import Format, get_format
+
+
+@dataclass(frozen=True)
+class Shape:
+    """An M by K input times N by K weights. With `groups`, each group has M rows. A cast has no N."""
+
+    m: int
+    n: int
+    k: int
+    groups: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.m * max(self.groups, 1)
+
+    def __str__(self) -> str:
+        sizes = "x".join(str(size) for size in (self.m, self.n, self.k) if size)
+        return f"{self.groups} of {sizes}" if self.groups else sizes
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`by` is mxgen's `gemm` or `scaled_mm`, or their grouped forms for a shape with groups, or a peer."""
+
+    a: str
+    w: str
+    precision: str = "exact"
+    by: Literal["gemm", "scaled_mm", "torch", "humming"] = "gemm"
+    swizzled: tuple[bool, bool] = (False, False)
+    out: str = "bf16"
+
+    @property
+    def ours(self) -> bool:
+        return self.by in ("gemm", "scaled_mm")
+
+    @property
+    def name(self) -> str:
+        if self.by == "humming":
+            return "Humming"
+        if self.by == "torch":
+            return "torch bf16" if self.w == "bf16" else "torch, same recipe"
+        operands = self.a if self.a == self.w else f"{self.a} by {self.w}"
+        return operands if self.precision == "exact" else f"{operands}, {self.precision}"
+
+    def amount(self, shape: Shape) -> int:
+        """Floating-point operations."""
+        return 2 * shape.rows * shape.n * shape.k
+
+
+@dataclass(frozen=True)
+class Cast:
+    """A cast between bf16 and `format`. Scales are swizzled where the format allows it."""
+
+    format: str
+    kind: Literal["row-wise", "column-wise", "both ways", "after RMSNorm", "after SwiGLU", "to bf16"] = "row-wise"
+    by: Literal["mxgen", "torchao"] = "mxgen"
+
+    @property
+    def ours(self) -> bool:
+        return self.by == "mxgen"
+
+    @property
+    def name(self) -> str:
+        return f"{self.format} {self.kind}" if self.ours else "torchao, compiled"
+
+    def amount(self, shape: Shape) -> int:
+        """The fewest bytes that the cast can move."""
+        wide = 2 * shape.m * shape.k * (2 if self.kind == "after SwiGLU" else 1)
+        return wide + _stored_bytes(get_format(self.format), shape.m, shape.k) * (2 if self.kind == "both ways" else 1)
+
+
+@dataclass(frozen=True)
+class Read:
+    """Reads a bf16 matrix and writes nothing."""
+
+    ours = False
+    name = "read rate"
+
+    def amount(self, shape: Shape) -> int:
+        return 2 * shape.m * shape.k
+
+
+Contender = Matmul | Cast | Read
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The geometric mean of our speed over the peer's should reach `target`, and no shape should be under `floor`."""
+
+    ours: Matmul | Cast
+    peer: Contender
+    shapes: tuple[Shape, ...]
+    target: float | None = None
+    floor: float | None = None
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    comparisons: tuple[Comparison, ...]
+    clock: Literal["gpu", "host", "compiler"] = "gpu"
+    portable: bool = False
+    tuned: bool = True  # whether the shipped tile choices are measured on its shapes
+
+    def heats(self) -> dict[Shape, list[Contender]]:
+        """The contenders that are timed together at each shape."""
+        heats: dict[Shape, dict[Contender, None]] = {}
+        for comparison in self.comparisons:
+            for shape in comparison.shapes:
+                heats.setdefault(shape, {}).update(dict.fromkeys((comparison.ours, comparison.peer)))
+        return {shape: list(contenders) for shape, contenders in heats.items()}
+
+
+def _stored_bytes(format: Format, rows: int, k: int) -> int:
+    scale_rows, columns = format.scale_shape(rows, k)
+    return rows * format.element.bytes_for(k) + (format.scale.bytes_for(scale_rows * columns) if format.scale else 0)
+
+
+def _shapes(*sizes: tuple[int, ...]) -> tuple[Shape, ...]:
+    return tuple(Shape(*size) for size in sizes)
+
+
+def _block_scaled(a: str, w: str | None = None, precision: str = "exact") -> Matmul:
+    return Matmul(a, w or a, precision, swizzled=(True, True))
+
+
+def _beside_torch(
+    ours: Matmul, shapes: tuple[Shape, ...], target: float | None = None, floor: float | None = None
+) -> Comparison:
+    return Comparison(ours, replace(ours, by="torch"), shapes, target, floor)
+
+
+def _beside_humming(
+    weights: str, shapes: tuple[Shape, ...], target: float | None = None, floor: float | None = None
+) -> Comparison:
+    return Comparison(Matmul("bf16", weights), Matmul("bf16", weights, by="humming"), shapes, target, floor)
+
+
+def _beside_torchao(ours: Cast, target: float) -> Comparison:
+    return Comparison(ours, replace(ours, by="torchao"), CAST, target)
+
+
+LARGE = _shapes((4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 16384), (2048, 28672, 8192))
+SMALL = _shapes(*((m, n, 8192) for n in (8192, 28672) for m in (1, 16, 64, 256)))
+PREFILL = _shapes((8192, 8192, 8192), (8192, 28672, 8192))
+# One row past a tile's height is where a cliff would show.
+SWEEP = _shapes(*((m, 8192, 8192) for m in sorted({*(2**p for p in range(14)), 17, 33, 65, 129, 257, 384, 768})))
+RAGGED = _shapes((1000, 3024, 5008), (4100, 4112, 4112), (332, 2880, 2880))
+SHORT_K = _shapes((8192, 8192, 512), (4096, 32768, 512))
+LLAMA_8B = _shapes((2048, 6144, 4096), (2048, 28672, 4096), (2048, 4096, 14336), (32, 6144, 4096), (32, 4096, 14336))
+DEEPSEEK_V3 = _shapes((4096, 2112, 7168), (4096, 24576, 1536), (4096, 7168, 2048), (128, 576, 7168), (128, 7168, 2048))
+OTHER = RAGGED + SHORT_K + LLAMA_8B + DEEPSEEK_V3
+CAST = _shapes((16384, 0, 16384))
+TINY = _shapes((16, 256, 256))
+
+TORCH_BF16 = Matmul("bf16", "bf16", by="torch")
+FP8_TENSOR = Matmul("fp8_tensor", "fp8_tensor", by="scaled_mm")
+FP8_ROW = Matmul("fp8_row", "fp8_row", by="scaled_mm")
+FP8_BLOCK = Matmul("fp8_1x128", "fp8_128x128", by="scaled_mm")
+FP8_TENSOR_FAST = replace(FP8_TENSOR, precision="fast_accum")
+FP8_ROW_FAST = replace(FP8_ROW, precision="fast_accum")
+PACKED = ("mxfp4", "nvfp4", "mxfp8")
+
+_ONE_PASS_CASTS = (
+    *map(Cast, ("mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "nvfp4", "fp8_row", "fp8_1x128", "fp8_128x128")),
+    Cast("mxfp8", "column-wise"),
+    Cast("mxfp8", "both ways"),
+    Cast("mxfp8", "after RMSNorm"),
+    Cast("mxfp8", "after SwiGLU"),
+)
+
+_SUITES = (
+    Suite(
+        "mx",
+        "Block-scaled matmul on large shapes",
+        (
+            Comparison(_block_scaled("mxfp4"), TORCH_BF16, LARGE, 1.65),
+            Comparison(_block_scaled("mxfp8", precision="fast"), TORCH_BF16, LARGE, 1.7),
+            Comparison(_block_scaled("mxfp8"), TORCH_BF16, LARGE, 0.92),
+            Comparison(_block_scaled("nvfp4"), TORCH_BF16, LARGE, 0.92),
+            Comparison(_block_scaled("mxfp6_e2m3"), TORCH_BF16, LARGE, 0.8),
+            Comparison(_block_scaled("mxfp8", "mxfp4"), TORCH_BF16, LARGE),
+        ),
+    ),
+    Suite(
+        "fp8",
+        "FP8 recipes on large shapes",
+        (
+            _beside_torch(FP8_TENSOR, LARGE, 1.0),
+            _beside_torch(FP8_TENSOR_FAST, LARGE, 1.0),
+            _beside_torch(FP8_ROW, LARGE, 1.08),
+            _beside_torch(FP8_ROW_FAST, LARGE, 1.08),
+            _beside_torch(FP8_BLOCK, LARGE, 1.12),
+        ),
+    ),
+    Suite(
+        "casts",
+        "Casts of bf16",
+        (
+            _beside_torchao(Cast("mxfp8"), 1.07),
+            _beside_torchao(Cast("mxfp8", "column-wise"), 2.8),
+            _beside_torchao(Cast("mxfp4"), 2.6),
+            _beside_torchao(Cast("nvfp4"), 2.6),
+            Comparison(Cast("mxfp8"), Read(), CAST, 0.93),
+            *(Comparison(cast, Read(), CAST, 0.9) for cast in _ONE_PASS_CASTS),
+            *(Comparison(Cast(format, "to bf16"), Read(), CAST) for format in ("mxfp8", "mxfp4")),
+        ),
+    ),
+    Suite("packed", "Packed weights at small M", tuple(_beside_humming(w, SMALL, 1.1, 0.85) for w in PACKED)),
+    Suite(
+        "prefill",
+        "Packed weights at large M",
+        tuple(Comparison(Matmul("bf16", w), TORCH_BF16, PREFILL, 0.9) for w in PACKED),
+    ),
+    Suite(
+        "fp8-small",
+        "FP8 recipes at small M",
+        tuple(_beside_torch(recipe, SMALL, 1.0) for recipe in (FP8_TENSOR, FP8_ROW, FP8_ROW_FAST, FP8_BLOCK)),
+    ),
+    Suite(
+        "grouped",
+        "Grouped matmul",
+        (
+            Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, _shapes((16, 4096, 7168, 32)), 3.0),
+            _beside_torch(FP8_ROW, _shapes((512, 4096, 7168, 32)), 1.0),
+        ),
+    ),
+    Suite(
+        "sweep",
+        "M from 1 to 8192",
+        (
+            _beside_humming("mxfp4", SWEEP),
+            Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, SWEEP),
+            _beside_torch(FP8_ROW, SWEEP),
+        ),
+    ),
+    Suite(
+        "shapes",
+        "Shapes that were not tuned",
+        tuple(_beside_torch(recipe, OTHER, floor=0.85) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
+        tuned=False,
+    ),
+    Suite(
+        "portable",
+        "The portable path",
+        (
+            *(Comparison(_block_scaled(format), TORCH_BF16, LARGE, 0.5) for format in PACKED),
+            Comparison(FP8_ROW, TORCH_BF16, LARGE, 0.5),
+        ),
+        portable=True,
+        tuned=False,
+    ),
+    Suite(
+        "host",
+        "Host time of an eager call",
+        (
+            *(_beside_torch(recipe, TINY, 1.5) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
+            Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, TINY),
+        ),
+        clock="host",
+        tuned=False,
+    ),
+    Suite("compile", "Compiling and loading one kernel", (), clock="compiler", tuned=False),
+)
+SUITES = {suite.name: suite for suite in _SUITES}
+
+
+def choose(names: Iterable[str]) -> Sequence[Suite]:
+    """The suites with these names. "all" stands for every suite."""
+    chosen: dict[str, Suite] = {}
+    for name in names:
+        if name != "all" and name not in SUITES:
+            raise ArgumentError(f"suite: got {name!r}, expected all, {', '.join(SUITES)}")
+        chosen |= SUITES if name == "all" else {name: SUITES[name]}
+    return list(chosen.values())

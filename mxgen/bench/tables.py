@@ -1,0 +1,90 @@
+"""Results as Markdown tables, padded so that they also read well in a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mxgen.bench.results import Results, Row, Timing, geometric_mean
+from mxgen.bench.suites import SUITES
+
+MAX_SHAPE_COLUMNS = 4
+RATE_FROM_M = 512  # below this a matmul is bound by memory, and its time says more than its TFLOP/s
+
+
+def report(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    suites = [suite for suite in SUITES if suite in results.suites] + [s for s in results.suites if s not in SUITES]
+    return "\n\n".join([f"{results.card}; {versions}.", *(suite_report(results, suite) for suite in suites)])
+
+
+def suite_report(results: Results, suite: str) -> str:
+    """A heading, a table, and the reason for each gap in it."""
+    series = results.series(suite)
+    rows = [row for found in series.values() for row in found]
+    shapes = list(dict.fromkeys(row.shape for row in rows))
+    as_rate = bool(rows[0].unit) and min(row.m for row in rows) >= RATE_FROM_M
+    several = len(shapes) > 1
+
+    table = [["mxgen", "peer", *shapes, *["geometric mean"] * several, "target"]]
+    for (work, peer), found in series.items():
+        cells = {row.shape: _cell(row, as_rate) for row in found}
+        mean = [_times(geometric_mean(found))] * several
+        table.append([work, peer, *(cells.get(shape, "") for shape in shapes), *mean, _verdict(found)])
+    if not any(line[-1] for line in table[1:]):
+        table = [line[:-1] for line in table]
+    if len(shapes) > MAX_SHAPE_COLUMNS:
+        table = [list(line) for line in zip(*table, strict=True)]
+
+    unit = rows[0].unit if as_rate else "microseconds"
+    lines = [f"### {SUITES[suite].title if suite in SUITES else suite}", ""]
+    lines += [f"`mxgen bench {suite}`: mxgen / peer in {unit}, and mxgen's speed over the peer's.", "", *_lines(table)]
+    return "\n".join([*lines, "", *_notes(rows)]).rstrip()
+
+
+def _cell(row: Row, as_rate: bool) -> str:
+    figures = f"{_figure(row.ours, as_rate)} / {_figure(row.theirs, as_rate)}"
+    return f"{figures} ({_times(row.ratio)})" if row.ratio else figures
+
+
+def _figure(timing: Timing, as_rate: bool) -> str:
+    value = timing.rate if as_rate else timing.microseconds
+    return "-" if value is None else f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def _times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"
+
+
+def _verdict(rows: Sequence[Row]) -> str:
+    target, floor = rows[0].target, rows[0].floor
+    if target is None and floor is None:
+        return ""
+    wanted = ", ".join([f"{target}x"] * (target is not None) + [f"each {floor}x"] * (floor is not None))
+    mean = geometric_mean(rows)
+    if mean is None:
+        return f"{wanted}: unknown"
+    met = mean >= (target or 0) and all(row.ratio >= (floor or 0) for row in rows if row.ratio)
+    return f"{wanted}: {'met' if met else 'missed'}"
+
+
+def _notes(rows: Sequence[Row]) -> list[str]:
+    """One line for each distinct failure, and one for the largest workspace."""
+    failures: dict[tuple[str, str], dict[str, None]] = {}
+    for row in rows:
+        for name, timing in ((f"mxgen {row.work}", row.ours), (f"{row.peer} beside {row.work}", row.theirs)):
+            if timing.error:
+                failures.setdefault((name, timing.error), {})[row.shape] = None
+    notes = []
+    for (name, error), shapes in failures.items():
+        where = f"{len(shapes)} shapes" if len(shapes) > MAX_SHAPE_COLUMNS else ", ".join(shapes)
+        notes.append(f"- No time for {name} at {where}: {error}")
+    most = max(rows, key=lambda row: row.ours.extra_bytes or 0)
+    if most.ours.extra_bytes:
+        notes.append(f"- Largest workspace: {most.ours.extra_bytes / 2**20:.1f} MiB, for {most.work} at {most.shape}.")
+    return notes
+
+
+def _lines(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [table[0], ["-" * width for width in widths], *table[1:]]
+    return ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]

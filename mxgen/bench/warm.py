@@ -1,0 +1,58 @@
+"""Fills the disk caches of mxgen and of the peers that compile, in parallel processes. Nothing is timed."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from functools import partial
+
+from mxgen.bench.suites import Cast, Contender, Matmul, Shape, Suite
+from mxgen.bench.supervisor import Failure
+
+HUMMING_THREADS = 8
+
+
+def warm(suites: Sequence[Suite]) -> Iterator[str]:
+    """Yields a line as each process ends."""
+    entries = dict.fromkeys((c, shape) for suite in suites for shape, heat in suite.heats().items() for c in heat)
+    jobs: dict[str, Callable[[], str]] = {"mxgen": partial(_warm_mxgen, suites)}
+    # torch.compile holds the interpreter, so each cast has a process. Humming compiles outside it, so threads do.
+    for contender, shape in entries:
+        if isinstance(contender, Cast) and not contender.ours:
+            jobs[f"torchao {contender.format} {contender.kind}"] = partial(_warm_peer, [(contender, shape)])
+    if humming := [(c, shape) for c, shape in entries if isinstance(c, Matmul) and c.by == "humming"]:
+        jobs["Humming"] = partial(_warm_peer, humming)
+
+    start = time.monotonic()
+    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn")) as pool:
+        names = {pool.submit(job): name for name, job in jobs.items()}
+        for future in as_completed(names):
+            error = future.exception()
+            outcome = Failure.of(error).reason if error else future.result()
+            yield f"{names[future]}: {outcome} ({time.monotonic() - start:.0f} s)"
+
+
+def _warm_mxgen(suites: Sequence[Suite]) -> str:
+    from mxgen.bench import contenders, runner
+
+    return f"{runner.compile_suites(suites, contenders.current_gpu())} kernels"
+
+
+def _warm_peer(entries: Sequence[tuple[Contender, Shape]]) -> str:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    from mxgen.bench import contenders
+
+    place = contenders.current_gpu()
+
+    def call(contender: Contender, shape: Shape) -> None:
+        contenders.enter(contender, shape, place).calls[0]()
+        contenders.settle(place)
+
+    call(*entries[0])  # alone, so that the peer is imported and set up by one thread
+    with ThreadPoolExecutor(HUMMING_THREADS) as pool:
+        futures = [pool.submit(call, *entry) for entry in entries[1:]]
+    errors = [error for future in futures if (error := future.exception())]
+    return f"{len(errors)} of {len(entries)} shapes failed: {Failure.of(errors[0]).reason}" if errors else "ready"

@@ -1,0 +1,124 @@
+"""What there is to tune, and which tilings are tried for it."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from mxgen.bench.suites import Matmul, Shape, Suite
+from mxgen.errors import ArgumentError
+from mxgen.formats import OUTPUTS, get_format
+from mxgen.plan.gemm import tuned
+from mxgen.plan.gemm.catalogue import example_problem
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.select import candidates
+from mxgen.plan.gemm.tiling import Tiling
+from mxgen.spec import Spec
+from mxgen.targets import Machine
+
+SPLITS_PER_KERNEL = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    matmul: Matmul
+    shape: Shape
+
+    @property
+    def problem(self) -> Problem:
+        matmul, shape = self.matmul, self.shape
+        return example_problem(
+            get_format(matmul.a),
+            get_format(matmul.w),
+            shape.rows,
+            shape.n,
+            shape.k,
+            a_swizzled=matmul.swizzled[0],
+            w_swizzled=matmul.swizzled[1],
+            out=OUTPUTS[matmul.out],
+            precision=matmul.precision,
+            grouping="m" if shape.groups else "batch",
+            groups=shape.groups or 1,
+        )
+
+    def __str__(self) -> str:
+        return f"{self.matmul.name} at {self.shape}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`times` holds the microseconds of each tiling that was right. `default` is the cost model's choice."""
+
+    task: Task
+    key: str
+    default: Tiling
+    winner: Tiling | None
+    times: dict[Tiling, float] = field(default_factory=dict)
+    failures: dict[Tiling, str] = field(default_factory=dict)
+
+
+def parse_shape(text: str) -> Shape:
+    """MxNxK, or GxMxNxK for G groups of M rows each."""
+    if not re.fullmatch(r"[1-9]\d{0,8}(x[1-9]\d{0,8}){2,3}", tidy := text.strip().lower()):
+        raise ArgumentError(f"--shape: got {text!r}, expected MxNxK such as 16x8192x8192, or GxMxNxK for G groups")
+    *groups, m, n, k = map(int, tidy.split("x"))
+    return Shape(m, n, k, *groups)
+
+
+def spec_tasks(spec: Spec, shapes: Iterable[Shape]) -> list[Task]:
+    grouped = spec.op == "grouped_gemm"
+    if spec.op != "gemm" and not (grouped and spec.grouping == "m"):
+        raise ArgumentError(f"{spec.name}: got op {spec.op}, expected gemm, or grouped_gemm with groups of rows")
+    if spec.batch_invariant or spec.tiles:
+        raise ArgumentError(f"{spec.name}: a spec with batch_invariant or an explicit tile never uses a tuned choice")
+    swizzled = (spec.a.swizzled, spec.b.swizzled)
+    matmul = Matmul(spec.a.format.name, spec.b.format.name, spec.precision, "gemm", swizzled, spec.out.name)
+    tasks = [Task(matmul, shape) for shape in shapes]
+    for task in tasks:
+        if bool(task.shape.groups) != grouped:
+            raise ArgumentError(f"--shape: got {task.shape}, expected {'Gx' * grouped}MxNxK for {spec.name}")
+    return tasks
+
+
+def suite_tasks(suites: Iterable[Suite]) -> list[Task]:
+    """mxgen's matmuls in those suites that are meant to be tuned."""
+    return [
+        Task(pair.ours, shape)
+        for suite in suites
+        if suite.tuned
+        for pair in suite.comparisons
+        if isinstance(pair.ours, Matmul)
+        for shape in pair.shapes
+    ]
+
+
+def by_key(tasks: Iterable[Task], machine: Machine) -> dict[str, Task]:
+    """One task for each entry of the tuning file: of those that share one, the task with the most rows."""
+    found: dict[str, Task] = {}
+    for task in tasks:
+        key = tuned.key_for(task.problem, machine)
+        if key not in found or task.shape.rows > found[key].shape.rows:
+            found[key] = task
+    return found
+
+
+def shortlist(problem: Problem, machine: Machine, *, wide: bool, limit: int | None) -> list[Tiling]:
+    """The tilings to try, the cost model's choice first. Under a `limit`, no one kernel's splits of K fill the list."""
+    tilings = candidates(problem, machine)
+    if wide:
+        tilings = list(dict.fromkeys([tilings[0], *candidates(problem, machine, wide=True)]))
+    if limit is None:
+        return tilings
+    taken: collections.Counter[Tiling] = collections.Counter()
+    varied = []
+    for tiling in tilings:
+        taken[kernel := replace(tiling, splits=1)] += 1
+        if taken[kernel] <= SPLITS_PER_KERNEL:
+            varied.append(tiling)
+    return varied[:limit]
+
+
+def describe(tiling: Tiling) -> str:
+    return f"{tiling.family} {tiling.label}" + f" in {tiling.splits} splits" * (tiling.splits > 1)
