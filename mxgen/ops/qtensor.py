@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
+from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import (
     BF16,
@@ -27,9 +28,8 @@ from mxgen.formats import (
     get_format,
     swizzled_size,
 )
-
-if TYPE_CHECKING:
-    from mxgen.reference import Quantized
+from mxgen.reference import Quantized
+from mxgen.reference.grouped import unswizzle_groups
 
 NUMBERS: dict[torch.dtype, Number] = {
     torch.bfloat16: BF16,
@@ -261,8 +261,6 @@ def from_numpy(array: np.ndarray, number: Number) -> torch.Tensor:
 
 def to_reference(q: QTensor | torch.Tensor) -> Quantized:
     """The operand as `mxgen.reference` takes it, with plain scales. A vector becomes one row."""
-    from mxgen import reference
-
     if isinstance(q, torch.Tensor):
         return reference.Quantized(np.atleast_2d(to_numpy(q)), None, Format(NUMBERS[q.dtype]), q.shape[-1])
     format, data, scale = FORMATS[q.format], np.atleast_2d(to_numpy(q.data)), to_numpy(q.scale)
@@ -270,14 +268,14 @@ def to_reference(q: QTensor | torch.Tensor) -> Quantized:
     plain = scale_shape(format, shape, swizzled=False)
     if q.scale_layout == "swizzled":
         scale = reference.unswizzle_scales(scale.reshape(scale_shape(format, shape, swizzled=True)), *plain[-2:])
+    elif q.offs is not None and q.offs_axis is not None:
+        scale = unswizzle_groups(scale.ravel(), q.offs.tolist(), q.offs_axis, format.group_k, plain)
     global_scale = None if q.global_scale is None else to_numpy(q.global_scale)
     return reference.Quantized(data, scale.reshape(plain), format, q.k, global_scale)
 
 
 def from_reference(q: Quantized, device: torch.device | str = "cpu", scale_layout: str = "plain") -> QTensor:
     """What `mxgen.reference.quantize` made, as a QTensor."""
-    from mxgen import reference
-
     name = format_name(q.format)
     check_scale_layout(scale_layout, name)
     assert q.scale is not None and q.format.scale is not None

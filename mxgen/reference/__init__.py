@@ -5,6 +5,7 @@ from mxgen.reference.codes import decode, encode, pack, unpack
 from mxgen.reference.quantized import Quantized, dequantize, matmul
 from mxgen.reference.quantizing import quantize
 from mxgen.reference.swizzle import swizzle_scales, unswizzle_scales
+from mxgen.reference.transforms import hadamard_transform, rmsnorm, swiglu
 
 __all__ = [
     "Quantized",
@@ -13,9 +14,12 @@ __all__ = [
     "dequantize",
     "encode",
     "error_bound",
+    "hadamard_transform",
     "matmul",
     "pack",
     "quantize",
+    "rmsnorm",
+    "swiglu",
     "swizzle_scales",
     "unpack",
     "unswizzle_scales",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,6 +11,8 @@ from mxgen.errors import ArgumentError
 from mxgen.formats import E4M3, E8M0, FP32, SCALE_ROUNDINGS, Format, FormatLike, Number, get_format
 from mxgen.reference.codes import decode, encode, pack
 from mxgen.reference.quantized import Quantized, for_each_row, global_values, group_maxima, multiply_groups
+from mxgen.reference.stochastic import encode_stochastically
+from mxgen.reference.transforms import hadamard_transform
 
 PER_MATRIX = "per_matrix"
 
@@ -25,24 +29,33 @@ def quantize(
     *,
     scale_rounding: str | None = None,
     global_scale: ArrayLike | str | None = None,
+    seed: int | None = None,
+    hadamard: int | None = None,
+    square_blocks: bool = False,
 ) -> Quantized:
     """Casts `x` (..., rows, K), read as fp32. A group with NaN or Inf gets the NaN scale and zero codes.
 
     `scale_rounding` is for e8m0 scales and `global_scale` for e4m3 scales. None takes one global scale from the
-    largest finite magnitude, and "per_matrix" one for each matrix of a stack.
+    largest finite magnitude, and "per_matrix" one for each matrix of a stack. `seed` rounds the elements
+    stochastically. `hadamard` holds the signs of `hadamard_transform`. With `square_blocks`, 16 rows share each scale.
     """
     format = get_format(format)
-    _check_options(format, scale_rounding, global_scale)
+    check_options(format, scale_rounding, global_scale, hadamard, square_blocks)
     values = np.array(x, np.float32, order="C")
     if values.ndim < 2:
         raise ArgumentError(f"x: got shape {values.shape}, expected (..., rows, K)")
+    if hadamard is not None:
+        values = hadamard_transform(values, hadamard)
     element, (rows, k) = format.element, values.shape[-2:]
     if format.scale is None:
         return Quantized(pack(encode(values, element), element), None, format, k)
 
     # As integers, magnitudes keep their order, and Inf and NaN come last.
     magnitudes = values.view(np.int32) & 0x7FFFFFFF
-    largest = group_maxima(magnitudes, format)
+    blocks = replace(format, group_rows=format.group_k) if square_blocks else format
+    largest = group_maxima(magnitudes, blocks)
+    if square_blocks:
+        largest = for_each_row(largest, blocks, rows)
     broken = largest >= _INFINITY_BITS
     amax = np.where(broken, 0, largest).view(np.float32)
 
@@ -56,17 +69,21 @@ def quantize(
                 outer = _derived_global_scale(finite.view(np.float32), element, global_scale is not None)
             else:
                 outer = np.array(global_scale, np.float32)
-            scale, multiplier = _two_level_scales(amax, element, _group_globals(outer, values.shape, format))
+            scale, multiplier = _two_level_scales(amax, element, _group_globals(outer, values.shape, blocks))
         else:
             scale, multiplier = _fp32_scales(amax, element)
-        codes = encode(multiply_groups(values, for_each_row(multiplier, format, rows), format), element)
+        multiply_groups(values, for_each_row(multiplier, format, rows), format)
+        codes = encode(values, element) if seed is None else encode_stochastically(values, element, seed)
     if broken.any():
         scale[broken] = np.nan if format.scale == FP32 else encode(np.nan, format.scale)
         multiply_groups(codes, for_each_row(~broken, format, rows), format)
     return Quantized(pack(codes, element), scale, format, k, outer)
 
 
-def _check_options(format: Format, scale_rounding: str | None, global_scale: object) -> None:
+def check_options(
+    format: Format, scale_rounding: str | None, global_scale: object, hadamard: int | None, square_blocks: bool
+) -> None:
+    """Raises for an option of `quantize` that does not apply to `format`."""
     if scale_rounding is not None and format.scale != E8M0:
         raise ArgumentError(f"scale_rounding: got {scale_rounding!r}, expected None: {format.name} has no e8m0 scales")
     if scale_rounding is not None and scale_rounding not in SCALE_ROUNDINGS:
@@ -75,6 +92,10 @@ def _check_options(format: Format, scale_rounding: str | None, global_scale: obj
         raise ArgumentError(f"global_scale: got a value, expected None: {format.name} has no e4m3 scales")
     if isinstance(global_scale, str) and global_scale != PER_MATRIX:
         raise ArgumentError(f"global_scale: got {global_scale!r}, expected numbers, {PER_MATRIX!r} or None")
+    if hadamard is not None and (type(hadamard) is not int or not 0 <= hadamard <= 0xFFFF):
+        raise ArgumentError(f"hadamard: got {hadamard!r}, expected 16 sign bits as an int from 0 to 65535, or None")
+    if square_blocks and format.group_k != 16:
+        raise ArgumentError(f"square_blocks: got True, expected False: {format.name} does not have groups of 16")
 
 
 def _power_of_two_scales(amax: np.ndarray, element: Number, rounding: str) -> tuple[np.ndarray, np.ndarray]:
@@ -108,7 +129,5 @@ def _derived_global_scale(magnitudes: np.ndarray, element: Number, per_matrix: b
 def _group_globals(outer: np.ndarray, shape: tuple[int, ...], format: Format) -> np.ndarray:
     values = global_values(outer, shape)
     if values.shape[-2] != 1 and format.group_rows != 1:
-        raise ArgumentError(
-            f"global_scale: got one per row, expected one value or one per matrix: {format.name}'s groups span rows"
-        )
+        raise ArgumentError("global_scale: got one per row, expected one value or one per matrix: the groups span rows")
     return values

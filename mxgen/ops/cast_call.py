@@ -1,0 +1,187 @@
+"""Prepares a quantising cast: as generated kernels for a device that runs them, else as the numpy reference."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from mxgen import reference
+from mxgen.ops.cast_layout import address_of, global_strides, layout_of, stack_axes
+from mxgen.ops.cast_recipe import Allocation, Inputs, Recipe, allocations, check, derives_global_scale
+from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
+from mxgen.ops.qtensor import FORMATS, NUMBERS, to_numpy
+from mxgen.plan.cast.problem import Cast, Groups, Result, Source
+from mxgen.plan.cast.quantize import plan_quantize
+from mxgen.plan.matrix import Matrix
+from mxgen.plan.program import NULL, Buffer, Pointer
+from mxgen.reference.grouped import swizzle_groups
+from mxgen.runtime.device import Device
+
+Extras = tuple[torch.Tensor | None, ...]
+"""The fields of `Inputs` after `x`, or nothing when all are None."""
+
+Call = Callable[[torch.Tensor, Extras], list[torch.Tensor]]
+
+
+def run(options: tuple, x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
+    """The tensors of `allocations`, filled in. `options` holds the fields of a `Recipe`."""
+    signature = options, layout_of(x), extras and tuple(map(layout_of, extras))
+    call = PREPARED.get(signature)
+    if call is None:
+        call = _prepare(Recipe(*options), _inputs(x, extras))
+        remember(signature, call)
+    return call(x, extras)
+
+
+def _inputs(x: torch.Tensor, extras: Extras) -> Inputs:
+    return Inputs(x, *(extras or (None,) * 4))
+
+
+def _prepare(recipe: Recipe, inputs: Inputs) -> Call:
+    check(recipe, inputs)
+    parts, device = allocations(recipe, inputs), device_for(inputs.x.device)
+    if inputs.x.numel() == 0:
+        return functools.partial(_fill_empty, recipe, parts)
+    if device is None:
+        return functools.partial(_run_reference, recipe, parts)
+    small = (inputs.global_scale, inputs.offs)
+    if any(tensor is not None and not tensor.is_contiguous() for tensor in small):
+        return lambda x, extras: run(recipe, x, (extras[0], *map(_contiguous, extras[1:])))
+    if len(stack_axes(*_sources(inputs))) > 2:
+        return lambda x, extras: run(recipe, x.contiguous(), tuple(map(_contiguous, extras)))
+    return _prepare_kernels(device, recipe, inputs, parts)
+
+
+def _contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _sources(inputs: Inputs) -> list[torch.Tensor]:
+    """x and the prologue's other operand, as stacks of the same shape."""
+    x = torch.atleast_2d(inputs.x)
+    return [x] if inputs.other is None else [x, inputs.other.expand(x.shape)]
+
+
+def _prepare_kernels(device: Device, recipe: Recipe, inputs: Inputs, parts: list[Allocation]) -> Call:
+    place, derive = inputs.x.device, derives_global_scale(recipe, inputs)
+    suffixes = ("", "_scale", "_global") if derive else ("", "_scale")
+    outputs = [name + suffix for name in ("q", "qt")[: 1 + recipe.both] for suffix in suffixes]
+    program = plan_quantize(_describe(recipe, inputs, parts), device.machine)
+    given = Inputs._fields if any(tensor is not None for tensor in inputs[1:]) else ("x",)
+    runner = Runner(device, place, program, (*given, *outputs))
+
+    if len(given) == 1 and len(parts) == 2:
+        (data_shape, data_dtype), (scale_shape, scale_dtype) = parts
+
+        # The usual cast, spelt out: loops would add a tenth to its host time.
+        def simple_call(x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
+            data = torch.empty(*data_shape, dtype=data_dtype, device=place)
+            scale = torch.empty(*scale_shape, dtype=scale_dtype, device=place)
+            runner(x.data_ptr(), data.data_ptr(), scale.data_ptr())
+            return [data, scale]
+
+        return simple_call
+
+    def call(x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
+        made = [torch.empty(shape, dtype=dtype, device=place) for shape, dtype in parts]
+        runner(*map(address_of, (x, *extras, *made)))
+        return made
+
+    return call
+
+
+def _describe(recipe: Recipe, inputs: Inputs, parts: list[Allocation]) -> Cast:
+    tensors = _sources(inputs)
+    outer, inner = [(1, (0, 0)), (1, (0, 0)), *stack_axes(*tensors)][-2:]
+    sources = [
+        Source(
+            NUMBERS[tensor.dtype],
+            pointer_to(name, tensor),
+            tensor.shape[-2],
+            tensor.shape[-1],
+            tensor.stride(-2),
+            tensor.stride(-1),
+            (outer[0], inner[0]),
+            (outer[1][index], inner[1][index]),
+        )
+        for index, (name, tensor) in enumerate(zip(Inputs._fields, tensors, strict=False))
+    ]
+
+    def result(name: str, x: Source, hadamard: int | None) -> Result:
+        swizzled, derive = recipe.scale_layout == "swizzled", derives_global_scale(recipe, inputs)
+        matrix = Matrix.dense(name, FORMATS[recipe.format], x.rows, x.k, batch=x.batch, swizzled=swizzled)
+        if inputs.offs is not None:
+            matrix = replace(matrix, scale=Pointer(Buffer(f"{name}_scale", int(np.prod(parts[1][0])))))
+        if derive:
+            count = x.batch if recipe.per_matrix else 1
+            pointer, strides = Pointer(Buffer(f"{name}_global", 4 * count)), (int(count > 1), 0)
+        else:
+            pointer = pointer_to("global_scale", inputs.global_scale)
+            strides = global_strides(inputs.global_scale, tensors[0])
+        return Result(replace(matrix, global_scale=pointer, global_strides=strides), derive, hadamard)
+
+    x, offs = sources[0], inputs.offs
+    return Cast(
+        x,
+        result("q", x, None if recipe.both else recipe.hadamard),
+        result("qt", x.transposed(), recipe.hadamard) if recipe.both else None,
+        scale_rounding=recipe.scale_rounding,
+        square_blocks=bool(recipe.square_blocks),
+        seed=NULL if inputs.seed is None else pointer_to("seed", inputs.seed),
+        prologue=recipe.prologue,
+        other=sources[1] if recipe.prologue else None,
+        eps=float(recipe.eps),
+        groups=None if offs is None else Groups(pointer_to("offs", offs), len(offs), recipe.offs_axis),
+    )
+
+
+def _fill_empty(recipe: Recipe, parts: list[Allocation], x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
+    """With no elements there may still be scales, for rows or whole tensors. They are those of zeros."""
+    zero = reference.quantize(np.zeros((1, 1)), recipe.format)
+    assert zero.scale is not None
+    values = [0, 0 if recipe.scale_layout == "swizzled" else zero.scale.item()]
+    if derives_global_scale(recipe, _inputs(x, extras)):
+        values.append(np.asarray(zero.global_scale).item())
+    return [
+        torch.full(shape, value, dtype=dtype if dtype.itemsize > 1 else torch.uint8, device=x.device).view(dtype)
+        for (shape, dtype), value in zip(parts, values * (1 + recipe.both), strict=True)
+    ]
+
+
+def _run_reference(recipe: Recipe, parts: list[Allocation], x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
+    inputs = _inputs(x, extras)
+    values, *other = (to_numpy(tensor.float()) for tensor in _sources(inputs))
+    if recipe.prologue == "rmsnorm":
+        values = reference.rmsnorm(values, other[0], recipe.eps)
+    elif recipe.prologue == "swiglu":
+        values = reference.swiglu(values, other[0])
+    given = None if inputs.global_scale is None else to_numpy(inputs.global_scale)
+    arrays = []
+    for matrix, hadamard in (
+        [(values, None), (values.mT, recipe.hadamard)] if recipe.both else [(values, recipe.hadamard)]
+    ):
+        q = reference.quantize(
+            matrix,
+            recipe.format,
+            scale_rounding=recipe.scale_rounding,
+            global_scale="per_matrix" if recipe.per_matrix else given,
+            seed=None if inputs.seed is None else int(inputs.seed),
+            hadamard=hadamard,
+            square_blocks=recipe.square_blocks,
+        )
+        assert q.scale is not None
+        scale = q.scale
+        if inputs.offs is not None:
+            size = int(np.prod(parts[1][0]))
+            scale = swizzle_groups(scale, inputs.offs.tolist(), recipe.offs_axis, q.format.group_k, size)
+        elif recipe.scale_layout == "swizzled":
+            scale = reference.swizzle_scales(scale)
+        arrays += [q.data, scale, *([np.asarray(q.global_scale)] if derives_global_scale(recipe, inputs) else [])]
+    return [
+        torch.tensor(array.reshape(shape), device=x.device).contiguous().view(dtype)
+        for array, (shape, dtype) in zip(arrays, parts, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Plans for the casts: quantising, dequantising and rearranging scales."""

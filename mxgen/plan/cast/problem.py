@@ -1,0 +1,77 @@
+"""One cast, described without tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from mxgen.formats import Number
+from mxgen.plan.matrix import Matrix
+from mxgen.plan.program import NULL, Pointer
+
+RUN = 16
+"""Neighbours along K that one thread casts together. Every group is a whole number of runs."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A stack of bf16, fp16 or fp32 matrices with two stacking axes. Strides count elements, and may be anything."""
+
+    number: Number
+    data: Pointer
+    rows: int
+    k: int
+    row_stride: int
+    k_stride: int = 1
+    stack: tuple[int, int] = (1, 1)
+    stack_strides: tuple[int, int] = (0, 0)
+
+    @property
+    def batch(self) -> int:
+        return self.stack[0] * self.stack[1]
+
+    @property
+    def aligned(self) -> bool:
+        """Whether rows are contiguous and each starts on 16 bytes."""
+        strides = (self.row_stride * (self.rows > 1), *self.stack_strides)
+        return self.k_stride == 1 and self.data.aligned(16, *map(self.number.bytes_for, strides))
+
+    @property
+    def column_major(self) -> bool:
+        return self.rows > 1 and self.k > 1 and 0 < self.row_stride < self.k_stride
+
+    def transposed(self) -> Source:
+        return replace(self, rows=self.k, k=self.rows, row_stride=self.k_stride, k_stride=self.row_stride)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A dense matrix to fill in. If `derive` is set, its global scale is written too, and not read."""
+
+    matrix: Matrix
+    derive: bool = False
+    hadamard: int | None = None
+
+
+@dataclass(frozen=True)
+class Groups:
+    """`count` int32 offsets that cut an axis of a matrix: 0 for its rows, 1 for K."""
+
+    offsets: Pointer
+    count: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class Cast:
+    """Quantises `x`, which is not empty, into `result`, and its transpose into `transposed` if that is given."""
+
+    x: Source
+    result: Result
+    transposed: Result | None = None
+    scale_rounding: str | None = None
+    square_blocks: bool = False
+    seed: Pointer = NULL  # one int64
+    prologue: str | None = None  # "rmsnorm" or "swiglu"
+    other: Source | None = None  # RMSNorm's weight, repeated for each row, or SwiGLU's `up`
+    eps: float = 0.0
+    groups: Groups | None = None  # swizzles each group's scales alone
