@@ -141,6 +141,8 @@ WRONG = [
     ("[128, 256, 128]", "[128, 256, 128", r":9: not valid YAML.* from line 8"),
     ("sm_90", "sm_75", r":9: target: got 'sm_75', expected one of sm_80, sm_86"),
     ("sm_90", "[]", r":9: target: got \[\]"),
+    ("op: gemm", "a:\n\tdtype: e4m3\n  group_size: 32", r":4: not valid YAML.*spaces, not tabs"),
+    ("name", "```yaml\nname", r":1: not valid YAML at '```yaml'"),
     ("op: gemm", "op:gemm", r":2: got 'op:gemm', expected 'key: value'"),
     ("op: gemm", "op: \0", r":2: got the control character"),
     ("e4m3", "*missing", r":3: the alias \*missing"),

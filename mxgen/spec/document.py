@@ -83,7 +83,7 @@ def _decode(data: bytes) -> str:
     (in a comment) or reported (anywhere else)."""
     text = data.decode(json.detect_encoding(data), errors="replace")
     text = unicodedata.normalize("NFKC", text.translate(_INVISIBLE).translate(_QUOTES))
-    return re.sub(r"\r*\n|\r", "\n", text).expandtabs()
+    return re.sub(r"\r*\n|\r", "\n", text)
 
 
 class _Composer:
@@ -136,11 +136,11 @@ def from_yaml(data: bytes, file: str) -> Iterator[Node]:
     if len(data) > MAX_BYTES:
         raise SpecError(f"{file}: too large, expected at most {MAX_BYTES // 1024} KiB")
     text = _decode(data)
-    if control := re.search(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ufffe\uffff]", text):
+    if control := re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", text):
         line = text.count("\n", 0, control.start()) + 1
         raise SpecError(f"{file}:{line}: got the control character {control[0]!r}, expected YAML text")
     try:
-        yield from _Composer(file, text).documents()
+        yield from _Composer(file, text.expandtabs()).documents()
     except yaml.MarkedYAMLError as error:
         raise SpecError(_syntax_message(error, file, text)) from None
 
@@ -150,7 +150,9 @@ def _syntax_message(error: Any, file: str, text: str) -> str:
     line = min(error.problem_mark.line, len(lines) - 1)
     started = error.context_mark.line if error.context_mark else line
     context = f" {error.context} from line {started + 1}" if started != line else ""
-    for number in (started, line, line - 1):
-        if number >= 0 and re.match(r"\s*\w+(:[^\s:]| *=)", lines[number]):
+    for number in (line, line - 1, started):
+        if 0 <= number < len(lines) and re.match(r"\s*\w+(:[^\s:]| *=)", lines[number]):
             return f"{file}:{number + 1}: got {lines[number].strip()[:60]!r}, expected 'key: value', with the space"
-    return f"{file}:{line + 1}: not valid YAML: {error.problem}{context}"
+    tabs = "; indent with spaces, not tabs" if re.search(r"^ *\t", "\n".join(lines[: line + 1]), re.MULTILINE) else ""
+    quoted = f" at {lines[line].strip()[:60]!r}" if lines[line].strip() else ""
+    return f"{file}:{line + 1}: not valid YAML{quoted}: {error.problem}{context}{tabs}"
