@@ -1,0 +1,157 @@
+"""The mma.sync families: the portable one, which serves every call on every GPU, and the block-scaled one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from mxgen.plan.gemm import passes
+from mxgen.plan.gemm.mma_block import Block, fragment_work, least_k, plan_block, shape_misfit
+from mxgen.plan.gemm.mma_route import Route, has_scaled_route, portable_route, scaled_route
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.recipe import Recipe, data_args, matmul_args
+from mxgen.plan.gemm.tiling import Cost, Tiling
+from mxgen.plan.program import Argument, Long, Pointer, Program
+from mxgen.targets import Machine
+
+DECODED = "decoded"
+"""The variant that first decodes packed operands to 16 bits, in a pass of its own."""
+
+ROW_BYTES = 128  # of a tile's rows, where they fit: a whole cache line
+
+
+def _launch(program: Program, problem: Problem, tiling: Tiling, block: Block, grid: int, **more: Argument) -> None:
+    recipe = block.recipe
+    args = matmul_args(problem, tiling) | data_args(recipe.a, problem.a) | data_args(recipe.w, problem.w) | more
+    action = f"redo_{block.marked}" if block.marked else "gemm"
+    program.launch(
+        f"{action}_{recipe.label}_{block.route.label}_{block.tiling.label}",
+        "kernels/gemm_mma.cu.j2",
+        block,
+        args,
+        grid=grid,
+        threads=block.threads,
+        shared_bytes=block.shared_bytes,
+    )
+
+
+def _packed(problem: Problem) -> str:
+    return "".join(side.name for side in Recipe.of(problem).sides if side.format.element.bits < 16)
+
+
+class Portable:
+    """cp.async, ldmatrix and unscaled mma.sync."""
+
+    name = "mma"
+
+    def serves(self, problem: Problem, machine: Machine) -> bool:
+        return True
+
+    def route(self, problem: Problem, machine: Machine) -> Route:
+        return portable_route(problem, machine.target)
+
+    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+        streaming_k = 8 * ROW_BYTES // (problem.w.format.element.bits & 0b11100)
+        yield self._deepest(problem, machine, Tiling(self.name, 16, 128, streaming_k, splits=2))
+        yield self._deepest(problem, machine, Tiling(self.name, 64, 128, 128, splits=2))
+        yield self._deepest(problem, machine, Tiling(self.name, 128, 128, 128, splits=2))
+        variants = ["", DECODED] if self._may_decode(problem, machine) else [""]
+        for n in (256, 128):
+            largest = self._deepest(problem, machine, Tiling(self.name, 128, n, 64, variant=variants[-1]))
+            if not self.misfit(problem, machine, largest):
+                if n > 128 or largest.variant:
+                    yield largest
+                break
+        if wide:
+            for m, n, k, variant in itertools.product((16, 32, 64, 128, 256), (64, 128, 256), (64, 128, 256), variants):
+                if m >= 128 or not variant:
+                    yield Tiling(self.name, m, n, k, splits=1 if variant else 2, variant=variant)
+
+    def misfit(self, problem: Problem, machine: Machine, tiling: Tiling) -> str | None:
+        route = self.route(self._as_read(problem, machine, tiling), machine)
+        return shape_misfit(route, tiling) or self._block(problem, machine, tiling).misfit
+
+    def cost(self, problem: Problem, machine: Machine, tiling: Tiling) -> Cost:
+        block = self._block(problem, machine, tiling)
+        route, warps = block.route, block.threads // 32
+        multiplies = tiling.m * tiling.n * tiling.k / (128 * route.depth) * (2 if route.part == "two_terms" else 1)
+        registers = [warps * panel.warp_rows * tiling.k * route.bits / 1024 for panel in block.panels]
+        others = sum(count * fragment_work(route, feed) for count, feed in zip(registers, route.feeds, strict=True))
+        others += tiling.m * tiling.n * tiling.k / (16 * route.span) if route.span else 0
+        copied = _packed(problem) if DECODED in tiling.variant else ""
+        matrices = [getattr(problem, name) for name in copied]
+        return Cost(
+            step_cycles=1.6 * multiplies + 0.3 * others + 150,
+            tile_cycles=2500 + tiling.m * tiling.n / 8,
+            a_bits=route.a.format.element.bits,
+            w_bits=route.w.format.element.bits,
+            blocks_per_sm=block.blocks_per_sm,
+            passes=bool(copied),
+            pass_bytes=sum(x.batch * x.rows * (x.row_bytes + 2 * x.k) for x in matrices),
+            copies_weights="w" in copied,
+        )
+
+    def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
+        block = self._block(problem, program.machine, tiling)
+        if DECODED in tiling.variant:
+            problem = passes.decode(program, problem, _packed(problem), block.route.w.number)
+        _launch(program, problem, tiling, block, tiling.work_items(problem))
+
+    def _may_decode(self, problem: Problem, machine: Machine) -> bool:
+        """Decoded operands are summed in another order, and a matrix that repeats would be decoded many times."""
+        repeats = any(matrix.batch > 1 and not matrix.batch_stride for matrix in (problem.a, problem.w))
+        refused = problem.batch_invariant or problem.grouping == "k" or (repeats and problem.k > 0)
+        return bool(_packed(problem)) and self.route(problem, machine).bits == 16 and not refused
+
+    def _as_read(self, problem: Problem, machine: Machine, tiling: Tiling) -> Problem:
+        """`problem` with the formats that the matmul kernel reads."""
+        if DECODED not in tiling.variant:
+            return problem
+        scratch = Program(machine)
+        return passes.decode(scratch, problem, _packed(problem), self.route(problem, machine).w.number)
+
+    def _block(self, problem: Problem, machine: Machine, tiling: Tiling) -> Block:
+        problem = self._as_read(problem, machine, tiling)
+        return plan_block(Recipe.of(problem), self.route(problem, machine), tiling, machine.target)
+
+    def _deepest(self, problem: Problem, machine: Machine, tiling: Tiling) -> Tiling:
+        """`tiling`, with its K halved until three stages fit, or as far as the route allows."""
+        least = least_k(self.route(self._as_read(problem, machine, tiling), machine))
+        while tiling.k > least and self._block(problem, machine, tiling).stages < 3:
+            tiling = replace(tiling, k=tiling.k // 2)
+        return replace(tiling, k=max(tiling.k, least))
+
+
+class BlockScaled(Portable):
+    """The same kernel around the block-scaled mma.sync of sm_120 and sm_121."""
+
+    name = "mma_scaled"
+
+    def serves(self, problem: Problem, machine: Machine) -> bool:
+        return machine.target.scaled_mma and has_scaled_route(problem)
+
+    def route(self, problem: Problem, machine: Machine) -> Route:
+        return scaled_route(problem)
+
+
+MMA = Portable()
+MMA_SCALED = BlockScaled()
+
+
+def redo_marked(program: Program, problem: Problem, marks: Mapping[str, Pointer]) -> None:
+    """Appends a launch that computes just the outputs whose row of A or row of W is marked.
+
+    `marks` maps "a", "w" or both to one byte for each row of that operand's stack, aligned and padded to 16 bytes.
+    """
+    machine = program.machine
+    route = portable_route(problem, machine.target)
+    tiling = Tiling(MMA.name, 64, 128, max(128, least_k(route)))
+    block = plan_block(Recipe.of(problem), route, tiling, machine.target, "".join(sorted(marks)))
+    args: dict[str, Argument] = {}
+    for name in block.marked:
+        matrix = getattr(problem, name)
+        args[f"{name}_marks"] = marks[name].to("const u8")
+        args[f"{name}_marks_batch_stride"] = Long(matrix.rows * (matrix.batch > 1))
+        args[f"{name}_marks_count"] = matrix.batch * matrix.rows
+    _launch(program, problem, tiling, block, min(machine.sms, tiling.work_items(problem)), **args)
