@@ -1,0 +1,81 @@
+"""Fixtures that choose where kernels run, and settings for the whole run."""
+
+import os
+
+# Before numpy and torch load: parallelism comes from xdist.
+for _name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    os.environ[_name] = "1"
+
+import shutil  # noqa: E402
+import tempfile  # noqa: E402
+
+import pytest  # noqa: E402
+
+from mxgen.targets import TARGETS, Machine  # noqa: E402
+
+# The other targets get the same source as one of these.
+DISTINCT_TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
+GPU_TIMEOUT_SECONDS = 60
+
+
+def _has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    if not os.environ.get("MXGEN_CACHE_DIR"):  # xdist workers inherit it
+        os.environ["MXGEN_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="mxgen-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    has_gpu = _has_gpu()
+    for item in items:
+        needs_gpu = item.get_closest_marker("gpu") is not None
+        if needs_gpu and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif has_gpu and (needs_gpu or {"device", "every_device"} & set(item.fixturenames)):
+            # A signal cannot interrupt a wait for a hung kernel. The thread method ends the process.
+            own = item.get_closest_marker("timeout")
+            seconds = own.args[0] if own and own.args else GPU_TIMEOUT_SECONDS
+            item.add_marker(pytest.mark.timeout(seconds, method="thread"), append=False)
+
+
+@pytest.fixture
+def device():
+    """The torch.device on which generated kernels run: the GPU, or else the CPU with sm_90 emulated."""
+    import torch
+
+    from tests.emulator import emulated
+
+    if _has_gpu():
+        yield torch.device("cuda", torch.cuda.current_device())
+    else:
+        with emulated("sm_90") as place:
+            yield place
+
+
+@pytest.fixture(params=DISTINCT_TARGETS)
+def every_device(request):
+    """Like `device`, once for each target. A GPU runs its own source and that of sm_8x; the rest is emulated."""
+    import torch
+
+    from mxgen.ops.dispatch import substituted
+    from tests.emulator import emulated
+
+    target = TARGETS[request.param]
+    capability = torch.cuda.get_device_capability() if _has_gpu() else (0, 0)
+    if capability == target.capability:
+        yield torch.device("cuda", torch.cuda.current_device())
+    elif capability > target.capability and not target.tma:
+        from mxgen.runtime.gpu import Gpu, open_gpu
+
+        place = torch.device("cuda", torch.cuda.current_device())
+        with substituted(place, Gpu(place.index, Machine(target, open_gpu(place.index).machine.sms))):
+            yield place
+    else:
+        with emulated(target) as place:
+            yield place

@@ -1,0 +1,127 @@
+"""The emulator as a device: it runs programs on the memory of CPU tensors."""
+
+import contextlib
+import ctypes
+import struct
+
+import numpy as np
+
+from mxgen import codegen
+from mxgen.plan.program import WORKSPACE, Buffer, Pointer, TensorMap
+from mxgen.targets import TARGETS, Machine
+from tests.emulator import build, tensor_map
+from tests.emulator.child import child
+from tests.emulator.errors import EmulationError
+
+# Each buffer lies in the middle of its own empty region of the child's addresses. See native/memory.cpp.
+_REGION_BITS = 36
+_FIRST_REGION = 512 + 16
+_POISON = b"\xff"
+
+
+class Emulator:
+    """A `mxgen.runtime.device.Device`. `render` gives a kernel's source, and lets a test alter it."""
+
+    def __init__(self, machine, render=codegen.render):
+        self.machine = machine
+        self._render = render
+
+    def prepare(self, program, buffers):
+        for launch in program.launches:
+            _check_geometry(launch, self.machine.target)
+        libraries = {kernel: build.library(self._source(kernel)) for kernel in program.kernels}
+        used = _buffers_of(program)
+
+        def run(stream, addresses):
+            host = dict(zip(buffers, addresses, strict=False))  # a program may have no workspace
+            placed, before = {}, {}
+            for region, (name, buffer) in enumerate(used.items(), _FIRST_REGION):
+                scratch = name == WORKSPACE
+                if not scratch and host[name] % buffer.align:
+                    raise EmulationError(f"{name}: got address {host[name]:#x}, expected a multiple of {buffer.align}")
+                # Aligned no better than the plan may assume.
+                low_bits = max(buffer.align, 16) + (0 if scratch else host[name] % 16)
+                placed[name] = (2 * region + 1 << _REGION_BITS - 1) + low_bits
+                before[name] = _POISON * buffer.nbytes if scratch else _view(host[name], buffer.nbytes).tobytes()
+            after = self._run(program, libraries, placed, before)
+            for name in after.keys() - {WORKSPACE}:
+                if after[name] != before[name]:  # buffers may overlap, so only changed bytes go back
+                    old, new = (np.frombuffer(data[name], np.uint8) for data in (before, after))
+                    np.copyto(_view(host[name], new.size), new, where=old != new)
+
+        return run
+
+    def _source(self, kernel):
+        checks = [f"sizeof(Params) == {kernel.params_bytes}"] if kernel.params else []
+        checks += [f"__builtin_offsetof(Params, {param.name}) == {param.offset}" for param in kernel.params]
+        layout = f'static_assert({" && ".join(checks or ["true"])}, "the host packs Params differently");'
+        return f"{self._render(kernel)}namespace {kernel.name}_source {{ {layout} }}\n"
+
+    def _run(self, program, libraries, placed, contents):
+        major, minor = self.machine.target.capability
+        params = [_params(launch, placed) for launch in program.launches]
+        with child() as process:
+            for name, address in placed.items():
+                process.ask("put", address, len(contents[name]), name, payload=contents[name])
+            for launch, packed in zip(program.launches, params, strict=True):
+                kernel = launch.kernel
+                geometry = (*launch.grid, kernel.threads, kernel.shared_bytes, kernel.cluster, 10 * major + minor)
+                process.ask("launch", *geometry, len(packed), kernel.name, libraries[kernel], payload=packed)
+            return {name: process.ask("take", placed[name], reply_bytes=len(contents[name])) for name in placed}
+
+
+@contextlib.contextmanager
+def emulated(target, sms=4, portable=False, *, render=codegen.render):
+    """Runs the kernels of calls on CPU tensors in the emulator. `target` is a Target or its name. Yields the CPU."""
+    import torch
+
+    from mxgen.ops.dispatch import substituted
+
+    machine = Machine(TARGETS[target] if isinstance(target, str) else target, sms, portable)
+    with substituted(torch.device("cpu"), Emulator(machine, render)):
+        yield torch.device("cpu")
+
+
+def _view(address, nbytes):
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+
+
+def _buffers_of(program):
+    used = {}
+    for launch in program.launches:
+        for value in launch.args:
+            pointer = value.base if isinstance(value, TensorMap) else value
+            if isinstance(pointer, Pointer) and pointer:
+                new = pointer.buffer
+                old = used.get(new.name, new)
+                nbytes = program.workspace_bytes if new.name == WORKSPACE else max(old.nbytes, new.nbytes)
+                used[new.name] = Buffer(new.name, nbytes, max(old.align, new.align))
+    return used
+
+
+def _params(launch, placed):
+    packed = launch.constant_bytes()
+    for param, value in launch.bound():
+        if isinstance(value, Pointer) and value:
+            struct.pack_into("<Q", packed, param.offset, placed[value.buffer.name] + value.offset)
+        elif isinstance(value, TensorMap) and value.base:
+            encoded = tensor_map.encode(param.name, value, placed[value.base.buffer.name] + value.base.offset)
+            packed[param.offset : param.offset + len(encoded)] = encoded
+    return packed
+
+
+def _check_geometry(launch, target):
+    kernel, (x, y, z) = launch.kernel, launch.grid
+    limits = {
+        "threads": (kernel.threads, 1, 1024),
+        "shared bytes": (kernel.shared_bytes, 0, target.shared_bytes),
+        "parameter bytes": (kernel.params_bytes, 0, 4096),
+        "cluster": (kernel.cluster, 1, 8 if target.tma else 1),
+        "grid x": (x, 1, 2**31 - 1),
+        "grid y": (y, 1, 65535),
+        "grid z": (z, 1, 65535),
+        "blocks beyond whole clusters": (x % kernel.cluster, 0, 0),
+    }
+    for what, (value, low, high) in limits.items():
+        if not low <= value <= high:
+            raise EmulationError(f"{kernel.name}: {what}: got {value}, expected {low} to {high}")
