@@ -1,7 +1,7 @@
 """The matmul kernel families. With `batch_invariant`, the first that serves a call is the one used."""
 
-from mxgen.plan.gemm.mma import MMA, MMA_SCALED
 from mxgen.plan.gemm import wgmma
+from mxgen.plan.gemm.mma import MMA, MMA_SCALED
 from mxgen.plan.gemm.tiling import Family
 
 NATIVE: list[Family] = [wgmma.Direct(), wgmma.Packed(), wgmma.Decoded(), wgmma.Shifted(), MMA_SCALED]

@@ -1,0 +1,209 @@
+"""Hopper's matmul families. All end in one TMA and wgmma kernel; they differ in how operands reach it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mxgen.formats import BF16, FP32, PRESETS, Format, Number
+from mxgen.plan.gemm import passes
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.recipe import Recipe, matmul_args
+from mxgen.plan.gemm.tiling import Cost, Tiling
+from mxgen.plan.gemm.tma import operand_map, output_map
+from mxgen.plan.gemm.wgmma_layout import Layout
+from mxgen.plan.program import Program
+from mxgen.targets import Machine
+
+MACS_PER_CYCLE = {8: 4096, 16: 2048}
+DECODED_PER_CYCLE = {4: 27.0, 6: 18.0, 8: 30.0}  # weights that an SM decodes in registers, by their bits
+MAY_SPLIT = 2
+
+_layout = functools.lru_cache(maxsize=4096)(Layout)
+
+
+def _runs_as_fp8(format: Format) -> bool:
+    """Whether the FP8 tensor cores take this as stored. Short one-byte-scaled groups are faster, and finer, as bf16."""
+    shortest = 32 if format.scale == FP32 else 128
+    return format.element.bits == 8 and (not format.scaled_along_k or format.group_k >= shortest)
+
+
+def _wide_type(problem: Problem) -> Number | None:
+    """The 16-bit type that holds both operands' elements."""
+    unscaled = {matrix.format.element for matrix in (problem.a, problem.w) if matrix.format.scale is None}
+    return None if len(unscaled) > 1 else unscaled.pop() if unscaled else BF16
+
+
+class Direct:
+    """FP8 operands go to the tensor cores as stored."""
+
+    name = "wgmma"
+    packed = False
+
+    def takes(self, problem: Problem) -> bool:
+        return _runs_as_fp8(problem.a.format) and _runs_as_fp8(problem.w.format)
+
+    def converted(self, problem: Problem) -> dict[str, Format]:
+        """The operands that a pass rewrites first, and their new formats."""
+        return {}
+
+    def serves(self, problem: Problem, machine: Machine) -> bool:
+        return machine.target.wgmma and problem.grouping != "k" and self.takes(problem)
+
+    def layout(self, problem: Problem, machine: Machine, tiling: Tiling) -> Layout:
+        recipe = Recipe.of(problem)
+        for name, format in self.converted(problem).items():
+            side = getattr(recipe, name)
+            side = replace(side, format=format, swizzled=side.swizzled and format.scaled_along_k)
+            recipe = replace(recipe, a=side) if name == "a" else replace(recipe, w=side)
+        fast_sums = problem.precision != "exact" and recipe.a.format.element.bits == 8
+        tiling = replace(tiling, family="", splits=1)
+        return _layout(recipe, tiling, self.packed, fast_sums, machine.target.shared_bytes)
+
+    def misfit(self, problem: Problem, machine: Machine, tiling: Tiling) -> str | None:
+        return self.layout(problem, machine, tiling).misfit()
+
+    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+        k = 4 * self.layout(problem, machine, Tiling(self.name, 64, 64, 128)).step
+        tiling = functools.partial(Tiling, self.name)
+        # Scales for 128x128 blocks cost least on the right, where one serves a whole wgmma.
+        side = "transposed" if problem.a.format.group_rows > 1 and problem.w.format.group_rows == 1 else ""
+        yield tiling(256, 128, k, cluster_n=2, variant=side)
+        yield tiling(128, 256, k, cluster_m=2, variant=side)
+        yield tiling(128, 128, k, cluster_m=2, variant=side, splits=MAY_SPLIT)
+        if "w" not in self.converted(problem):
+            yield tiling(64, 128, k, splits=MAY_SPLIT)
+            yield tiling(64, 64, 2 * k, cluster_n=2, variant="transposed", splits=MAY_SPLIT)
+            yield tiling(16, 64, 2 * k, variant="transposed", splits=MAY_SPLIT)
+        if wide:
+            clusters = ((1, 1), (2, 1), (1, 2))
+            for m, n, cluster in itertools.product((64, 128, 256), (64, 128, 192, 256), clusters):
+                yield tiling(m, n, k, *cluster, variant=side)
+            for m, n in itertools.product((8, 32), (64, 128)):
+                yield tiling(m, n, 2 * k, variant="transposed", splits=MAY_SPLIT)
+
+    def cost(self, problem: Problem, machine: Machine, tiling: Tiling) -> Cost:
+        layout = self.layout(problem, machine, tiling)
+        a_bits, w_bits = (side.format.element.bits for side in layout.recipe.sides)
+        # Narrow wgmmas wait for their left operand, and promotion needs a second warpgroup to hide behind.
+        width = max(layout.part, 16 if self.packed else 64 + layout.part // 3)
+        cycles = tiling.m * tiling.n * tiling.k / MACS_PER_CYCLE[a_bits] * width / layout.part
+        if layout.promoted:
+            cycles *= 1.05 if layout.warpgroups > 1 else 1.6
+        if self.packed:
+            decoding = tiling.n * tiling.k / DECODED_PER_CYCLE[w_bits]
+            cycles = (cycles**2 + decoding**2) ** 0.5
+
+        moved, launches, copies = 0, 0, False
+        converted = self.converted(problem)
+        for name, matrix in (("a", problem.a), ("w", problem.w)):
+            if name in converted or not passes.tma_can_read(matrix):
+                written = converted.get(name, matrix.format).element.bytes_for(matrix.k)
+                moved += matrix.batch * matrix.rows * (matrix.row_bytes + written)
+                launches, copies = launches + 1, name == "w"
+        epilogue = 1200 + tiling.m * tiling.n / 24
+        return Cost(cycles, epilogue, a_bits, w_bits, passes=launches, pass_bytes=moved, copies_weights=copies)
+
+    def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
+        self.multiply(program, problem, self.layout(problem, program.machine, tiling), tiling)
+
+    @staticmethod
+    def multiply(program: Program, problem: Problem, layout: Layout, tiling: Tiling) -> None:
+        problem = replace(problem, a=passes.align(program, problem.a), w=passes.align(program, problem.w))
+        args = matmul_args(problem, tiling)
+        for operand in layout.operands:
+            name = operand.side.name
+            args[f"{name}_map"] = operand_map(getattr(problem, name), operand.span, operand.rows // operand.sharers)
+        columns = layout.chunk_span * 8 // problem.out.number.bits
+        args["out_map"] = out_map = output_map(problem, tiling.splits, columns, layout.chunk_shape[0])
+        args["out_has_map"] = int(bool(out_map.base))
+        clusters = min(tiling.work_items(problem), max(1, program.machine.sms // tiling.cluster))
+        program.launch(
+            f"wgmma_{layout.recipe.label}_{tiling.label}" + "_fast_sums" * layout.fast_sums,
+            "kernels/gemm_wgmma.cu.j2",
+            layout,
+            args,
+            grid=clusters * tiling.cluster,
+            threads=layout.threads,
+            shared_bytes=layout.offsets["end"],
+            cluster=tiling.cluster,
+        )
+
+
+class Decoded(Direct):
+    """A pass decodes the quantised operands to 16 bits."""
+
+    name = "wgmma_decoded"
+    decodes = "aw"
+
+    def takes(self, problem: Problem) -> bool:
+        return _wide_type(problem) is not None and not super().takes(problem)
+
+    def converted(self, problem: Problem) -> dict[str, Format]:
+        formats = {name: getattr(problem, name).format for name in self.decodes}
+        wide = _wide_type(problem) or BF16
+        return {name: passes.decoded_format(format, wide) for name, format in formats.items() if format.scale}
+
+    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+        if wide or problem.w.format.scale is None:
+            return super().tilings(problem, machine, wide)
+        return iter([Tiling(self.name, 128, 256, 64, cluster_m=2)])
+
+    def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
+        layout = self.layout(problem, program.machine, tiling)
+        decoded = passes.decode(program, problem, "".join(self.converted(problem)), _wide_type(problem) or BF16)
+        self.multiply(program, decoded, layout, tiling)
+
+
+class Packed(Decoded):
+    """The weights stay as stored and are decoded in registers. Only quantised activations take a pass."""
+
+    name = "wgmma_packed"
+    packed = True
+    decodes = "a"
+
+    def takes(self, problem: Problem) -> bool:
+        return problem.w.format.scale is not None and super().takes(problem)
+
+    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+        tiling = functools.partial(Tiling, self.name)
+        deep = 512 if problem.w.format.element.bits < 8 else 256
+        yield tiling(256, 128, 64, cluster_n=2, splits=MAY_SPLIT)
+        yield tiling(128, 128, 128, cluster_n=2, splits=MAY_SPLIT)
+        yield tiling(64, 256, 128, splits=MAY_SPLIT)
+        yield tiling(32, 128, 256, k_ways=2, splits=MAY_SPLIT)
+        yield tiling(16, 256, 128, splits=MAY_SPLIT)
+        yield tiling(16, 64, deep, k_ways=4, splits=MAY_SPLIT)
+        if wide:
+            for m, n, k, cluster in itertools.product((64, 128, 256), (128, 256), (64, 128), (1, 2)):
+                yield tiling(m, n, k, cluster_n=cluster, splits=MAY_SPLIT)
+            for m, (n, ways) in itertools.product((8, 16, 32, 64), ((64, 4), (128, 2))):
+                yield tiling(m, n, deep * ways // 4, k_ways=ways, splits=MAY_SPLIT)
+
+
+class Shifted(Direct):
+    """A pass moves MX operands onto one scale a row, so that they run on the FP8 tensor cores."""
+
+    name = "wgmma_shifted"
+
+    def takes(self, problem: Problem) -> bool:
+        converted = self.converted(problem)
+        return bool(converted) and all(name in converted or _runs_as_fp8(getattr(problem, name).format) for name in "aw")
+
+    def converted(self, problem: Problem) -> dict[str, Format]:
+        formats = {"a": problem.a.format, "w": problem.w.format}
+        shifted = [name for name, f in formats.items() if passes.shifts(f, problem.precision) and not _runs_as_fp8(f)]
+        return dict.fromkeys(shifted, PRESETS["fp8_row"])
+
+    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+        return (replace(tiling, splits=1) for tiling in super().tilings(problem, machine, wide))
+
+    def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
+        shifted, marks = passes.shift(program, problem, "".join(self.converted(problem)))
+        self.multiply(program, shifted, self.layout(problem, program.machine, tiling), tiling)
+        if marks:
+            from mxgen.plan.gemm.mma import redo_marked
+
+            redo_marked(program, problem, marks)
