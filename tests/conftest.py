@@ -26,9 +26,12 @@ def _has_gpu():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
-    if not os.environ.get("MXGEN_CACHE_DIR"):  # xdist workers inherit it
-        os.environ["MXGEN_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="mxgen-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if hasattr(config, "workerinput"):
+        return  # an xdist worker inherits the environment
+    folder = tempfile.mkdtemp(prefix="mxgen-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["MXGEN_CACHE_DIR"] = os.environ.get("MXGEN_CACHE_DIR") or os.path.join(folder, "cache")
+    os.environ["MXGEN_TUNING_FILE"] = os.path.join(folder, "tuning.json")  # never the developer's own
 
 
 def pytest_collection_modifyitems(items):

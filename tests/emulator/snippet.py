@@ -1,11 +1,14 @@
 """Runs a few lines of CUDA in the emulator, to test the emulator itself."""
 
+import functools
+
 import numpy as np
 
 from mxgen.plan.program import Buffer, Pointer, Program
 from mxgen.targets import TARGETS, Machine
 from tests.emulator import Emulator
 
+AWAIT = 'asm volatile("griddepcontrol.wait;");'
 _SOURCE = """namespace snippet_source {{
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -27,18 +30,36 @@ def pointer(name, array):
     return Pointer(Buffer(name, array.nbytes), ctype=_CTYPES[array.dtype.name])
 
 
-def run(body, *, target="sm_80", threads=32, grid=1, cluster=1, shared_bytes=0, extra=None, **arrays):
+def source(body, kernel):
+    return _SOURCE.format(fields=" ".join(f"{param.ctype} {param.name};" for param in kernel.params), body=body)
+
+
+def program_for(arrays, target, *, threads=32, grid=1, maps=None, **options):
+    program = Program(Machine(TARGETS[target], 1))
+    args = {name: pointer(name, array) for name, array in arrays.items()} | (maps or {}) | {"unused": 0}
+    program.launch("snippet", "", None, args, grid=grid, threads=threads, **options)
+    return program
+
+
+def run(body, arrays=None, *, target="sm_80", **options):
     """Runs `body`, in which `p.name` points to each array, `t` is the thread and `base` the first shared address."""
-    machine = Machine(TARGETS[target], 1)
-    program = Program(machine)
-    args = {name: pointer(name, array) for name, array in arrays.items()} | (extra or {"unused": 0})
-    program.launch("snippet", "", None, args, grid=grid, threads=threads, shared_bytes=shared_bytes, cluster=cluster)
-
-    def render(kernel):
-        return _SOURCE.format(fields=" ".join(f"{p.ctype} {p.name};" for p in kernel.params), body=body)
-
-    Emulator(machine, render).prepare(program, list(arrays))(0, [array.ctypes.data for array in arrays.values()])
+    arrays = arrays or {}
+    program = program_for(arrays, target, **options)
+    launch = Emulator(program.machine, functools.partial(source, body)).prepare(program, list(arrays))
+    launch(0, [array.ctypes.data for array in arrays.values()])
 
 
-def zeros(shape, dtype=np.uint32):
-    return np.zeros(shape, dtype)
+def elementwise(statements, inputs):
+    """The body, arrays and geometry that run each PTX statement on each row of three words in `inputs`.
+
+    A statement reads %1, %2 and %3, and writes %0, or else the 16-bit register `h` or the 8-bit register `b`.
+    It may read `h1`, the low half of %1, and `b1`, its low byte. Row i of the array `out` holds statement i's results.
+    """
+    body = f"{AWAIT} const u32 i = blockIdx.x * 32 + t, x = p.in[3 * i], y = p.in[3 * i + 1], z = p.in[3 * i + 2];"
+    for index, statement in enumerate(statements):
+        before = ".reg .b16 h, h1; .reg .b8 b, b1, b2; cvt.u16.u32 h1, %1; mov.b16 {b1, b2}, h1;"
+        after = "cvt.u32.u16 %0, h;" if " h," in statement else "cvt.u32.u8 %0, b;" if " b," in statement else ""
+        operands = f'"=r"(p.out[{index * len(inputs)} + i]) : "r"(x), "r"(y), "r"(z)'
+        body += f'\nasm("{{ {before} {statement}; {after} }}" : {operands});'
+    arrays = {"in": np.ascontiguousarray(inputs, np.uint32), "out": np.zeros((len(statements), len(inputs)), np.uint32)}
+    return body, arrays, {"grid": len(inputs) // 32}
