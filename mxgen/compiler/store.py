@@ -77,6 +77,7 @@ class Store:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._allowance: tuple[object, int] = None, 0
 
     @property
     def folder(self) -> Path:
@@ -112,7 +113,7 @@ class Store:
                 "only for this process. Set MXGEN_CACHE_DIR to a folder that you can write to."
             )
         else:
-            self._trim()
+            self._trim(len(contents))
 
     def why_unwritable(self) -> str | None:
         try:
@@ -163,14 +164,23 @@ class Store:
             path.unlink(missing_ok=True)
         return len(entries)
 
-    def _trim(self) -> None:
+    def _trim(self, written: int) -> None:
+        """Lists the folder only when this process has used up a sixteenth of the room that it last saw."""
+        limit = size_limit()
+        seen, allowance = self._allowance
+        if seen == (self.folder, limit) and written < allowance:
+            self._allowance = seen, allowance - written
+            return
         abandoned = time.time() - _ABANDONED_SECONDS
         doomed = [path for path, status in self._files(_UNFINISHED) if status.st_mtime < abandoned]
-        room = size_limit()
-        for path, status in self.entries():
-            room -= status.st_size
-            if room < 0:
-                doomed.append(path)
+        entries = self.entries()
+        used = sum(status.st_size for _, status in entries)
+        goal = limit if used <= limit else limit * 7 // 8
+        while used > goal:
+            path, status = entries.pop()
+            doomed.append(path)
+            used -= status.st_size
         for path in doomed:
             with contextlib.suppress(OSError):
                 path.unlink()
+        self._allowance = (self.folder, limit), (limit - used) // 16

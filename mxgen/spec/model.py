@@ -45,7 +45,7 @@ class Spec:
     tiles: tuple[tuple[str, Tile], ...] = ()  # by target's name; the others are auto
     precision: str = "exact"
     batch_invariant: bool = False
-    grouping: Literal["batch", "m", "n", "k"] = "batch"
+    grouping: Literal["batch", "m", "n", "k"] = "batch"  # the axis that offsets cut; a gemm has none
 
     # quantize
     inputs: tuple[Number, ...] = ()

@@ -164,7 +164,7 @@ def _with_matmul_keys(spec: Spec, fields: Fields) -> Spec:
     if field := fields.get("batch_invariant"):
         spec = replace(spec, batch_invariant=field.flag())
     if spec.op == "grouped_gemm":
-        grouping: Any = fields["grouping"].choice(("m", "n", "k", "batch")) if "grouping" in fields else "m"
+        grouping: Any = fields["grouping"].choice(("m", "n", "k")) if "grouping" in fields else "m"
         spec = replace(spec, grouping=grouping)
     return spec
 

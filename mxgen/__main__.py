@@ -1,0 +1,3 @@
+from mxgen.cli import main
+
+main()

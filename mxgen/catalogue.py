@@ -1,0 +1,105 @@
+"""The kernels that a spec may launch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mxgen.errors import ArgumentError, DeviceError, SpecError
+from mxgen.plan.cast.catalogue import dequantize_kernels, quantize_kernels
+from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
+from mxgen.plan.gemm.catalogue import example_problem, gemm_kernels
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.select import plan_gemm
+from mxgen.plan.program import Buffer, Kernel, Pointer, Program
+from mxgen.runtime import driver
+from mxgen.runtime.gpu import portable_is_forced
+from mxgen.spec import Operand, Spec
+from mxgen.targets import TARGETS, Machine, Target
+
+LARGE = 4096
+GROUPS = 8
+
+
+def default_target(spec: Spec) -> Target:
+    """The GPU present, else sm_90; but the spec's first target if it lists some and that one is not among them."""
+    try:
+        present = [TARGETS.get(f"sm_{major}{minor}") for _, (major, minor), _ in driver.describe()[1]]
+    except DeviceError:
+        present = []
+    for target in (*present, TARGETS["sm_90"]):
+        if target is not None and (target in spec.targets or not spec.targets):
+            return target
+    return spec.targets[0]
+
+
+def large_problem(spec: Spec, target: Target) -> Problem:
+    return example_problem(
+        spec.a.format,
+        spec.b.format,
+        LARGE,
+        LARGE,
+        LARGE,
+        a_swizzled=spec.a.swizzled,
+        w_swizzled=spec.b.swizzled,
+        out=spec.out,
+        precision=spec.precision,
+        grouping=spec.grouping,
+        groups=GROUPS if spec.op == "grouped_gemm" else 1,
+        batch_invariant=spec.batch_invariant,
+        tile=spec.tile_for(target),
+    )
+
+
+def _matmul_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
+    problem = large_problem(spec, machine.target)
+    try:
+        main = plan_gemm(problem, machine).kernels
+        return main if main_only else main + gemm_kernels(problem, machine) + _unswizzling_kernels(spec, machine)
+    except ArgumentError as error:
+        reason = str(error)
+        if reason.startswith("tile: "):
+            raise SpecError(spec.tile_origin + reason.removeprefix("tile")) from None
+        raise SpecError(f"{spec.origin}: {reason}") from None
+
+
+def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
+    """Where offsets cut an operand whose scales were swizzled as one matrix, the call makes them plain first."""
+    a_choices = (spec.a, Operand(spec.a.format)) if spec.grouping in ("m", "k") else (spec.a,)
+    b_choices = (spec.b, Operand(spec.b.format)) if spec.grouping in ("n", "k") else (spec.b,)
+    others = [replace(spec, a=a, b=b) for a in a_choices for b in b_choices if (a, b) != (spec.a, spec.b)]
+    if not others:
+        return []
+    program, anywhere = Program(machine), Pointer(Buffer("scales", LARGE))
+    add_swizzle(program, PlainScales(anywhere, 1, 1, 1, (0, 0, 1)), anywhere, inverse=True)
+    return program.kernels + [
+        k for other in others for k in gemm_kernels(large_problem(other, machine.target), machine)
+    ]
+
+
+def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
+    format, swizzled = spec.a.format, spec.a.swizzled
+    try:
+        if spec.op == "dequantize":
+            return dequantize_kernels(format, out=spec.out, swizzled=swizzled, machine=machine)
+        return [
+            kernel
+            for source in spec.inputs[: 1 if main_only else None]
+            for kernel in quantize_kernels(
+                format,
+                source=source,
+                swizzled=swizzled,
+                scale_rounding=spec.scale_rounding,
+                prologue=spec.prologue,
+                machine=machine,
+                main_only=main_only,
+            )
+        ]
+    except ArgumentError as error:
+        raise SpecError(f"{spec.origin}: {error}") from None
+
+
+def spec_kernels(spec: Spec, target: Target, *, main_only: bool = False) -> list[Kernel]:
+    """All that any call may launch on `target`, or with `main_only` those of one large, aligned call."""
+    machine = Machine(target, target.typical_sms, portable_is_forced())
+    list_kernels = _matmul_kernels if spec.is_matmul else _cast_kernels
+    return list(dict.fromkeys(list_kernels(spec, machine, main_only)))

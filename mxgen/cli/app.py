@@ -1,0 +1,55 @@
+"""Joins the commands, and turns errors into one message and an exit status."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+import mxgen
+from mxgen.cli.bench import bench
+from mxgen.cli.build import build
+from mxgen.cli.cache import cache
+from mxgen.cli.check import check
+from mxgen.cli.common import report
+from mxgen.cli.doctor import doctor
+from mxgen.cli.inspect import inspect
+from mxgen.cli.tune import tune
+from mxgen.errors import MxgenError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (build, inspect, check, bench, tune, cache, doctor):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mxgen {mxgen.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Generated CUDA kernels for block-scaled FP8, FP6 and FP4 matmul and casts."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: report(message, kind="warning")
+        try:
+            app(arguments, prog_name="mxgen")  # leaves by SystemExit
+        except (MxgenError, OSError) as error:
+            report(error)
+    raise SystemExit(1)

@@ -1,0 +1,132 @@
+"""`mxgen build`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mxgen import compiler
+from mxgen.catalogue import default_target, spec_kernels
+from mxgen.cli.common import SPEC_HELP, count, finish, print_table, progress_bar, read_specs, report
+from mxgen.cli.generated import file_name, file_text, write_generated
+from mxgen.codegen import render
+from mxgen.errors import ArgumentError, CompileError, MxgenError
+from mxgen.plan.program import Kernel
+from mxgen.spec import Spec, get_target
+from mxgen.targets import Target
+
+Compiled = dict[Kernel, Future[compiler.Binary]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One spec on one target."""
+
+    spec: Spec
+    target: Target
+    kernels: list[Kernel]
+
+
+def build(
+    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help=SPEC_HELP)],
+    out: Annotated[Path, typer.Option(help="The folder for the CUDA source.")] = Path("generated"),
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="SM", help="Build for this GPU in place of the specs' own. Repeatable.")
+    ] = None,
+    jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Kernels to compile at once.")] = None,
+    source_only: Annotated[bool, typer.Option("--source-only", help="Write the source and compile nothing.")] = False,
+) -> None:
+    """Compile and cache every kernel that the specs may launch, and write their source. Needs no GPU."""
+    targets = list(dict.fromkeys(get_target(word) for text in target or () for word in text.split(",")))
+    good, spec_errors = read_specs(specs)
+    errors: list[MxgenError] = [*spec_errors]
+
+    @contextlib.contextmanager
+    def carrying_on() -> Iterator[None]:
+        try:
+            yield
+        except MxgenError as error:
+            report(error)
+            errors.append(error)
+
+    planned = []
+    for spec in good:
+        for each in targets or spec.targets or [default_target(spec)]:
+            with carrying_on():
+                planned.append(Job(spec, each, [] if source_only else spec_kernels(spec, each)))
+    if planned:
+        _make_folder(out)
+    compiled = compile_all([kernel for job in planned for kernel in job.kernels], jobs)
+
+    rows: list[tuple[object, ...]] = []
+    written = 0
+    for job in planned:
+        with carrying_on():
+            figures = _figures(job, compiled)
+            write_generated(out / file_name(job.spec, job.target), file_text(job.spec, job.target))
+            rows += figures
+            written += 1
+    print_table(("spec", "target", "kernel", "registers", "shared bytes", "spill bytes"), rows)
+    cached = _review(compiled)
+    if written:
+        in_cache = "" if source_only else f"; {count(cached, 'kernel')} in {compiler.cache_dir()}"
+        print(f"{count(written, 'source file')} in {out}{in_cache}")
+    finish(errors)
+
+
+def _make_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"--out: got {out}, expected a folder that can be made ({error.strerror})") from None
+
+
+def compile_all(kernels: list[Kernel], jobs: int | None = None) -> Compiled:
+    """Compiles each distinct kernel once, in threads: NVRTC does not hold the interpreter's lock."""
+    if not kernels:
+        return {}
+    compiler.nvrtc_version()  # with no NVRTC, one error and not one for each kernel
+    pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+    try:
+        with progress_bar() as progress:
+            compiled = {kernel: pool.submit(_compile, kernel) for kernel in dict.fromkeys(kernels)}
+            for _ in progress.track(as_completed(compiled.values()), len(compiled), description="Compiling"):
+                pass
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return compiled
+
+
+def _compile(kernel: Kernel) -> compiler.Binary:
+    return compiler.compile_source(render(kernel), kernel.target.arch)
+
+
+def _figures(job: Job, compiled: Compiled) -> list[tuple[object, ...]]:
+    try:
+        binaries = [compiled[kernel].result() for kernel in job.kernels]
+    except CompileError as error:
+        raise CompileError(f"{job.spec.origin}: {error}") from None
+    return [
+        (job.spec.name, job.target.name, kernel.name, binary.registers, kernel.shared_bytes, binary.spill_bytes)
+        for kernel, binary in zip(job.kernels, binaries, strict=True)
+    ]
+
+
+def _review(compiled: Compiled) -> int:
+    """Passes on ptxas's notes, and returns how many kernels a later process will find in the cache."""
+    binaries = {kernel: future.result() for kernel, future in compiled.items() if not future.exception()}
+    for kernel, binary in binaries.items():
+        for note in binary.notes:
+            report(f"{kernel.name}: {note}", kind="warning")
+    cached = sum(compiler.is_cached(render(kernel), kernel.target.arch) for kernel in binaries)
+    if 0 < cached < len(binaries):
+        lost = count(len(binaries) - cached, "kernel")
+        report(f"the cache had no room for {lost}; see MXGEN_CACHE_LIMIT_MB and the disk's free space", kind="warning")
+    return cached

@@ -1,0 +1,56 @@
+"""What the commands share: reading specs, and printing."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from mxgen.errors import SpecError
+from mxgen.spec import Spec, find_specs
+
+SPEC_HELP = "Spec files, folders of them, patterns, or names of shipped specs."
+
+
+def report(problem: object, *, kind: str = "error") -> None:
+    if isinstance(problem, OSError) and problem.strerror:
+        problem = f"{problem.filename}: {problem.strerror}" if problem.filename else problem.strerror
+    print(f"{kind}: {problem}", file=sys.stderr)
+
+
+def read_specs(arguments: Iterable[str]) -> tuple[list[Spec], list[SpecError]]:
+    """The good specs, and the errors of the others, which are already printed."""
+    specs, errors = find_specs(arguments)
+    for error in errors:
+        report(error)
+    return specs, errors
+
+
+def finish(failed: object) -> None:
+    if failed:
+        raise typer.Exit(1)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """One line a row at any width, so that it can be searched. Numbers stand to the right."""
+    if not rows:
+        return
+    widths = [max(len(str(cell)) for cell in column) for column in zip(header, *rows, strict=True)]
+    sides = [">" if isinstance(cell, int) else "<" for cell in rows[0]]
+    for row in (header, *rows):
+        cells = (f"{cell!s:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True))
+        print("  ".join(cells).rstrip())
+
+
+def progress_bar() -> Progress:
+    """On a terminal only."""
+    console = Console(stderr=True)
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)

@@ -1,0 +1,85 @@
+"""`mxgen doctor`."""
+
+from __future__ import annotations
+
+import importlib.util
+import platform
+from collections.abc import Iterator
+
+import mxgen
+from mxgen import compiler
+from mxgen.cli.common import finish
+from mxgen.compiler import cache, nvdisasm, nvrtc
+from mxgen.errors import CompileError, DeviceError
+from mxgen.runtime import driver
+from mxgen.targets import TARGETS
+
+OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
+
+Findings = Iterator[tuple[str, str, str]]
+"""A verdict, a subject, and what was found with what to do about it."""
+
+
+def _compiler() -> Findings:
+    try:
+        major, minor = compiler.nvrtc_version()
+        nvrtc.to_binary('extern "C" __global__ void probe() {}', TARGETS["sm_90"].arch)
+        yield OK, "NVRTC", f"{major}.{minor}"
+    except CompileError as error:
+        yield PROBLEM, "NVRTC", str(error)
+    if cache.compiling_is_off():
+        yield NOTE, "NVRTC", "MXGEN_NO_COMPILE is set: a kernel that is not in the cache is an error"
+    if found := nvdisasm.find_nvdisasm():
+        yield OK, "nvdisasm", found
+    else:
+        yield NOTE, "nvdisasm", "missing; for `mxgen inspect --sass`, run: pip install nvidia-cuda-nvdisasm"
+
+
+def _gpus() -> Findings:
+    try:
+        version, gpus = driver.describe()
+    except DeviceError as error:
+        is_absent = error.__cause__ is not None  # its library did not load, as on any machine with no NVIDIA GPU
+        yield NOTE if is_absent else PROBLEM, "driver", str(error)
+        yield NOTE, "GPU", "none usable. `mxgen build` works, and CPU tensors run the numpy reference"
+        return
+    yield OK, "driver", f"CUDA {version // 1000}.{version % 1000 // 10}"
+    for index, (name, (major, minor), sms) in enumerate(gpus):
+        target = f"sm_{major}{minor}"
+        if target in TARGETS:
+            yield OK, f"GPU {index}", f"{name}, {target}, {sms} SMs"
+        else:
+            yield PROBLEM, f"GPU {index}", f"{name} is {target}; use one of {', '.join(TARGETS)}"
+
+
+def _torch(has_gpu: bool) -> Findings:
+    if importlib.util.find_spec("torch") is None:
+        yield PROBLEM, "torch", "missing, so kernels can be built but not called. Run: pip install 'torch>=2.11'"
+        return
+    import torch
+
+    if torch.__version__ < "2.11":
+        yield PROBLEM, "torch", f"{torch.__version__} is too old. Run: pip install --upgrade torch"
+    elif has_gpu and not torch.cuda.is_available():
+        yield PROBLEM, "torch", f"{torch.__version__} cannot use the GPU. Install a CUDA 13 build of torch"
+    else:
+        yield OK, "torch", str(torch.__version__)
+
+
+def _cache() -> Findings:
+    kernels = len(cache.KERNELS.entries())
+    if reason := cache.KERNELS.why_unwritable():
+        advice = "New kernels last for one process; set MXGEN_CACHE_DIR to a folder that you can write to"
+        yield NOTE, "cache", f"{compiler.cache_dir()} holds {kernels} and cannot be written ({reason}). {advice}"
+    else:
+        yield OK, "cache", f"{compiler.cache_dir()}, {kernels} cached"
+
+
+def doctor() -> None:
+    """Report on NVRTC, the driver, the GPUs, torch and the cache, and say what would fix a problem."""
+    findings = [(OK, "mxgen", f"{mxgen.__version__} on Python {platform.python_version()}"), *_compiler(), *_gpus()]
+    has_gpu = any(verdict == OK and subject.startswith("GPU") for verdict, subject, _ in findings)
+    findings += [*_torch(has_gpu), *_cache()]
+    for verdict, subject, text in findings:
+        print(f"{verdict:8} {subject:9} {text}")
+    finish(any(verdict == PROBLEM for verdict, _, _ in findings))

@@ -1,0 +1,39 @@
+"""`mxgen inspect`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from mxgen import compiler
+from mxgen.cli.build import compile_all
+from mxgen.cli.common import finish, read_specs
+from mxgen.codegen import render
+from mxgen.errors import ArgumentError
+from mxgen.op import select_kernels
+
+
+def inspect(
+    spec: Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a shipped spec.")],
+    target: Annotated[str | None, typer.Option(metavar="SM", help="The GPU, such as sm_90.")] = None,
+    kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Only this kernel.")] = None,
+    ptx: Annotated[bool, typer.Option("--ptx", help="Print PTX.")] = False,
+    sass: Annotated[bool, typer.Option("--sass", help="Print machine code.")] = False,
+    names: Annotated[bool, typer.Option("--names", help="Print only the kernels' names.")] = False,
+) -> None:
+    """Print the CUDA source, PTX or machine code of all the kernels that a spec may launch, or of one."""
+    if ptx + sass + names > 1:
+        raise ArgumentError("--ptx, --sass, --names: got several, expected at most one")
+    specs, errors = read_specs([spec])
+    if kernel is not None:  # of several specs, those that have it
+        specs = [each for each in specs if kernel in (k.name for k in select_kernels(each, target))] or specs
+    kernels = list(dict.fromkeys(found for each in specs for found in select_kernels(each, target, kernel)))
+    compiled = compile_all(kernels) if sass else {}
+    for index, found in enumerate(kernels):
+        if names:
+            print(found.name)
+            continue
+        text = compiler.disassemble(compiled[found].result().cubin) if sass else render(found)
+        print("\n\n" * (index > 0) + (compiler.to_ptx(text, found.target.arch) if ptx else text), end="")
+    finish(errors)

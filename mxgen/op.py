@@ -1,0 +1,58 @@
+"""`mxgen.load`: a spec as a Python op. Only calling the op needs torch."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Any
+
+from mxgen.catalogue import default_target, spec_kernels
+from mxgen.codegen import render
+from mxgen.errors import ArgumentError
+from mxgen.plan.program import Kernel
+from mxgen.spec import Spec, get_target, load_spec
+from mxgen.spec.files import SpecLike
+
+
+class Op:
+    """Takes and returns what the function of its spec's `op` does, less what the spec fixes."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    def __repr__(self) -> str:
+        operands = f"{self.spec.a} by {self.spec.b}" if self.spec.is_matmul else self.spec.a
+        return f"<mxgen op {self.spec.name}: {self.spec.op}, {operands}>"
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        from mxgen.ops.loaded import CALLS
+
+        return CALLS[self.spec.prologue or self.spec.op](self.spec, *args, **options)
+
+    def kernels(self, target: object = None) -> list[str]:
+        """The names of all the kernels that a call may launch on `target`, such as "sm_90"."""
+        return [kernel.name for kernel in select_kernels(self.spec, target)]
+
+    def source(self, target: object = None, kernel: str | None = None) -> str:
+        """The CUDA source of all those kernels as one file, or of the one named."""
+        return "\n\n".join(map(render, select_kernels(self.spec, target, kernel)))
+
+
+def select_kernels(spec: Spec, target: object = None, name: str | None = None) -> list[Kernel]:
+    """A spec's kernels for a target as a user spells it: all of them, or the one named."""
+    kernels = spec_kernels(spec, default_target(spec) if target is None else get_target(target))
+    if name is None:
+        return kernels
+    by_name = {kernel.name: kernel for kernel in kernels}
+    if name not in by_name:
+        close = difflib.get_close_matches(str(name)[:200], by_name, n=1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        raise ArgumentError(f"kernel: got {name!r}{hint}, expected one of {', '.join(by_name)}")
+    return [by_name[name]]
+
+
+def load(spec: SpecLike, *, name: str | None = None) -> Op:
+    """The op for a spec's path, a shipped spec's name or a dict. Its kernels compile when they are first called.
+
+    `name` picks one spec from a file that holds several.
+    """
+    return Op(load_spec(spec, name=name))

@@ -1,0 +1,146 @@
+"""What a loaded op does when called: it checks the operands against its spec, and passes on what the spec fixes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.formats import Number
+from mxgen.ops import cast
+from mxgen.ops import gemm as matmul
+from mxgen.ops.dispatch import device_for
+from mxgen.ops.qtensor import DTYPES, QTensor
+from mxgen.spec import Operand, Spec
+from mxgen.spec.model import Tile
+
+Tensor = torch.Tensor
+Matrix = QTensor | Tensor
+
+_AXES = {"m": (2, 3), "n": (3, 2), "k": (2, 2)}
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, QTensor):
+        return f"{value.format} with {value.scale_layout} scales"
+    return f"a {value.dtype} tensor" if isinstance(value, Tensor) else type(value).__name__
+
+
+def _check_dtype(spec: Spec, argument: str, value: object, numbers: tuple[Number, ...]) -> None:
+    for number in numbers:
+        if isinstance(value, Tensor) and value.dtype == DTYPES[number.name]:
+            return
+    expected = " or ".join(str(DTYPES[number.name]) for number in numbers)
+    raise ArgumentTypeError(f"{argument}: got {_describe(value)}, expected a {expected} tensor for spec {spec.name}")
+
+
+def _check_operand(spec: Spec, argument: str, value: object, operand: Operand) -> None:
+    if operand.format.scale is None:
+        _check_dtype(spec, argument, value, (operand.format.element,))
+    elif not isinstance(value, QTensor):
+        raise ArgumentTypeError(
+            f"{argument}: got {_describe(value)}, expected a QTensor of {operand} for spec {spec.name}"
+        )
+    elif value.format != operand.format_name or (value.scale_layout != "plain") != operand.swizzled:
+        raise ArgumentError(
+            f"{argument}: got {_describe(value)}, expected {operand} for spec {spec.name}, as from "
+            f"mxgen.quantize(x, {operand.format_name!r}, scale_layout={operand.scale_layout!r})"
+        )
+
+
+@torch.compiler.assume_constant_result
+def _target_name(place: torch.device) -> str:
+    device = None if place.type == "meta" else device_for(place)
+    return device.machine.target.name if device else ""
+
+
+def _tile(spec: Spec, place: torch.device) -> Tile | None:
+    if spec.tiles:
+        here = _target_name(place)
+        for target, tile in spec.tiles:
+            if target == here:
+                return tile
+    return None
+
+
+def _matmul_options(spec: Spec, a: Matrix, w: Matrix) -> dict[str, Any]:
+    _check_operand(spec, "a", a, spec.a)
+    _check_operand(spec, "w", w, spec.b)
+    return {
+        "out_dtype": DTYPES[spec.out.name],
+        "precision": spec.precision,
+        "batch_invariant": spec.batch_invariant,
+        "tile": _tile(spec, a.device),
+    }
+
+
+def gemm(
+    spec: Spec,
+    a: Matrix,
+    w: Matrix,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_scale: Tensor | None = None,
+) -> Tensor:
+    return matmul.gemm(a, w, bias=bias, out=out, out_scale=out_scale, **_matmul_options(spec, a, w))
+
+
+def grouped_gemm(
+    spec: Spec,
+    a: Matrix,
+    w: Matrix,
+    offs: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_scale: Tensor | None = None,
+) -> Tensor:
+    options = _matmul_options(spec, a, w)
+    if (a.ndim, w.ndim) != _AXES[spec.grouping]:
+        raise ArgumentError(
+            f"a, w: got {a.ndim} and {w.ndim} axes, expected {' and '.join(map(str, _AXES[spec.grouping]))} "
+            f"for spec {spec.name}, whose grouping is {spec.grouping}"
+        )
+    return matmul.grouped_gemm(a, w, offs, bias=bias, out=out, out_scale=out_scale, **options)
+
+
+def _cast_options(spec: Spec, argument: str, x: Tensor) -> dict[str, Any]:
+    _check_dtype(spec, argument, x, spec.inputs)
+    return {"scale_rounding": spec.scale_rounding, "scale_layout": spec.a.scale_layout}
+
+
+def quantize(spec: Spec, x: Tensor, *, global_scale: cast.GlobalScale = None) -> QTensor:
+    return cast.quantize(x, spec.a.format_name, global_scale=global_scale, **_cast_options(spec, "x", x))
+
+
+def rmsnorm_quantize(
+    spec: Spec, x: Tensor, weight: Tensor, *, eps: float = 1e-6, global_scale: cast.GlobalScale = None
+) -> QTensor:
+    return cast.rmsnorm_quantize(
+        x, weight, spec.a.format_name, eps=eps, global_scale=global_scale, **_cast_options(spec, "x", x)
+    )
+
+
+def swiglu_quantize(spec: Spec, gate: Tensor, up: Tensor, *, global_scale: cast.GlobalScale = None) -> QTensor:
+    return cast.swiglu_quantize(
+        gate, up, spec.a.format_name, global_scale=global_scale, **_cast_options(spec, "gate", gate)
+    )
+
+
+def dequantize(spec: Spec, q: QTensor) -> Tensor:
+    _check_operand(spec, "q", q, spec.a)
+    return cast.dequantize(q, dtype=DTYPES[spec.out.name])
+
+
+CALLS: dict[str, Callable[..., Any]] = {
+    "gemm": gemm,
+    "grouped_gemm": grouped_gemm,
+    "quantize": quantize,
+    "rmsnorm": rmsnorm_quantize,
+    "swiglu": swiglu_quantize,
+    "dequantize": dequantize,
+}
+"""By a spec's prologue if it has one, else by its op."""
