@@ -22,6 +22,10 @@ from mxgen.runtime.launcher import ProgramLauncher
 from mxgen.targets import TARGETS, Machine
 
 
+def portable_is_forced() -> bool:
+    return os.environ.get("MXGEN_PORTABLE", "0") not in ("", "0")
+
+
 class Gpu:
     """With `machine`, it poses as that one: plans are made for it, and their source is compiled for the real chip."""
 
@@ -35,7 +39,7 @@ class Gpu:
                 "Use another GPU, or CPU tensors."
             )
         self.arch = target.arch
-        self.machine = machine or Machine(target, sms, os.environ.get("MXGEN_PORTABLE", "0") not in ("", "0"))
+        self.machine = machine or Machine(target, sms, portable_is_forced())
         self._context = checked(cuda.cuDevicePrimaryCtxRetain(driver.handle(index)), f"opening GPU {index}")
         self._functions: dict[Kernel, int] = {}
         self._lock = threading.Lock()

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from mxgen.formats import BF16, FP32, PRESETS, Format, Number
 from mxgen.plan.gemm import passes
+from mxgen.plan.gemm.mma import redo_marked
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.recipe import Recipe, matmul_args
 from mxgen.plan.gemm.tiling import Cost, Tiling
@@ -204,6 +205,4 @@ class Shifted(Direct):
         shifted, marks = passes.shift(program, problem, "".join(self.converted(problem)))
         self.multiply(program, shifted, self.layout(problem, program.machine, tiling), tiling)
         if marks:
-            from mxgen.plan.gemm.mma import redo_marked
-
             redo_marked(program, problem, marks)

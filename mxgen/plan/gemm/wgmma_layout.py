@@ -173,6 +173,8 @@ class Layout:
     def part(self) -> int:
         """Right rows in one wgmma. Promotion needs a second set of sums, so it takes a wide tile in halves."""
         right = self._sizes[1]
+        if self.has("ahead"):
+            return 64
         return right // 2 if self.promoted and right > 192 else right
 
     @property
@@ -185,7 +187,7 @@ class Layout:
 
     @property
     def registers_needed(self) -> int:
-        sums = self.slabs * self._sizes[1] // 2 + self.part // 2 * bool(self.promoted)
+        sums = self.slabs * self._sizes[1] // 2 + self.part // 2 * (bool(self.promoted) + self.has("ahead"))
         fragments = self.slabs * self.slice // self.step * 4 * (1 if self.promoted else 2)
         return sums + fragments * (self.fragments != "described") + (40 if self.packed else 22)
 
