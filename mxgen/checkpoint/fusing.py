@@ -1,0 +1,68 @@
+"""Joining layers that share an input, such as q, k and v, into one weight."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from mxgen.errors import ArgumentError
+from mxgen.formats import FP32, Format
+from mxgen.ops.qtensor import FORMATS, QTensor
+
+
+def fused_names(names: Sequence[str], fuse: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """Each name of the result, and the stored names that it joins."""
+    sources = {name: [name] for name in names}
+    for target, shards in fuse.items():
+        firsts = [name for name in names if shards and name.split(".")[-2:-1] == [shards[0]]]
+        if isinstance(shards, str) or not firsts:
+            raise ArgumentError(f"fuse: got {shards!r} for {target!r}, expected a list of the checkpoint's layers")
+        for first in firsts:
+            *block, _, last = first.split(".")
+            parts = [".".join((*block, shard, last)) for shard in shards]
+            for part in parts:
+                if sources.pop(part, None) is None:
+                    raise ArgumentError(f"fuse: got no {part} in the checkpoint, expected it beside {first}")
+            sources[".".join((*block, target, last))] = parts
+    return sources
+
+
+def join(name: str, parts: Sequence[QTensor | torch.Tensor]) -> QTensor | torch.Tensor:
+    """The parts' rows end to end. Nothing is quantised again: each row keeps its own shard's global scale."""
+    if len(parts) == 1:
+        return parts[0]
+    tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+    if len(tensors) == len(parts):
+        # The shards read the same input, so the largest calibrated range covers them all.
+        return torch.stack(tensors).amax(0) if name.endswith("input_global_scale") else torch.cat(tensors)
+    shards = [part for part in parts if isinstance(part, QTensor)]
+    first = shards[0]
+    if tensors or any((q.format, q.ndim, q.k) != (first.format, 2, first.k) for q in shards):
+        got = ", ".join(f"{getattr(part, 'format', 'unquantised')} {tuple(part.shape)}" for part in parts)
+        raise ArgumentError(f"{name}: got shards of {got}, expected matrices of one format and one K")
+    format, scales = FORMATS[first.format], [q.scale for q in shards]
+    if not format.group_rows:
+        format = Format(format.element, format.scale, 1, format.group_k)
+        scales = [q.scale.expand(q.shape[0], 1) for q in shards]
+    if any(q.shape[0] % format.group_rows for q in shards[:-1]):
+        rows = [q.shape[0] for q in shards]
+        raise ArgumentError(f"{name}: got shards of {rows} rows, expected multiples of {format.group_rows}")
+    has_global = any(q.global_scale is not None for q in shards)
+    return QTensor(
+        torch.cat([q.data.view(torch.uint8) for q in shards]),
+        torch.cat([scale if format.scale == FP32 else scale.view(torch.uint8) for scale in scales]),
+        format,
+        global_scale=torch.cat([global_scale_by_row(q) for q in shards]) if has_global else None,
+        k=first.k,
+    )
+
+
+def global_scale_by_row(q: QTensor) -> torch.Tensor:
+    """(..., N, 1), and ones where there is no global scale."""
+    shape, outer = (*q.data.shape[:-1], 1), q.global_scale
+    if outer is None:
+        return torch.ones(shape, dtype=torch.float32, device=q.device)
+    if outer.numel() == 1:
+        return outer.reshape(()).expand(shape)
+    return outer if outer.dim() == q.ndim else outer[..., None, None].expand(shape)

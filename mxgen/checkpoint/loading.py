@@ -1,0 +1,60 @@
+"""From a path to QTensors and tensors."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from mxgen.checkpoint.files import Files, read_json
+from mxgen.checkpoint.fusing import fused_names, join
+from mxgen.checkpoint.layouts import check_config, find_entries
+from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.ops.qtensor import QTensor
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    *,
+    names: str | Iterable[str] | None = None,
+    device: torch.device | str = "cpu",
+    fuse: Mapping[str, Sequence[str]] | None = None,
+) -> dict[str, QTensor | torch.Tensor]:
+    """Reads a safetensors file, or a folder of shards, into what a converted model's `load_state_dict` takes.
+
+    The parts of a quantised weight become one QTensor under the weight's own name, with its codes as stored. Every
+    scale comes back as a multiplier, and so does a layer's calibrated `input_global_scale`.
+
+    `names` holds patterns such as "model.layers.0.*", and nothing else is read. `fuse` joins sibling layers along
+    their rows, as in {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"path: got {type(path).__name__}, expected the path of a file or a folder")
+    path = Path(path).expanduser()
+    with ExitStack() as stack:
+        entries = find_entries(Files(path, stack))
+        config = (path if path.is_dir() else path.parent) / "config.json"
+        if config.is_file():
+            check_config(str(config), read_json(config))
+        sources = fused_names(list(entries), fuse or {})
+        return {
+            name: join(name, [entries[part]() for part in sources[name]]).to(device)
+            for name in _selected(list(sources), names)
+        }
+
+
+def _selected(available: list[str], patterns: str | Iterable[str] | None) -> list[str]:
+    if patterns is None:
+        return available
+    selected: dict[str, None] = {}
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = fnmatch.filter(available, pattern)
+        if not found:
+            examples = ", ".join(available[:3])
+            raise ArgumentError(f"names: got {pattern!r}, which matches nothing, expected names such as {examples}")
+        selected |= dict.fromkeys(found)
+    return list(selected)

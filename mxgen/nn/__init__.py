@@ -1,0 +1,7 @@
+"""Layers that keep their weights packed or train in narrow formats, and the functions that put them into a model."""
+
+from mxgen.nn.conversion import convert, convert_for_training
+from mxgen.nn.linear import Linear
+from mxgen.nn.training import TrainingLinear
+
+__all__ = ["Linear", "TrainingLinear", "convert", "convert_for_training"]

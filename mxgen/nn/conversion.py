@@ -1,0 +1,99 @@
+"""Changing a model's layers in place.
+
+A layer keeps its identity and only changes class, so its hooks, its bias and every reference to it survive.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning
+from mxgen.formats import FormatLike
+from mxgen.nn.experts import Experts, is_experts
+from mxgen.nn.linear import Linear
+from mxgen.nn.options import activation_format, checked_precision, weight_format
+from mxgen.nn.packed import quantize_weight
+from mxgen.nn.training import TrainingLinear, checked_recipe
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+Skip = str | Iterable[str] | Callable[[str, torch.nn.Module], bool] | None
+
+
+def convert(
+    model: Model,
+    weight: FormatLike = "mxfp4",
+    activation: FormatLike | None = None,
+    *,
+    skip: Skip = None,
+    precision: str = "exact",
+) -> Model:
+    """Packs the weights of the model's linear layers and Hugging Face experts, in place, and returns the model.
+
+    `skip` names layers to leave alone, as patterns such as "lm_head" or "layers.0.*", or is a function of a layer's
+    name and the layer. Also left alone are subclasses of `torch.nn.Linear`, which may use their weight in other ways,
+    and layers that share their weight with a module that keeps it, such as an output head tied to the embedding.
+    """
+    format, activation, precision = weight_format(weight), activation_format(activation), checked_precision(precision)
+    layers = _chosen(model, skip, lambda module: _is_plain_linear(module) or is_experts(module))
+    chosen = set(map(id, layers))
+    kept = {id(p) for module in model.modules() if id(module) not in chosen for p in module.parameters(recurse=False)}
+    layers = [layer for layer in layers if id(layer._parameters.get("weight")) not in kept]
+    _warn_if_empty(layers)
+    for layer in layers:
+        if is_experts(layer):
+            Experts.take_over(layer, format, activation, precision)
+        else:
+            packed, dtype = quantize_weight(layer.weight, format), layer.weight.dtype
+            layer.__class__ = Linear
+            layer._hold(packed, layer.bias, activation, precision, dtype)
+    return model
+
+
+def convert_for_training(model: Model, recipe: str = "mxfp8", *, skip: Skip = None, precision: str = "exact") -> Model:
+    """Makes the model's linear layers run their three matmuls in `recipe`, in place, and returns the model.
+
+    The recipes are "mxfp8", "fp8_block" and "nvfp4". Parameters and the state dict do not change. `skip` is as for
+    `convert`, and `precision` as for `mxgen.gemm`.
+    """
+    recipe, precision = checked_recipe(recipe), checked_precision(precision)
+    layers = _chosen(model, skip, _is_plain_linear)
+    _warn_if_empty(layers)
+    for layer in layers:
+        layer.__class__ = TrainingLinear
+        layer.recipe, layer.precision = recipe, precision
+    return model
+
+
+def _is_plain_linear(module: torch.nn.Module) -> bool:
+    return type(module) in (torch.nn.Linear, TrainingLinear) and "weight" in module._parameters
+
+
+def _chosen(model: torch.nn.Module, skip: Skip, eligible: Callable[[torch.nn.Module], bool]) -> list[Any]:
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentTypeError(f"model: got {type(model).__name__}, expected a torch.nn.Module")
+    modules = list(model.named_modules(remove_duplicate=False))
+    layers = [(name, module) for name, module in modules if eligible(module)]
+    if callable(skip):
+        skipped = {id(layer) for name, layer in layers if skip(name, layer)}
+    else:
+        skipped = set()
+        for pattern in [skip] if isinstance(skip, str) else skip or ():
+            if not isinstance(pattern, str):
+                raise ArgumentTypeError(f"skip: got {type(pattern).__name__}, expected layers' names or a function")
+            # A pattern matches any run of whole parts of a name, so a block's name covers the layers inside it.
+            found = {id(module) for name, module in modules if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+            if not found:
+                examples = ", ".join(repr(name) for name, _ in layers[-3:])
+                raise ArgumentError(f"skip: got {pattern!r}, which names no module, expected names such as {examples}")
+            skipped |= found
+    return list({id(layer): layer for _, layer in layers if id(layer) not in skipped}.values())
+
+
+def _warn_if_empty(layers: list[Any]) -> None:
+    if not layers:
+        warnings.warn("the model is unchanged: it has no torch.nn.Linear left to convert", MxgenWarning, stacklevel=3)

@@ -1,0 +1,114 @@
+"""A linear layer whose weight stays packed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mxgen.checkpoint.stamp import write_stamp
+from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.formats import E4M3, FormatLike
+from mxgen.nn.options import activation_format, checked_precision, weight_format
+from mxgen.nn.packed import PackedModule, PackedWeight, quantize_weight
+from mxgen.nn.products import packed_product
+from mxgen.ops.qtensor import FORMATS, QTensor
+
+
+class Linear(PackedModule, torch.nn.Linear):
+    """`torch.nn.Linear` with a frozen weight in the format `weight`. Gradients reach the input and the bias.
+
+    With `activation`, each input is cast to that format first. Without it, bf16 and fp16 inputs are used as they
+    are and fp32 ones are rounded to bf16. The output has the input's dtype, or autocast's.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight: FormatLike = "mxfp4",
+        activation: FormatLike | None = None,
+        precision: str = "exact",
+    ) -> None:
+        format = weight_format(weight)
+        dense = torch.nn.Linear(in_features, out_features, bias, device, dtype)
+        torch.nn.Module.__init__(self)
+        self._hold(quantize_weight(dense.weight, format), dense.bias, activation, precision, dense.weight.dtype)
+
+    @classmethod
+    def from_qtensor(
+        cls,
+        weight: QTensor,
+        bias: torch.Tensor | None = None,
+        *,
+        activation: FormatLike | None = None,
+        precision: str = "exact",
+    ) -> Linear:
+        """A layer around an (N, K) weight, such as one from a checkpoint or one rank's slice."""
+        if not isinstance(weight, QTensor):
+            raise ArgumentTypeError(f"weight: got {type(weight).__name__}, expected a QTensor")
+        if weight.ndim != 2:
+            raise ArgumentError(f"weight: got shape {tuple(weight.shape)}, expected (N, K)")
+        if bias is not None and bias.shape != weight.shape[:1]:
+            raise ArgumentError(f"bias: got shape {tuple(bias.shape)}, expected ({weight.shape[0]},)")
+        layer = cls.__new__(cls)
+        torch.nn.Module.__init__(layer)
+        if bias is not None and not isinstance(bias, torch.nn.Parameter):
+            bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
+        layer._hold(weight, bias, activation, precision, torch.bfloat16 if bias is None else bias.dtype)
+        return layer
+
+    def _hold(
+        self,
+        weight: QTensor,
+        bias: torch.nn.Parameter | None,
+        activation: FormatLike | None,
+        precision: str,
+        dtype: torch.dtype,
+    ) -> None:
+        self._start_packing(activation_format(activation), checked_precision(precision), dtype)
+        self.out_features, self.in_features = weight.shape
+        self._pack("weight", weight)
+        self._parameters["bias"] = bias
+        self._parameters["input_global_scale"] = None
+
+    @property
+    def weight(self) -> PackedWeight:  # type: ignore[override]
+        """A QTensor that shares the layer's memory. Its global scale, if any, is (N, 1)."""
+        return self._public("weight")
+
+    @property
+    def weight_format(self) -> torch.Tensor:
+        """The state dict's entry of this name; torch.distributed.checkpoint looks each entry up on its module."""
+        return write_stamp(*self._packed["weight"])
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        bias, calibrated = self._parameters["bias"], self._parameters["input_global_scale"]
+        input_scale = None if calibrated is None else calibrated.view(torch.float32)
+        return packed_product(input, self._qtensor("weight"), bias, self.activation, self.precision, input_scale)
+
+    def reset_parameters(self) -> None:
+        data = self.get_parameter("weight_data")
+        fresh = torch.nn.Linear(self.in_features, self.out_features, self.bias is not None, data.device)
+        self.load_state_dict(fresh.state_dict(), strict=False)
+
+    def extra_repr(self) -> str:
+        formats = f"weight={self._packed['weight'][0]}, activation={self.activation}, precision={self.precision}"
+        return f"{super().extra_repr()}, {formats}"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Also takes a calibrated global scale for the activations, where their format has a global scale."""
+        key = f"{prefix}input_global_scale"
+        scale = state_dict.pop(key, None)
+        if scale is not None and self.activation is not None and FORMATS[self.activation].scale == E4M3:
+            if scale.numel() != 1:
+                raise ArgumentError(f"{key}: got shape {tuple(scale.shape)}, expected one value")
+            state_dict[key] = bits = (scale.float().view(torch.int32) if scale.is_floating_point() else scale).view(1)
+            if self._parameters["input_global_scale"] is None:
+                room = torch.empty_like(bits, device=self.get_parameter("weight_data").device)
+                self._parameters["input_global_scale"] = torch.nn.Parameter(room, requires_grad=False)
+        super()._load_from_state_dict(state_dict, prefix, *rest)

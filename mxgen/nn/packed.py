@@ -1,0 +1,163 @@
+"""How a module holds packed weights: moving, saving and loading them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from mxgen.checkpoint.fusing import global_scale_by_row
+from mxgen.checkpoint.stamp import read_stamp, write_stamp
+from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.formats import E4M3, FP32
+from mxgen.ops.cast import quantize, unswizzle_scales
+from mxgen.ops.library import is_traced
+from mxgen.ops.qtensor import DTYPES, FORMATS, QTensor
+
+_STORED_TYPES = {
+    name: (DTYPES[format.element.name], DTYPES[format.scale.name]) for name, format in FORMATS.items() if format.scale
+}
+
+
+class PackedWeight(QTensor):
+    """A layer's `weight`. Like the tensor that it replaces, it tells other libraries the dtype the layer works in."""
+
+    dtype: torch.dtype
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        # Its presence also keeps torch's fused transformer layers from reading the weight behind the layer's back.
+        raise ArgumentTypeError(
+            f"{getattr(function, '__name__', function)}: got a packed weight, expected a tensor; call the layer, "
+            "use mxgen.dequantize, or leave the layer out with convert's skip="
+        )
+
+
+class PackedModule(torch.nn.Module):
+    """Keeps a packed weight `w` as the frozen parameters `w_data`, `w_scale` and perhaps `w_global_scale`.
+
+    They are parameters so that FSDP shards them and DDP sends them only once. They hold raw bits in integer dtypes so
+    that neither `.to(dtype)` nor a mixed-precision policy can round them. A global scale is kept for every row, so
+    that any new weight, fused from shards or not, fits the memory that a captured graph reads.
+    """
+
+    activation: str | None
+    precision: str
+    compute_dtype: torch.dtype
+    _packed: dict[str, tuple[str, int]]  # each weight's format and K
+    _views: dict[str, tuple[object, QTensor]]
+
+    def _start_packing(self, activation: str | None, precision: str, dtype: torch.dtype) -> None:
+        self.activation, self.precision, self.compute_dtype = activation, precision, dtype
+        self._packed, self._views = {}, {}
+
+    def _pack(self, name: str, weight: QTensor) -> None:
+        """Puts `weight` in the place of the parameter `name`."""
+        self._parameters.pop(name, None)
+        self._packed[name] = (weight.format, weight.k)
+        has_global = FORMATS[weight.format].scale == E4M3 or weight.global_scale is not None
+        self._parameters[f"{name}_global_scale"] = None
+        for suffix, bits in _stored_parts(weight, has_global).items():
+            self._parameters[name + suffix] = torch.nn.Parameter(bits, requires_grad=False)
+
+    def _qtensor(self, name: str) -> QTensor:
+        """The weight with its parts in their real dtypes. Making views is slow, so eager calls reuse them."""
+        parameters: dict[str, Any] = self._parameters
+        data, scale = parameters[name + "_data"], parameters[name + "_scale"]
+        outer = parameters[name + "_global_scale"]
+        if is_traced() or type(data) is not torch.nn.Parameter:
+            return self._typed(name, data, scale, outer)
+        where = (id(data), data.data_ptr(), scale.data_ptr(), outer is None or outer.data_ptr())
+        known = self._views.get(name)
+        if known is None or known[0] != where:
+            with torch.inference_mode(False):
+                known = self._views[name] = (where, self._typed(name, data, scale, outer))
+        return known[1]
+
+    def _typed(self, name: str, data: torch.Tensor, scale: torch.Tensor, outer: torch.Tensor | None) -> QTensor:
+        format, k = self._packed[name]
+        data_type, scale_type = _STORED_TYPES[format]
+        outer = None if outer is None else outer.view(torch.float32)
+        return QTensor._wrap(data.view(data_type), scale.view(scale_type), format, outer, "plain", k)
+
+    def _public(self, name: str) -> PackedWeight:
+        weight = object.__new__(PackedWeight)
+        vars(weight).update(vars(self._qtensor(name)), dtype=self.compute_dtype)
+        return weight
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self._views.clear()
+        self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_views": {}}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, (format, k) in self._packed.items():
+            destination[f"{prefix}{name}_format"] = write_stamp(format, k)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Takes what `state_dict()` gives, or under a weight's own name a QTensor or a tensor to quantise."""
+        missing_keys = rest[2]
+        for name, (format, k) in self._packed.items():
+            key = prefix + name
+            stamp = state_dict.pop(f"{key}_format", None)
+            if key in state_dict:
+                parts = self._incoming(name, key, state_dict.pop(key))
+                state_dict.update({key + suffix: bits for suffix, bits in parts.items()})
+            elif stamp is None:
+                missing_keys.append(f"{key}_format")
+            elif (saved := read_stamp(f"{key}_format", stamp)) != (format, k):
+                raise ArgumentError(f"{key}: got {saved[0]} with K = {saved[1]}, expected {format} with K = {k}")
+        self._views.clear()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _rows_first(self, weight: torch.Tensor) -> torch.Tensor:
+        """An unquantised weight, as the module that this one replaced held it, turned to (..., N, K)."""
+        return weight
+
+    def _incoming(self, name: str, key: str, weight: object) -> dict[str, torch.Tensor]:
+        format, k = self._packed[name]
+        data = self.get_parameter(f"{name}_data")
+        if isinstance(weight, torch.Tensor):
+            weight = quantize_weight(self._rows_first(weight if data.is_meta else weight.to(data.device)), format)
+        if not isinstance(weight, QTensor):
+            raise ArgumentTypeError(f"{key}: got {type(weight).__name__}, expected a QTensor or a tensor")
+        shape = (*data.shape[:-1], k)
+        if tuple(weight.shape) != shape or _grouping(weight.format, shape) != _grouping(format, shape):
+            raise ArgumentError(
+                f"{key}: got {weight.format} of shape {tuple(weight.shape)}, expected {format} of shape {shape}"
+            )
+        has_global = self._parameters[f"{name}_global_scale"] is not None
+        if weight.global_scale is not None and not has_global:
+            raise ArgumentError(f"{key}: got a global scale, expected none: this {format} layer has no room for one")
+        return _stored_parts(weight, has_global)
+
+
+def quantize_weight(weight: torch.Tensor, format: str) -> QTensor:
+    """The cast with its defaults, but a global scale for each expert of a stack."""
+    per_matrix = weight.dim() > 2 and FORMATS[format].scale == E4M3
+    return quantize(weight.detach(), format, global_scale="per_matrix" if per_matrix else None)
+
+
+def _grouping(format: str, shape: tuple[int, ...]) -> tuple[object, ...]:
+    """What a format means at one shape. On a small matrix, formats with different groups can be the same."""
+    found, (rows, k) = FORMATS[format], shape[-2:]
+    return found.element, found.scale, min(found.group_rows or rows, rows), min(found.group_k or k, k)
+
+
+def _stored_parts(weight: QTensor, has_global: bool) -> dict[str, torch.Tensor]:
+    format, scale = FORMATS[weight.format], weight.scale
+    *stack, rows, k = weight.shape
+    if weight.scale_layout != "plain":
+        scale = unswizzle_scales(scale.view(*stack, -1), *format.scale_shape(rows, k))
+    parts = {
+        "_data": weight.data.view(torch.uint8),
+        "_scale": scale.view(torch.int32 if format.scale == FP32 else torch.uint8),
+    }
+    if has_global:
+        parts["_global_scale"] = global_scale_by_row(weight).view(torch.int32)
+    return {suffix: bits.detach().contiguous() for suffix, bits in parts.items()}

@@ -1,0 +1,107 @@
+"""Activations times a packed weight, with gradients for everything but the weight."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mxgen.errors import ArgumentError
+from mxgen.ops.cast import dequantize, quantize
+from mxgen.ops.gemm import gemm, grouped_gemm
+from mxgen.ops.qtensor import QTensor
+
+
+def output_dtype(x: torch.Tensor) -> torch.dtype:
+    """What torch's own linear layer would return for `x`."""
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
+def check_features(x: torch.Tensor, k: int) -> None:
+    if x.shape[-1:] != (k,):
+        raise ArgumentError(f"input: got shape {tuple(x.shape)}, expected (..., {k})")
+
+
+def packed_product(
+    x: torch.Tensor,
+    w: QTensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    precision: str,
+    input_scale: torch.Tensor | None = None,
+    offs: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """x @ w.T + bias. With `offs`, w is a stack and each matrix takes its own rows of x."""
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        parts = (w.data, w.scale, w.global_scale, w.format, w.k)
+        return _PackedProduct.apply(x, bias, activation, precision, input_scale, offs, *parts)
+    return _multiply(x, w, bias, activation, precision, input_scale, offs)
+
+
+def _multiply(
+    x: torch.Tensor,
+    w: QTensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    precision: str,
+    input_scale: torch.Tensor | None,
+    offs: torch.Tensor | None,
+) -> torch.Tensor:
+    dtype = output_dtype(x)
+    a: QTensor | torch.Tensor = x
+    if activation is not None:
+        check_features(x, w.k)
+        a = quantize(x if x.dim() == 2 else x.reshape(-1, w.k), activation, global_scale=input_scale)
+    elif x.dtype is torch.float32:
+        a = x.to(torch.float16 if dtype is torch.float16 else torch.bfloat16)
+    if offs is not None:
+        return grouped_gemm(a, w, offs, bias=bias, out_dtype=dtype, precision=precision)
+    y = gemm(a, w, bias=bias, out_dtype=dtype, precision=precision)
+    return y if activation is None or x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+class _PackedProduct(torch.autograd.Function):
+    """Saves only the packed weight. Gradients pass straight through the activations' cast."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        activation: str | None,
+        precision: str,
+        input_scale: torch.Tensor | None,
+        offs: torch.Tensor | None,
+        data: torch.Tensor,
+        scale: torch.Tensor,
+        global_scale: torch.Tensor | None,
+        format: str,
+        k: int,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(data, scale, global_scale, offs)
+        ctx.format, ctx.k = format, k
+        w = QTensor._wrap(data, scale, format, global_scale, "plain", k)
+        # Detached, since autograd forbids in-place changes to a view that a Function returns.
+        return _multiply(x, w, bias, activation, precision, input_scale, offs).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        data, scale, global_scale, offs = ctx.saved_tensors
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            # This product sums along N, across the scales' groups, so the weight is decoded for the moment.
+            w = QTensor._wrap(data, scale, ctx.format, global_scale, "plain", ctx.k)
+            if offs is None:
+                grad_x = grad @ dequantize(w, dtype=grad.dtype)
+            else:
+                narrow = torch.float16 if grad.dtype is torch.float16 else torch.bfloat16
+                columns = dequantize(w, dtype=narrow).mT.contiguous()
+                grad_x = grouped_gemm(grad.to(narrow).contiguous(), columns, offs, out_dtype=grad.dtype)
+        if ctx.needs_input_grad[1] and offs is None:
+            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
+        elif ctx.needs_input_grad[1]:
+            group = torch.searchsorted(offs, torch.arange(grad.shape[0], device=grad.device), right=True)
+            grad_bias = (torch.arange(offs.shape[0], device=grad.device)[:, None] == group).to(grad.dtype) @ grad
+        return grad_x, grad_bias, *[None] * 9

@@ -1,0 +1,131 @@
+"""A linear layer that keeps a full-precision weight and runs its three matmuls in a narrow format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mxgen.errors import ArgumentError
+from mxgen.nn.options import checked_precision
+from mxgen.nn.products import check_features, output_dtype
+from mxgen.ops.cast import quantize, quantize_both
+from mxgen.ops.gemm import gemm
+from mxgen.ops.qtensor import QTensor
+
+HADAMARD_SIGNS = 0xD7E8
+"""Sixteen random signs. Any fixed choice serves, so long as both operands of the weight gradient share it."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    rows: str  # the format of activations and gradients
+    weight: str
+    scale_layout: str = "plain"
+    scale_rounding: str | None = None
+    square_blocks: bool = False  # the weight and its transpose get the same values
+    hadamard: int | None = None  # spreads outliers along the tokens before the weight gradient's casts
+    stochastic: bool = False  # gradients are rounded without bias
+
+
+RECIPES = {
+    "mxfp8": Recipe("mxfp8", "mxfp8", "swizzled", scale_rounding="rceil"),
+    "fp8_block": Recipe("fp8_1x128", "fp8_128x128"),
+    "nvfp4": Recipe("nvfp4", "nvfp4", "swizzled", square_blocks=True, hadamard=HADAMARD_SIGNS, stochastic=True),
+}
+
+
+def checked_recipe(recipe: str) -> str:
+    if not isinstance(recipe, str) or recipe not in RECIPES:
+        raise ArgumentError(f"recipe: got {recipe!r}, expected one of {', '.join(RECIPES)}")
+    return recipe
+
+
+class TrainingLinear(torch.nn.Linear):
+    """`torch.nn.Linear` whose output and both gradients come from `mxgen.gemm`, in the formats of `recipe`.
+
+    Stochastic rounding draws its seeds from torch's generator for the device, so `torch.manual_seed` repeats a run.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str = "mxfp8",
+        precision: str = "exact",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe, self.precision = checked_recipe(recipe), checked_precision(precision)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        check_features(input, self.in_features)
+        x, weight, training = input.reshape(-1, self.in_features), self.weight, torch.is_grad_enabled()
+        wanted = (training and x.requires_grad, training and weight.requires_grad)
+        seed = None
+        if RECIPES[self.recipe].stochastic and (wanted[0] or wanted[1]):
+            seed = torch.randint(1 << 62, (1,), device=x.device)
+        y = _Product.apply(x, weight, self.bias, seed, self.recipe, self.precision, output_dtype(x), *wanted)
+        return y.view(*input.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe}, precision={self.precision}"
+
+
+def _cast(
+    x: torch.Tensor, format: str, recipe: Recipe, transposed_too: bool, hadamard: int | None = None, **options: Any
+) -> tuple[QTensor, QTensor | None]:
+    options = {"scale_layout": recipe.scale_layout, "scale_rounding": recipe.scale_rounding, **options}
+    if transposed_too:
+        return quantize_both(x, format, hadamard=hadamard, **options)
+    return quantize(x, format, **options), None
+
+
+def _parts(q: QTensor | None) -> tuple[torch.Tensor | None, ...]:
+    return (None, None, None) if q is None else (q.data, q.scale, q.global_scale)
+
+
+class _Product(torch.autograd.Function):
+    """Each matmul sums along another axis, so each of x, the weight and the gradient is cast both ways at once.
+
+    Only the transposed casts of x and the weight are saved.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        seed: torch.Tensor | None,
+        name: str,
+        precision: str,
+        dtype: torch.dtype,
+        wants_x: bool,
+        wants_weight: bool,
+    ) -> torch.Tensor:
+        recipe = RECIPES[name]
+        qx, qx_t = _cast(x, recipe.rows, recipe, wants_weight, recipe.hadamard)
+        qw, qw_t = _cast(weight, recipe.weight, recipe, wants_x, square_blocks=recipe.square_blocks)
+        ctx.save_for_backward(seed, *_parts(qx_t), *_parts(qw_t))
+        ctx.recipe, ctx.precision, ctx.x_dtype, ctx.weight_dtype = name, precision, x.dtype, weight.dtype
+        return gemm(qx, qw, bias=bias, out_dtype=dtype, precision=precision)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        recipe = RECIPES[ctx.recipe]
+        seed, x_data, x_scale, x_global, w_data, w_scale, w_global = ctx.saved_tensors
+        grad_x = grad_weight = None
+        if x_data is not None or w_data is not None:
+            qg, qg_t = _cast(grad, recipe.rows, recipe, x_data is not None, recipe.hadamard, seed=seed)
+            if w_data is not None:
+                qw_t = QTensor._wrap(w_data, w_scale, recipe.weight, w_global, recipe.scale_layout, qg.k)
+                grad_x = gemm(qg, qw_t, out_dtype=ctx.x_dtype, precision=ctx.precision)
+            if qg_t is not None:
+                qx_t = QTensor._wrap(x_data, x_scale, recipe.rows, x_global, recipe.scale_layout, qg_t.k)
+                grad_weight = gemm(qg_t, qx_t, out_dtype=ctx.weight_dtype, precision=ctx.precision)
+        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 6
