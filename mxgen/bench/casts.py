@@ -32,7 +32,8 @@ def enter(cast: Cast, shape: Shape, place: torch.device) -> Entry:
     if not cast.ours:
         return Entry([partial(_torchao(cast), x, global_scale) for (x,) in inputs])
 
-    options = {"global_scale": global_scale, "scale_layout": "swizzled" if format.can_swizzle else "plain"}
+    layout = "swizzled" if format.can_swizzle else "plain"
+    options: dict[str, Any] = {"global_scale": global_scale, "scale_layout": layout}
     if cast.kind == "column-wise":
         inputs = [(x.T,) for (x,) in inputs]
     elif cast.kind == "after RMSNorm":

@@ -21,8 +21,8 @@ def enter(matmul: Matmul, shape: Shape, place: torch.device) -> Entry:
     layer = _layer(matmul.w, shape.n, shape.k, place)
     # Humming's own choice for this M. Left to itself, it would first compile its choices for every other M too.
     tuning = json.dumps(get_heuristics_config(layer.humming_config, shape_m=shape.m, device=place))
-    tensors = {name: getattr(layer, name, None) for name in ("weight", "weight_scale", "weight_scale_2")}
-    tensors = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
+    parts = {name: getattr(layer, name, None) for name in ("weight", "weight_scale", "weight_scale_2")}
+    tensors = {name: tensor.detach() for name, tensor in parts.items() if tensor is not None}
     tensors["inputs"] = normal((shape.m, shape.k), place, 0)
     forward = functools.partial(humming_forward, layer.humming_config, locks=layer.locks, tuning_config=tuning)
     copies = copies_needed(sum(tensor.nbytes for tensor in tensors.values()), place)

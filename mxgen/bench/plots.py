@@ -93,7 +93,7 @@ def _sweep(results: Results) -> Figure | None:
         if axes.lines:
             axes.set_xscale("log", base=2)
             axes.set_yscale("log")
-            axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
+            axes.locator_params("y", subs=(1, 2, 5))
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_formatter("")

@@ -62,7 +62,7 @@ def compile_suites(suites: Sequence[Suite], place: torch.device) -> int:
 
 def run_heat(suite: Suite, shape: Shape, place: torch.device, seconds: float, watch: Watch) -> list[Row]:
     settle = partial(contenders.settle, place)
-    record: Callable[[Sequence[timer.Call]], Any] = timer.capture if suite.clock == "gpu" else lambda calls: calls[0]
+    record: Callable[[Sequence[timer.Call]], Any] = timer.capture if suite.clock == "gpu" else _warmed
     clock: Callable[..., dict[Contender, float]] = timer.race if suite.clock == "gpu" else timer.time_host
 
     ready: dict[Contender, Ready] = {}
@@ -103,6 +103,11 @@ def _ready(contender: Contender, shape: Shape, place: torch.device, record: Call
         return Failure(f"wrong result: {mismatch}")
     extra_bytes = _extra_bytes(entry) if contender.ours and place.type == "cuda" else None
     return Ready(record(entry.calls), extra_bytes)
+
+
+def _warmed(calls: Sequence[timer.Call]) -> timer.Call:
+    calls[0]()
+    return calls[0]
 
 
 def _extra_bytes(entry: Entry) -> int:

@@ -69,19 +69,24 @@ def _verdict(rows: Sequence[Row]) -> str:
 
 def _notes(rows: Sequence[Row]) -> list[str]:
     """One line for each distinct failure, and one for the largest workspace."""
-    failures: dict[tuple[str, str], dict[str, None]] = {}
+    failures: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
-        for name, timing in ((f"mxgen {row.work}", row.ours), (f"{row.peer} beside {row.work}", row.theirs)):
+        for name, timing in (("mxgen", row.ours), (row.peer, row.theirs)):
             if timing.error:
-                failures.setdefault((name, timing.error), {})[row.shape] = None
+                failures.setdefault((name, timing.error), []).append(row)
     notes = []
-    for (name, error), shapes in failures.items():
-        where = f"{len(shapes)} shapes" if len(shapes) > MAX_SHAPE_COLUMNS else ", ".join(shapes)
-        notes.append(f"- No time for {name} at {where}: {error}")
+    for (name, error), failed in failures.items():
+        works, shapes = _few([row.work for row in failed], "recipes"), _few([row.shape for row in failed], "shapes")
+        notes.append(f"- No time from {name} for {works} at {shapes}: {error}")
     most = max(rows, key=lambda row: row.ours.extra_bytes or 0)
     if most.ours.extra_bytes:
         notes.append(f"- Largest workspace: {most.ours.extra_bytes / 2**20:.1f} MiB, for {most.work} at {most.shape}.")
     return notes
+
+
+def _few(names: Sequence[str], plural: str) -> str:
+    distinct = list(dict.fromkeys(names))
+    return " and ".join(distinct) if len(distinct) <= 3 else f"{len(distinct)} {plural}"
 
 
 def _lines(table: Sequence[Sequence[str]]) -> list[str]:

@@ -41,7 +41,7 @@ def search(
     settle, default = partial(contenders.settle, place), tilings[0]
     entry = watch.attempt(task, partial(contenders.enter, task.matmul, task.shape, place), settle, OUR_LIMIT)
     if isinstance(entry, Failure):
-        raise MxgenError(f"{task}: its operands cannot be made: {entry.reason}")
+        return Outcome(task, key, default, None, {}, {default: f"the operands cannot be made: {entry.reason}"})
 
     replays, failures = {}, {}
     for tiling in tilings:

@@ -32,11 +32,17 @@ def user_file() -> Path:
 
 
 def key_for(problem: Problem, machine: Machine) -> str:
-    """Names the calls that share one choice. M is rounded up to a power of two."""
+    """Names the calls that share one choice."""
     chip = f"{machine.target.name} sms={machine.sms}{' portable' * machine.portable}"
     recipe = f"{problem.a.format.name} by {problem.w.format.name} {problem.precision} out={problem.out.number.bits}"
     groups = f" {problem.grouping}-groups={problem.groups}" * (problem.groups > 1 or problem.grouping != "batch")
-    return f"{chip} {recipe}{groups} n={problem.n} k={problem.k} m<={1 << (problem.m - 1).bit_length()}"
+    return f"{chip} {recipe}{groups} n={problem.n} k={problem.k} m<={_bucket(problem.m)}"
+
+
+def _bucket(m: int) -> int:
+    """The next power of two. Past 256 rows the count of tiles decides, so there are also steps half-way between."""
+    power = 1 << (m - 1).bit_length()
+    return power * 3 // 4 if 256 < m <= power * 3 // 4 else power
 
 
 def lookup(problem: Problem, machine: Machine) -> Tiling | None:
