@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from mxgen.ops.gemm import gemm as gemm
     from mxgen.ops.gemm import grouped_gemm as grouped_gemm
     from mxgen.ops.qtensor import QTensor as QTensor
+    from mxgen.ops.scaled_mm import scaled_grouped_mm as scaled_grouped_mm
+    from mxgen.ops.scaled_mm import scaled_mm as scaled_mm
 
 __version__ = "0.1.0"
 
@@ -49,6 +51,8 @@ _EXPORTS = {
     "unswizzle_scales": "mxgen.ops.cast",
     "gemm": "mxgen.ops.gemm",
     "grouped_gemm": "mxgen.ops.gemm",
+    "scaled_mm": "mxgen.ops.scaled_mm",
+    "scaled_grouped_mm": "mxgen.ops.scaled_mm",
 }
 
 __all__ = [
