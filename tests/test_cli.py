@@ -85,7 +85,7 @@ def test_a_changed_template_recompiles_whatever_its_date(cli, tmp_path, monkeypa
         assert cli("build", "small.yaml").status == 0
         assert len(list(tmp_path.glob("cache/kernels/*"))) == entries
         before = base.stat()
-        base.write_text(base.read_text().replace("(a + b - 1) / b", "(a - 1 + b) / b"))
+        base.write_text(base.read_text().replace("int THREADS = ", "int THREADS = 0 + "))
         os.utime(base, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 

@@ -110,7 +110,7 @@ def test_every_grouping(grouping):
 
 def test_scales_swizzled_as_one_matrix_launch_only_listed_kernels(device, launched):
     op = mxgen.load({"op": "grouped_gemm", "format": "mxfp8", "scale_layout": "swizzled"})
-    stored = [mxgen.reference.quantize(randn(*shape).float(), "mxfp8") for shape in ((5, 64), (1, 8, 64))]
+    stored = [mxgen.reference.quantize(randn(*shape).float().numpy(), "mxfp8") for shape in ((5, 64), (1, 8, 64))]
     a, w = (from_reference(q, device, "swizzled") for q in stored)
     y = op(a, w, torch.tensor([5], dtype=torch.int32, device=device))
     assert mxgen.reference.check_matmul(y[None].float().cpu().numpy(), *stored, out=op.spec.out) is None
@@ -137,6 +137,7 @@ def test_an_explicit_tile_is_obeyed(device, launched):
     a, w = (mxgen.quantize(randn(rows, 256), "fp8_row").to(device) for rows in (3, 72))
     best = candidates(problem, machine)[0]  # for large calls, so that auto would not choose it here
     op = mxgen.load({"format": "fp8_row", "tile": {machine.target.name: [best.m, best.n, best.k]}})
+    launched.clear()
     y = op(a, w)
     assert any(f"{best.m}x{best.n}x{best.k}" in name for name in launched)
     assert set(launched) <= set(op.kernels(machine.target))

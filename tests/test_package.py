@@ -93,8 +93,9 @@ def git_url(folder):
     """A repository of the files that a clone would have."""
     for name in ("mxgen", "templates", "specs"):
         shutil.copytree(ROOT / name, folder / name)
-    for name in ("pyproject.toml", "LICENSE", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, folder)
+    for path in filter(Path.is_file, ROOT.iterdir()):
+        if path.name != ".git":  # a file in a linked work tree
+            shutil.copy(path, folder)
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=0"]
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         subprocess.run([*git, *arguments], check=True)
@@ -120,5 +121,5 @@ def test_an_install_works_outside_the_checkout(origin, tmp_path):
         Path(path).is_relative_to(site) and Path(path).exists() for path in python("-c", code, **options).split()
     )
     python(site / "bin/mxgen", "build", "dequantize_mxfp4", "--target", "sm_90", **options)
-    name = "generated/dequantize_mxfp4.sm_90.cu"
-    assert (tmp_path / name).read_text() == (ROOT / name).read_text() and any((tmp_path / "c/kernels").iterdir())
+    written = (tmp_path / "generated/dequantize_mxfp4.sm_90.cu").read_text()
+    assert written.endswith(mxgen.load("dequantize_mxfp4").source("sm_90")) and any((tmp_path / "c/kernels").iterdir())

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -22,7 +22,13 @@ from mxgen.plan.program import Kernel
 from mxgen.spec import Spec, get_target
 from mxgen.targets import Target
 
-Compiled = dict[Kernel, Future[compiler.Binary]]
+
+class Built(NamedTuple):
+    source: str
+    binary: compiler.Binary
+
+
+Compiled = dict[Kernel, Future[Built]]
 
 
 @dataclass(frozen=True)
@@ -104,13 +110,14 @@ def compile_all(kernels: list[Kernel], jobs: int | None = None) -> Compiled:
     return compiled
 
 
-def _compile(kernel: Kernel) -> compiler.Binary:
-    return compiler.compile_source(render(kernel), kernel.target.arch)
+def _compile(kernel: Kernel) -> Built:
+    source = render(kernel)
+    return Built(source, compiler.compile_source(source, kernel.target.arch))
 
 
 def _figures(job: Job, compiled: Compiled) -> list[tuple[object, ...]]:
     try:
-        binaries = [compiled[kernel].result() for kernel in job.kernels]
+        binaries = [compiled[kernel].result().binary for kernel in job.kernels]
     except CompileError as error:
         raise CompileError(f"{job.spec.origin}: {error}") from None
     return [
@@ -121,12 +128,12 @@ def _figures(job: Job, compiled: Compiled) -> list[tuple[object, ...]]:
 
 def _review(compiled: Compiled) -> int:
     """Passes on ptxas's notes, and returns how many kernels a later process will find in the cache."""
-    binaries = {kernel: future.result() for kernel, future in compiled.items() if not future.exception()}
-    for kernel, binary in binaries.items():
+    built = {kernel: future.result() for kernel, future in compiled.items() if not future.exception()}
+    for kernel, (_, binary) in built.items():
         for note in binary.notes:
             report(f"{kernel.name}: {note}", kind="warning")
-    cached = sum(compiler.is_cached(render(kernel), kernel.target.arch) for kernel in binaries)
-    if 0 < cached < len(binaries):
-        lost = count(len(binaries) - cached, "kernel")
+    cached = sum(compiler.is_cached(source, binary.arch) for source, binary in built.values())
+    if 0 < cached < len(built):
+        lost = count(len(built) - cached, "kernel")
         report(f"the cache had no room for {lost}; see MXGEN_CACHE_LIMIT_MB and the disk's free space", kind="warning")
     return cached

@@ -34,6 +34,6 @@ def inspect(
         if names:
             print(found.name)
             continue
-        text = compiler.disassemble(compiled[found].result().cubin) if sass else render(found)
+        text = compiler.disassemble(compiled[found].result().binary.cubin) if sass else render(found)
         print("\n\n" * (index > 0) + (compiler.to_ptx(text, found.target.arch) if ptx else text), end="")
     finish(errors)

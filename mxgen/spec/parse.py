@@ -142,6 +142,7 @@ def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Ope
 
 
 def _tiles(field: Field) -> tuple[tuple[str, Tile], ...]:
+    tiles: dict[str, Tile | None]
     if field.node.pairs is None:
         tiles = dict.fromkeys(TARGETS, field.tile())
     else:
