@@ -18,7 +18,6 @@ from mxgen.errors import DeviceError, MxgenError
 T = TypeVar("T")
 
 MAX_RESTARTS = 4
-IDLE_SECONDS = 300.0  # the limit between steps, where torch is imported and kernels are compiled
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def supervise(job: Callable[[Watch], Iterator[T]]) -> Iterator[T]:
         child = context.Process(target=_work, args=(job, Watch(watch.delivered, watch.lost, theirs)))
         child.start()
         theirs.close()
-        key, limit = None, IDLE_SECONDS
+        key = limit = None  # between steps the child only compiles, which may take any time
         try:
             while (message := _receive(ours, limit))[0] != "fault":
                 kind, value = message
@@ -81,7 +80,7 @@ def supervise(job: Callable[[Watch], Iterator[T]]) -> Iterator[T]:
                     return
                 if kind == "error":
                     raise value
-                key, limit = value if kind == "begin" else (None, IDLE_SECONDS)
+                key, limit = value if kind == "begin" else (None, None)
                 if kind == "result":
                     watch.delivered += 1
                     yield value
@@ -94,7 +93,7 @@ def supervise(job: Callable[[Watch], Iterator[T]]) -> Iterator[T]:
         watch.lost[key] = message[1]
 
 
-def _receive(pipe: Connection, seconds: float) -> tuple:
+def _receive(pipe: Connection, seconds: float | None) -> tuple:
     try:
         return pipe.recv() if pipe.poll(seconds) else ("fault", Failure(f"no answer in {seconds:g} s"))
     except (EOFError, OSError):

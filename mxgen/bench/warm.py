@@ -11,12 +11,13 @@ from functools import partial
 
 from mxgen.bench.suites import Cast, Contender, Matmul, Shape, Suite
 from mxgen.bench.supervisor import Failure
+from mxgen.errors import MxgenError
 
 HUMMING_THREADS = 8
 
 
 def warm(suites: Sequence[Suite]) -> Iterator[str]:
-    """Yields a line as each process ends."""
+    """Yields a line as each process ends. A peer that fails gets its line like any other."""
     entries = dict.fromkeys((c, shape) for suite in suites for shape, heat in suite.heats().items() for c in heat)
     jobs: dict[str, Callable[[], str]] = {"mxgen": partial(_warm_mxgen, suites)}
     # torch.compile holds the interpreter, so each cast has a process. Humming compiles outside it, so threads do.
@@ -31,6 +32,8 @@ def warm(suites: Sequence[Suite]) -> Iterator[str]:
         names = {pool.submit(job): name for name, job in jobs.items()}
         for future in as_completed(names):
             error = future.exception()
+            if isinstance(error, MxgenError):
+                raise error
             outcome = Failure.of(error).reason if error else future.result()
             yield f"{names[future]}: {outcome} ({time.monotonic() - start:.0f} s)"
 
