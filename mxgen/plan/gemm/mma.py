@@ -15,8 +15,8 @@ from mxgen.plan.gemm.tiling import Cost, Tiling
 from mxgen.plan.program import Argument, Long, Pointer, Program
 from mxgen.targets import Machine
 
-DECODED = "decoded"
-"""The variant that first decodes packed operands to 16 bits, in a pass of its own."""
+DECODES = {"decoded": "aw", "a_decoded": "a"}
+"""The variants that first decode operands to 16 bits, in a pass of their own."""
 
 ROW_BYTES = 128  # of a tile's rows, where they fit: a whole cache line
 
@@ -36,8 +36,9 @@ def _launch(program: Program, problem: Problem, tiling: Tiling, block: Block, gr
     )
 
 
-def _packed(problem: Problem) -> str:
-    return "".join(side.name for side in Recipe.of(problem).sides if side.format.element.bits < 16)
+def _decoded(problem: Problem, variant: str) -> str:
+    """The operands that a variant decodes beforehand."""
+    return "".join(name for name in DECODES.get(variant, "") if getattr(problem, name).format.element.bits < 16)
 
 
 class Portable:
@@ -56,7 +57,7 @@ class Portable:
         yield self._deepest(problem, machine, Tiling(self.name, 16, 128, streaming_k, splits=2))
         yield self._deepest(problem, machine, Tiling(self.name, 64, 128, 128, splits=2))
         yield self._deepest(problem, machine, Tiling(self.name, 128, 128, 128, splits=2))
-        variants = ["", DECODED] if self._may_decode(problem, machine) else [""]
+        variants = ["", "decoded"] if self._may_decode(problem, machine) else [""]
         for n in (256, 128):
             largest = self._deepest(problem, machine, Tiling(self.name, 128, n, 64, variant=variants[-1]))
             if not self.misfit(problem, machine, largest):
@@ -79,7 +80,7 @@ class Portable:
         registers = [warps * panel.warp_rows * tiling.k * route.bits / 1024 for panel in block.panels]
         others = sum(count * fragment_work(route, feed) for count, feed in zip(registers, route.feeds, strict=True))
         others += tiling.m * tiling.n * tiling.k / (16 * route.span) if route.span else 0
-        copied = _packed(problem) if DECODED in tiling.variant else ""
+        copied = _decoded(problem, tiling.variant)
         matrices = [getattr(problem, name) for name in copied]
         return Cost(
             step_cycles=1.6 * multiplies + 0.3 * others + 150,
@@ -94,22 +95,21 @@ class Portable:
 
     def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
         block = self._block(problem, program.machine, tiling)
-        if DECODED in tiling.variant:
-            problem = passes.decode(program, problem, _packed(problem), block.route.w.number)
+        problem = passes.decode(program, problem, _decoded(problem, tiling.variant), block.route.w.number)
         _launch(program, problem, tiling, block, tiling.work_items(problem))
 
     def _may_decode(self, problem: Problem, machine: Machine) -> bool:
         """Decoded operands are summed in another order, and a matrix that repeats would be decoded many times."""
         repeats = any(matrix.batch > 1 and not matrix.batch_stride for matrix in (problem.a, problem.w))
         refused = problem.batch_invariant or problem.grouping == "k" or (repeats and problem.k > 0)
-        return bool(_packed(problem)) and self.route(problem, machine).bits == 16 and not refused
+        return bool(_decoded(problem, "decoded")) and self.route(problem, machine).bits == 16 and not refused
 
     def _as_read(self, problem: Problem, machine: Machine, tiling: Tiling) -> Problem:
         """`problem` with the formats that the matmul kernel reads."""
-        if DECODED not in tiling.variant:
-            return problem
-        scratch = Program(machine)
-        return passes.decode(scratch, problem, _packed(problem), self.route(problem, machine).w.number)
+        names = _decoded(problem, tiling.variant)
+        return (
+            passes.decode(Program(machine), problem, names, self.route(problem, machine).w.number) if names else problem
+        )
 
     def _block(self, problem: Problem, machine: Machine, tiling: Tiling) -> Block:
         problem = self._as_read(problem, machine, tiling)
