@@ -13,9 +13,9 @@ from mxgen import reference
 from mxgen.ops.cast_layout import address_of, global_strides, layout_of, stack_axes
 from mxgen.ops.cast_recipe import Allocation, Inputs, Recipe, allocations, check, derives_global_scale
 from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
+from mxgen.ops.proving import proven_quantize
 from mxgen.ops.qtensor import FORMATS, NUMBERS, to_numpy
 from mxgen.plan.cast.problem import Cast, Groups, Result, Source
-from mxgen.plan.cast.quantize import plan_quantize
 from mxgen.plan.matrix import Matrix
 from mxgen.plan.program import NULL, Buffer, Pointer
 from mxgen.reference.grouped import swizzle_groups
@@ -70,7 +70,7 @@ def _prepare_kernels(device: Device, recipe: Recipe, inputs: Inputs, parts: list
     place, derive = inputs.x.device, derives_global_scale(recipe, inputs)
     suffixes = ("", "_scale", "_global") if derive else ("", "_scale")
     outputs = [name + suffix for name in ("q", "qt")[: 1 + recipe.both] for suffix in suffixes]
-    program = plan_quantize(_describe(recipe, inputs, parts), device.machine)
+    program = proven_quantize(device, _describe(recipe, inputs, parts))
     given = Inputs._fields if any(tensor is not None for tensor in inputs[1:]) else ("x",)
     runner = Runner(device, place, program, (*given, *outputs))
 

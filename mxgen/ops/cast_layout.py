@@ -11,7 +11,7 @@ def layout_of(tensor: torch.Tensor | None) -> Hashable:
     """All that checks and plans may know of a tensor."""
     if tensor is None:
         return None
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.data_ptr() & 15
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.data_ptr() & 31
 
 
 def address_of(tensor: torch.Tensor | None) -> int:

@@ -58,11 +58,11 @@ def substituted(place: torch.device, device: Device) -> Iterator[None]:
 
 
 def pointer_to(name: str, tensor: torch.Tensor | None) -> Pointer:
-    """A tensor's first element as the buffer `name`. The call's signature must hold `data_ptr() % 16`."""
+    """A tensor's first element as the buffer `name`. The call's signature must hold `data_ptr() % 32`."""
     if tensor is None or tensor.numel() == 0:
         return NULL
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    low_bits = tensor.data_ptr() | 16
+    low_bits = tensor.data_ptr() | 32
     return Pointer(Buffer(name, span * tensor.element_size(), low_bits & -low_bits))
 
 

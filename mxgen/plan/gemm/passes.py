@@ -129,9 +129,13 @@ def tma_can_read(matrix: Matrix) -> bool:
 
 def align(program: Program, matrix: Matrix) -> Matrix:
     """`matrix`, or a copy of it if its rows do not start on 16 bytes."""
-    if tma_can_read(matrix):
-        return matrix
-    copy = _scratch_like(program, matrix, matrix.format)
+    return matrix if tma_can_read(matrix) else copy_rows(program, matrix, round_up(matrix.row_bytes, 16))
+
+
+def copy_rows(program: Program, matrix: Matrix, stride: int) -> Matrix:
+    """A copy whose rows are filled up with zeros to `stride` bytes, a multiple of 16."""
+    data = program.scratch(matrix.batch * matrix.rows * stride)
+    copy = replace(matrix, data=data, row_stride=stride, batch_stride=matrix.rows * stride)
     words = matrix.batch * copy.batch_stride // 16
     args: dict[str, Argument] = {
         "from": matrix.data,
@@ -141,6 +145,7 @@ def align(program: Program, matrix: Matrix) -> Matrix:
         "batch_stride": Long(matrix.batch_stride),
         "rows": matrix.rows,
         "row_bytes": matrix.row_bytes,
+        "words_per_row": stride // 16,
     }
     program.launch(
         "align_rows", "kernels/gemm_align.cu.j2", None, args, grid=ceil_div(words, THREADS), threads=THREADS
