@@ -67,6 +67,12 @@ u32 to_ue8m0(float value, bool upward, bool saturate) {
     return smaller(code, saturate ? 254u : 255u);
 }
 
+float directed(float a, float b, float c, Rounding rounding) {
+    static const Number& f32 = number_named("f32");
+    const double sum = rounding == DOWNWARD ? -fused(-a, b, -c) : fused(a, b, c);  // rounding down, x - x is -0
+    return bit_cast<float>(f32.encode(sum, rounding));
+}
+
 int to_int(double value) { return value != value ? 0 : int(larger(-0x1p31, smaller(0x1p31 - 1, value))); }
 
 }  // namespace
@@ -77,6 +83,13 @@ float __fsub_rn(float a, float b) { return canonical(a - b); }
 float __fmul_rn(float a, float b) { return canonical(a * b); }
 float __fdiv_rn(float a, float b) { return canonical(a / b); }
 float __fmaf_rn(float a, float b, float c) { return canonical(__builtin_fmaf(a, b, c)); }
+#define DIRECTED(r, rounding)                                                                              \
+    float __fadd_##r(float a, float b) { return directed(a, 1, b, rounding); }                             \
+    float __fsub_##r(float a, float b) { return directed(a, 1, -b, rounding); }                            \
+    float __fmul_##r(float a, float b) { return directed(a, b, __builtin_copysignf(0, a * b), rounding); } \
+    float __fmaf_##r(float a, float b, float c) { return directed(a, b, c, rounding); }
+DIRECTED(rz, TO_ZERO) DIRECTED(ru, UPWARD) DIRECTED(rd, DOWNWARD)
+float __saturatef(float a) { return a > 0 ? smaller(a, 1.0f) : 0; }
 float __frcp_rn(float a) { return canonical(1 / a); }
 float __fsqrt_rn(float a) { return canonical(__builtin_sqrtf(a)); }
 float __frsqrt_rn(float a) { return canonical(1 / __builtin_sqrt(a)); }

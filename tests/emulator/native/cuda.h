@@ -42,8 +42,10 @@ void __syncthreads(), __syncwarp(unsigned mask = ~0u), __nanosleep(unsigned), __
 int __syncthreads_count(int), __syncthreads_or(int), __syncthreads_and(int);
 unsigned __byte_perm(unsigned, unsigned, unsigned), __brev(unsigned);
 unsigned __vmaxu2(unsigned, unsigned), __vminu2(unsigned, unsigned), __vmaxu4(unsigned, unsigned);
-float __fadd_rn(float, float), __fsub_rn(float, float), __fmul_rn(float, float), __fdiv_rn(float, float);
-float __fmaf_rn(float, float, float), __frcp_rn(float), __fsqrt_rn(float), __frsqrt_rn(float);
+#define EMU_ROUNDED(r) \
+    float __fadd_##r(float, float), __fsub_##r(float, float), __fmul_##r(float, float), __fmaf_##r(float, float, float);
+EMU_ROUNDED(rn) EMU_ROUNDED(rz) EMU_ROUNDED(ru) EMU_ROUNDED(rd)
+float __saturatef(float), __fdiv_rn(float, float), __frcp_rn(float), __fsqrt_rn(float), __frsqrt_rn(float);
 int __float2int_rn(float), __float2int_rz(float);
 float sqrtf(float), expf(float), exp2f(float), log2f(float), tanhf(float), rintf(float), floorf(float), ceilf(float);
 float truncf(float), copysignf(float, float), ldexpf(float, int);
