@@ -13,12 +13,15 @@ from mxgen.errors import ArgumentError
 from mxgen.formats import E4M3, E8M0, WHOLE, Format, Number, ceil_div, round_up
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
+from mxgen.plan.matrix import Matrix
 from mxgen.plan.program import INT_MAX, NULL, Argument, Long, Pointer, Program
 from mxgen.targets import Machine
 
 PROLOGUES = ("rmsnorm", "swiglu")
 THREADS = 256
 TILE = 128
+MAX_GRID_Y = 65535
+TEAM_BYTES = 128  # shared memory in which warps combine their values; it keeps a tile behind it aligned
 RUNS = 2  # for each thread of the row kernel
 LANES = 32  # threads of the row kernel that share a row
 BAND = 16  # tiles down a column that start one after another, so that transposed writes are neighbours too
@@ -43,10 +46,12 @@ class CastConfig:
     stochastic: bool
     square_blocks: bool
     prologue: str | None
+    converted_bits: tuple[int, ...]  # the element widths that one instruction converts to
     measured: bool  # the groups' largest magnitudes come from a pass of their own
     measuring: bool = False  # this is that pass, or the one for a global scale
     runs: int = 0  # for each thread of the row kernel
     whole_rows: bool = False  # a block of the row kernel goes through its rows from end to end
+    team_bytes: int = TEAM_BYTES
 
     def name(self, kernel: str) -> str:
         words = ["measure" if self.measuring else "quantize", self.prologue, self.source.name, "to", self.format.name]
@@ -125,6 +130,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
         stochastic=bool(cast.seed),
         square_blocks=cast.square_blocks,
         prologue=cast.prologue,
+        converted_bits=_converted_bits(program.machine),
         measured=measured,
     )
     add_pass = _add_tiles if tiled else _add_rows
@@ -132,6 +138,12 @@ def _add_cast(program: Program, cast: Cast) -> None:
         bare = replace(config, swizzled=False, scale_rounding=None, stochastic=False, square_blocks=False)
         add_pass(program, cast, x, outputs, replace(bare, measuring=True))
     add_pass(program, cast, x, outputs, config)
+
+
+def _converted_bits(machine: Machine) -> tuple[int, ...]:
+    if machine.target.narrow_convert and not machine.portable:
+        return 8, 6, 4
+    return (8,) if machine.target.fp8_convert else ()
 
 
 def _reserve_maxima(program: Program, outputs: list[_Output], measured: bool) -> list[_Output]:
@@ -161,9 +173,10 @@ def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], c
     runs = max((4 if whole_rows or config.measuring else RUNS) // weight, 1)
     row_runs = ceil_div(x.k, RUN)
     wanted = 1 << (ceil_div(row_runs, runs) - 1).bit_length()
-    lanes = max(min(wanted, THREADS if whole_rows or x.rows < THREADS // LANES else LANES), format.group_k // RUN)
+    lanes = max(min(wanted, THREADS if whole_rows or x.rows < THREADS // LANES else LANES), format.group_k // RUN, 2)
     chunks = ceil_div(row_runs, lanes * runs)
     row_tiles = ceil_div(round_up(x.rows, 128) if config.swizzled else x.rows, THREADS // lanes)
+    layers = ceil_div(x.batch * row_tiles, MAX_GRID_Y)
 
     config = replace(config, runs=runs, whole_rows=whole_rows)
     args = _common_args(cast, x, outputs, config)
@@ -177,15 +190,16 @@ def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], c
         "kernels/quantize_rows.cu.j2",
         config,
         args,
-        grid=x.batch * row_tiles * (1 if whole_rows else chunks),
+        grid=(1 if whole_rows else chunks, ceil_div(x.batch * row_tiles, layers), layers),
         threads=THREADS,
-        shared_bytes=THREADS // 32 * 8 if whole_rows or config.measuring else 0,
+        shared_bytes=TEAM_BYTES if whole_rows or config.measuring else 0,
     )
 
 
 def _add_tiles(program: Program, cast: Cast, x: Source, outputs: list[_Output], config: CastConfig) -> None:
     row_tiles, k_tiles = ceil_div(x.rows, TILE), ceil_div(x.k, TILE)
     args = _common_args(cast, x, outputs, config) | {"row_tiles": row_tiles, "k_tiles": k_tiles, "band": BAND}
+    args |= {"rows": Long(x.rows), "k": Long(x.k)}
     program.launch(
         config.name("tiles"),
         "kernels/quantize_tiles.cu.j2",
@@ -193,7 +207,7 @@ def _add_tiles(program: Program, cast: Cast, x: Source, outputs: list[_Output], 
         args,
         grid=x.batch * row_tiles * k_tiles,
         threads=THREADS,
-        shared_bytes=x.number.bytes_for(TILE * TILE) + THREADS // 32 * 8,
+        shared_bytes=x.number.bytes_for(TILE * TILE) + TEAM_BYTES,
     )
 
 
@@ -221,7 +235,6 @@ def _output_args(output: _Output, config: CastConfig) -> dict[str, Argument]:
     """The fields of a kernel's `Output`, in order."""
     matrix, format = output.result.matrix, config.format
     assert format.scale is not None
-    store_bytes = format.element.bytes_for(RUN) & -format.element.bytes_for(RUN)
     args: dict[str, Argument] = {"rows": matrix.rows, "whole_runs": matrix.k // RUN, "tail": matrix.k % RUN}
     if any(side.hadamard for side in config.sides):
         args["signs"] = output.result.hadamard or 0
@@ -241,5 +254,15 @@ def _output_args(output: _Output, config: CastConfig) -> dict[str, Argument]:
         "row_bytes": Long(matrix.row_bytes),
         "scale_batch_stride": Long(matrix.scale_strides[0]),
         "scale_columns": matrix.scale_columns,
-        "aligned": int(matrix.data.aligned(store_bytes, matrix.row_bytes * (matrix.batch * matrix.rows > 1))),
+        "inner_runs": _inner_runs(matrix),
     }
+
+
+def _inner_runs(matrix: Matrix) -> int:
+    """How many runs at the start of each row are whole and aligned, and have no padding behind their scale."""
+    run_bytes = matrix.format.element.bytes_for(RUN)
+    if not matrix.data.aligned(run_bytes & -run_bytes, matrix.row_bytes * (matrix.batch * matrix.rows > 1)):
+        return 0
+    if matrix.swizzled and matrix.scale_columns % 4:
+        return (matrix.scale_columns - 1) * matrix.format.group_k // RUN
+    return matrix.k // RUN
