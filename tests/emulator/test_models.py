@@ -71,10 +71,19 @@ def test_narrow_conversions_match_ml_dtypes(name):
     np.testing.assert_array_equal(decoded[: codes.size].astype("u2").view("f2"), codes.view(dtype).astype("f2"))
 
 
+def test_directed_rounding():
+    out = np.zeros(4, np.float32)
+    body = """p.out[0] = __fmaf_rz(1, 1, -0x1p-99f); p.out[1] = __fadd_ru(1, 0x1p-99f);
+              p.out[2] = __fmul_rz(0x1p99f, 0x1p99f); p.out[3] = __fsub_rd(1, 1);"""
+    run(body, {"out": out})
+    assert out.view(np.uint32).tolist() == [ONE - 1, ONE + 1, INF - 1, 1 << 31]
+
+
 def test_warp_exchanges():
     out = np.zeros((4, 32), np.uint32)
     body = """p.out[t] = __shfl_xor_sync(~0u, t, 5); p.out[32 + t] = __shfl_up_sync(~0u, t, 3, 8);
-              p.out[64 + t] = __reduce_max_sync(t < 16 ? 0xFFFFu : 0xFFFF0000u, t); p.out[96 + t] = __ballot_sync(~0u, t % 3);"""
+              p.out[64 + t] = __reduce_max_sync(t < 16 ? 0xFFFFu : 0xFFFF0000u, t);
+              p.out[96 + t] = __ballot_sync(~0u, t % 3);"""
     run(body, {"out": out})
     t = np.arange(32)
     np.testing.assert_array_equal(out, [t ^ 5, np.where(t % 8 < 3, t, t - 3), t | 15, 0 * t + 0xB6DB6DB6])
@@ -148,7 +157,8 @@ def test_padded_ldmatrix_spreads_fp6_over_bytes():
     bits = np.unpackbits(codes[..., None], axis=-1, count=6, bitorder="little").reshape(8, 96)
     rows, out = np.pad(np.packbits(bits, axis=1, bitorder="little"), ((0, 0), (0, 4))), np.zeros(32, np.uint32)
     body = """for (int i = t; i < 128; i += 32) shared[i] = p.rows[i];
-        asm("ldmatrix.sync.aligned.m8n16.x1.shared.b8x16.b6x16_p32 {%0}, [%1];" : "=r"(p.out[t]) : "r"(base + 16 * t));"""
+        asm("ldmatrix.sync.aligned.m8n16.x1.shared.b8x16.b6x16_p32 {%0}, [%1];"
+            : "=r"(p.out[t]) : "r"(base + 16 * t));"""
     run(body, {"rows": rows, "out": out}, shared_bytes=128)
     np.testing.assert_array_equal(out.view(np.uint8).reshape(8, 16), codes)
 
@@ -170,7 +180,8 @@ def test_tcgen05_reads_descriptors_and_scales():
                 asm("tcgen05.cp.cta_group::1.32x128b.warpx4 [%0], %1;"
                     :: "r"(tmem + 256 + 4 * i), "l"(0x4008ull << 32 | (base + 12288 + 512 * i) >> 4));
             const u64 layout = 0x4010ull << 32 | 8 << 16;
-            asm("tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.block16 [%0], %1, %2, 0x08400480, [%0+256], [%0+260], 0;"
+            asm("tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.block16"
+                " [%0], %1, %2, 0x08400480, [%0+256], [%0+260], 0;"
                 :: "r"(tmem), "l"(layout | base >> 4), "l"(layout | (base + 4096) >> 4));
             asm("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" :: "r"(bar));
         }}

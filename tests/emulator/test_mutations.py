@@ -26,6 +26,7 @@ MUTATIONS = {
     "missing arrival": ("sm_90", "fp8_row", r"mbarrier\.arrive\.shared::cta\.b64 _, \[%0\];", "", "deadlock"),
     "missing commit": ("sm_100", "mxfp4", r"tcgen05\.commit[^;]*;", "", "deadlock|never committed"),
     "missing wgmma wait": ("sm_90", "fp8_row", r"wgmma\.wait_group[^;]*;", "", "wgmma was never awaited"),
+    "missing proxy fence": ("sm_90", "fp8_row", r"fence\.proxy\.async[^;]*;", "", "no fence.proxy.async"),
     "missing copy wait": ("sm_80", "mxfp4", r"cp\.async\.wait_group[^;]*;", "", WRONG_NUMBER),
     "missing block barrier": ("sm_80", "mxfp4", r"__syncthreads\(\);", ";", WRONG_NUMBER),
     "read past the end": ("sm_80", "mxfp4", r'"l"\(from\)', '"l"((const u8*)from + 16)', "out of bounds"),

@@ -32,12 +32,14 @@ struct Votes : State {
 Barrier& barrier_at(u32 address) {
     const u32* words = reinterpret_cast<u32*>(cluster_memory(address, 8, 8));
     if (words[0] != MARK || words[1] >= MAX_BARRIERS)
-        fail("the mbarrier at shared offset %u is not initialised, or was overwritten", field(address, 0, 24) - SHARED_BASE);
+        fail("the mbarrier at shared offset %u is not initialised, or was overwritten",
+             field(address, 0, 24) - SHARED_BASE);
     return cluster[address >> 24].state<Barriers>().all[words[1]];
 }
 
 void advance(Barrier& barrier) {
-    if (barrier.bytes > MAX_COUNT || barrier.bytes < -MAX_COUNT) fail("an mbarrier's byte count is out of range: %d", barrier.bytes);
+    if (barrier.bytes > MAX_COUNT || barrier.bytes < -MAX_COUNT)
+        fail("an mbarrier's byte count is out of range: %d", barrier.bytes);
     if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.expected, ++barrier.phase;
 }
 
@@ -50,7 +52,8 @@ u32 barrier_address(const Call& call, int operand, bool any_block) {
 // `threads` is 0 for all that have not exited.
 void named_barrier(u32 number, int threads, bool wait) {
     Block& block = *self->block;
-    if (number >= 16 || threads % 32) fail("got barrier %u for %d threads, expected one below 16 and whole warps", number, threads);
+    if (number >= 16 || threads % 32)
+        fail("got barrier %u for %d threads, expected one below 16 and whole warps", number, threads);
     Gate& gate = block.named[number];
     const u32 phase = gate.phase;
     for (++gate.arrived; gate.phase == phase; sleep_on(gate.signal)) {
@@ -80,7 +83,8 @@ bool open_cluster_gate() {
 void barrier_arrive(u32 address, int count) {
     Barrier& barrier = barrier_at(address);
     if (count > barrier.pending)
-        fail("too many arrivals on the mbarrier at shared offset %u, which expects %d", field(address, 0, 24) - SHARED_BASE, barrier.expected);
+        fail("too many arrivals on the mbarrier at shared offset %u, which expects %d",
+             field(address, 0, 24) - SHARED_BASE, barrier.expected);
     barrier.pending -= count;
     advance(barrier);
 }
@@ -176,7 +180,9 @@ MODEL("mbarrier.arrive(.expect_tx)?" ORDER SPACE) {
 }
 
 MODEL("mbarrier.expect_tx" ORDER SPACE) {
-    return [any_block = op.has("shared::cluster")](Call& c) { barrier_complete_bytes(barrier_address(c, 0, any_block), -c.get(1)); };
+    return [any_block = op.has("shared::cluster")](Call& c) {
+        barrier_complete_bytes(barrier_address(c, 0, any_block), -c.get(1));
+    };
 }
 
 // The first failure returns, since the kernel may have other work. A second in a row sleeps until the phase ends.
@@ -199,7 +205,8 @@ MODEL("mbarrier.(try|test)_wait(.parity)?" ORDER SPACE) {
 
 MODEL("mapa.shared::cluster.u32") {
     return [](Call& c) {
-        if (u32(c.get(2)) >= cluster.size()) fail("rank: got %d, expected less than %zu", int(c.get(2)), cluster.size());
+        if (u32(c.get(2)) >= cluster.size())
+            fail("rank: got %d, expected less than %zu", int(c.get(2)), cluster.size());
         c.set(0, in_block(c.get(1), c.get(2)));
     };
 }
@@ -208,7 +215,13 @@ MODEL("griddepcontrol.wait") {
     return [](Call&) { self->may_touch_global = true; };
 }
 
-// Memory is sequentially consistent here, and there are no caches or register files to manage.
-MODEL("(fence|membar)(.[a-z_:]+)+|griddepcontrol.launch_dependents|setmaxnreg.(inc|dec).sync.aligned.u32") {
+MODEL("fence.proxy.async(.shared::cta|.shared::cluster)?") {
+    return [](Call&) { fence_async_proxy(); };
+}
+
+// Otherwise memory is sequentially consistent here, and there are no caches or register files to manage.
+MODEL(
+    "(fence|membar)(.(sc|acq_rel|acquire|release|mbarrier_init|cta|cluster|gpu|gl|sys))+|fence.proxy.async.global|"
+    "griddepcontrol.launch_dependents|setmaxnreg.(inc|dec).sync.aligned.u32") {
     return [](Call&) {};
 }

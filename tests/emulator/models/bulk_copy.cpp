@@ -48,7 +48,8 @@ struct Box {
             for (int cell = 0; cell < cells; ++cell, shared += 16) {
                 const i64 at = first + cell * step;
                 const int bytes = inside && at >= 0 ? larger<i64>(0, smaller<i64>(step, end - at)) : 0;
-                visit(cluster_memory(swizzled(shared, map.swizzle), 16, 16), bytes ? global_memory(address + at, bytes, 1) : nullptr, bytes);
+                visit(cluster_memory(swizzled(shared, map.swizzle), 16, 16),
+                      bytes ? global_memory(address + at, bytes, 1) : nullptr, bytes);
             }
         }
     }
@@ -93,7 +94,8 @@ u32 bulk_size(u32 bytes) {
 
 }  // namespace
 
-#define TO_SHARED ".shared::(cta|cluster).global(.tile|.mbarrier::complete_tx::bytes|.multicast::cluster|.cta_group::1|.L2::cache_hint)+"
+#define TO_SHARED \
+    ".shared::(cta|cluster).global(.tile|.mbarrier::complete_tx::bytes|.multicast::cluster|.cta_group::1|.L2::cache_hint)+"
 #define TO_GLOBAL ".global.shared::cta(.tile)?.bulk_group(.L2::cache_hint)?"
 
 MODEL("cp.async.bulk.tensor.[1-5]d" TO_SHARED) {
@@ -112,7 +114,7 @@ MODEL("cp.async.bulk.tensor.[1-5]d" TO_GLOBAL) {
     return [rank = op.number_after("tensor.")](Call& c) {
         const Box box(c, 0, rank);
         const u32 from = c.get(1);
-        shared_memory(from, box.shared_size(), 128);
+        read_asynchronously(shared_memory(from, box.shared_size(), 128), box.shared_size());
         if (box.padded()) fail("a store of a padded type has no model");
         for (int at : box.corner)
             if (at < 0) fail("coordinate: got %d, expected none below 0 in a store", at);
@@ -128,14 +130,17 @@ MODEL("cp.async.bulk" TO_SHARED) {
     return [multicast = op.has("multicast::cluster")](Call& c) {
         const u32 bytes = bulk_size(c.get(2));
         const u8* from = global_memory(c.get(1), bytes, 16);
-        start_load(c, 3, multicast, bytes, 16, bytes, [=](u32 to) { memcpy(cluster_memory(to, bytes, 16), from, bytes); });
+        start_load(c, 3, multicast, bytes, 16, bytes,
+                   [=](u32 to) { memcpy(cluster_memory(to, bytes, 16), from, bytes); });
     };
 }
 
 MODEL("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes") {
     return [](Call& c) {
         const u32 bytes = bulk_size(c.get(2)), from = c.get(1);
-        start_load(c, 3, false, bytes, 16, bytes, [=](u32 to) { memcpy(cluster_memory(to, bytes, 16), cluster_memory(from, bytes, 16), bytes); });
+        read_asynchronously(shared_memory(from, bytes, 16), bytes);
+        start_load(c, 3, false, bytes, 16, bytes,
+                   [=](u32 to) { memcpy(cluster_memory(to, bytes, 16), cluster_memory(from, bytes, 16), bytes); });
     };
 }
 
@@ -143,11 +148,14 @@ MODEL("cp.async.bulk" TO_GLOBAL) {
     return [](Call& c) {
         const u32 bytes = bulk_size(c.get(2));
         u8 *to = global_memory(c.get(0), bytes, 16), *from = shared_memory(c.get(1), bytes, 16);
+        read_asynchronously(from, bytes);
         self->state<Stores>().add([=] { memcpy(to, from, bytes); });
     };
 }
 
-MODEL("cp.async.bulk.commit_group") { return [](Call&) { ++self->state<Stores>().committed; }; }
+MODEL("cp.async.bulk.commit_group") {
+    return [](Call&) { ++self->state<Stores>().committed; };
+}
 
 MODEL("cp.async.bulk.wait_group(.read)?") {
     return [](Call& c) {
@@ -158,4 +166,6 @@ MODEL("cp.async.bulk.wait_group(.read)?") {
     };
 }
 
-MODEL("cp.async.bulk.prefetch(.tensor.[1-5]d)?.L2.global(.tile)?(.L2::cache_hint)?") { return [](Call&) {}; }
+MODEL("cp.async.bulk.prefetch(.tensor.[1-5]d)?.L2.global(.tile)?(.L2::cache_hint)?") {
+    return [](Call&) {};
+}

@@ -19,7 +19,9 @@ double extreme(double a, double b, bool largest) {
     return (a > b) == largest ? a : b;
 }
 
-Rounding rounding_of(const Opcode& op) { return op.has("rz") ? TO_ZERO : op.has("rp") ? UPWARD : op.has("rm") ? DOWNWARD : NEAREST; }
+Rounding rounding_of(const Opcode& op) {
+    return op.has("rz") ? TO_ZERO : op.has("rp") ? UPWARD : op.has("rm") ? DOWNWARD : NEAREST;
+}
 
 int lanes_of(const char* type) { return strstr(type, "x2") ? 2 : 1; }
 
@@ -33,13 +35,13 @@ Model lanewise(const Opcode& op, double (*function)(double, double, double)) {
     const int lanes = lanes_of(type), bits = number->bits();
     const Rounding rounding = rounding_of(op);
     const double flush_below = op.has("ftz") ? __builtin_ldexp(1, 1 - number->bias()) : 0;
-    return [=](Call& c) {
+    return [=, decode = Decoder(*number)](Call& c) {
         const auto flushed = [&](double x) { return __builtin_fabs(x) < flush_below ? x * 0 : x; };
         u64 operands[3] = {}, result = 0;
         for (int i = 1; i < smaller(c.arity, 4); ++i) operands[i - 1] = c.get(i);
         for (int lane = 0; lane < lanes; ++lane) {
             double x[3] = {0, 0, __builtin_nan("")};
-            for (int i = 1; i < smaller(c.arity, 4); ++i) x[i - 1] = flushed(number->decode(field(operands[i - 1], lane * bits, bits)));
+            for (int i = 1; i < smaller(c.arity, 4); ++i) x[i - 1] = flushed(decode(operands[i - 1] >> lane * bits));
             result |= number->encode(flushed(function(x[0], x[1], x[2])), rounding) << lane * bits;
         }
         c.set(0, result);
@@ -55,8 +57,9 @@ template <bool LARGEST, bool KEEP_NAN, bool XORSIGN> double min_max(double a, do
 
 template <bool LARGEST> Model min_max_model(const Opcode& op) {
     const bool nan = op.has("NaN");
-    const Model model = lanewise(op, op.has("xorsign") ? (nan ? min_max<LARGEST, true, true> : min_max<LARGEST, false, true>)
-                                                       : (nan ? min_max<LARGEST, true, false> : min_max<LARGEST, false, false>));
+    const Model model =
+        lanewise(op, op.has("xorsign") ? (nan ? min_max<LARGEST, true, true> : min_max<LARGEST, false, true>)
+                                       : (nan ? min_max<LARGEST, true, false> : min_max<LARGEST, false, false>));
     return [=](Call& c) { c.arity == 3 ? model(c) : fail("the form with three inputs has no model"); };
 }
 
@@ -88,7 +91,9 @@ float __fmaf_rn(float a, float b, float c) { return canonical(__builtin_fmaf(a, 
     float __fsub_##r(float a, float b) { return directed(a, 1, -b, rounding); }                            \
     float __fmul_##r(float a, float b) { return directed(a, b, __builtin_copysignf(0, a * b), rounding); } \
     float __fmaf_##r(float a, float b, float c) { return directed(a, b, c, rounding); }
-DIRECTED(rz, TO_ZERO) DIRECTED(ru, UPWARD) DIRECTED(rd, DOWNWARD)
+DIRECTED(rz, TO_ZERO)
+DIRECTED(ru, UPWARD)
+DIRECTED(rd, DOWNWARD)
 float __saturatef(float a) { return a > 0 ? smaller(a, 1.0f) : 0; }
 float __frcp_rn(float a) { return canonical(1 / a); }
 float __fsqrt_rn(float a) { return canonical(__builtin_sqrtf(a)); }
@@ -102,22 +107,44 @@ int __float2int_rz(float a) { return to_int(a); }
 #define ROUND "(.r[nzp])?(.ftz)?"
 #define FLOAT ".(f32|b?f16(x2)?)"
 
-MODEL("add" ROUND FLOAT) { return lanewise(op, [](double a, double b, double) { return fused(a, 1, b); }); }
-MODEL("sub" ROUND FLOAT) { return lanewise(op, [](double a, double b, double) { return fused(a, 1, -b); }); }
-MODEL("mul" ROUND FLOAT) { return lanewise(op, [](double a, double b, double) { return a * b; }); }
+MODEL("add" ROUND FLOAT) {
+    return lanewise(op, [](double a, double b, double) { return fused(a, 1, b); });
+}
+MODEL("sub" ROUND FLOAT) {
+    return lanewise(op, [](double a, double b, double) { return fused(a, 1, -b); });
+}
+MODEL("mul" ROUND FLOAT) {
+    return lanewise(op, [](double a, double b, double) { return a * b; });
+}
 MODEL("fma" ROUND FLOAT) { return lanewise(op, fused); }
-MODEL("abs(.ftz)?" FLOAT) { return lanewise(op, [](double a, double, double) { return __builtin_fabs(a); }); }
-MODEL("neg(.ftz)?" FLOAT) { return lanewise(op, [](double a, double, double) { return -a; }); }
+MODEL("abs(.ftz)?" FLOAT) {
+    return lanewise(op, [](double a, double, double) { return __builtin_fabs(a); });
+}
+MODEL("neg(.ftz)?" FLOAT) {
+    return lanewise(op, [](double a, double, double) { return -a; });
+}
 MODEL("max(.ftz)?(.NaN)?(.xorsign.abs)?" FLOAT) { return min_max_model<true>(op); }
 MODEL("min(.ftz)?(.NaN)?(.xorsign.abs)?" FLOAT) { return min_max_model<false>(op); }
 
 // The approximate forms are rounded correctly here, so their last bits may differ from the hardware's.
-MODEL("div.(rn|approx|full)(.ftz)?.f32") { return lanewise(op, [](double a, double b, double) { return a / b; }); }
-MODEL("rcp.(rn|approx)(.ftz)?.f32") { return lanewise(op, [](double a, double, double) { return 1 / a; }); }
-MODEL("sqrt.(rn|approx)(.ftz)?.f32") { return lanewise(op, [](double a, double, double) { return __builtin_sqrt(a); }); }
-MODEL("rsqrt.approx(.ftz)?.f32") { return lanewise(op, [](double a, double, double) { return 1 / __builtin_sqrt(a); }); }
-MODEL("ex2.approx(.ftz)?" FLOAT) { return lanewise(op, [](double a, double, double) { return __builtin_exp2(a); }); }
-MODEL("tanh.approx" FLOAT) { return lanewise(op, [](double a, double, double) { return __builtin_tanh(a); }); }
+MODEL("div.(rn|approx|full)(.ftz)?.f32") {
+    return lanewise(op, [](double a, double b, double) { return a / b; });
+}
+MODEL("rcp.(rn|approx)(.ftz)?.f32") {
+    return lanewise(op, [](double a, double, double) { return 1 / a; });
+}
+MODEL("sqrt.(rn|approx)(.ftz)?.f32") {
+    return lanewise(op, [](double a, double, double) { return __builtin_sqrt(a); });
+}
+MODEL("rsqrt.approx(.ftz)?.f32") {
+    return lanewise(op, [](double a, double, double) { return 1 / __builtin_sqrt(a); });
+}
+MODEL("ex2.approx(.ftz)?" FLOAT) {
+    return lanewise(op, [](double a, double, double) { return __builtin_exp2(a); });
+}
+MODEL("tanh.approx" FLOAT) {
+    return lanewise(op, [](double a, double, double) { return __builtin_tanh(a); });
+}
 
 #define CONVERTIBLE ".(f32|b?f16(x2)?|(e4m3|e5m2|e3m2|e2m3|e2m1)x2)"
 
@@ -127,10 +154,10 @@ MODEL("cvt(.r[nzpm]|.satfinite|.relu)*" CONVERTIBLE CONVERTIBLE) {
     const Number *to = &number_named(types[0]), *from = &number_named(types[1]);
     const int lanes = lanes_of(types[0]), to_bits = container_bits(*to), from_bits = container_bits(*from);
     const bool packed = lanes_of(types[1]) == 2, saturate = op.has("satfinite"), relu = op.has("relu");
-    return [=, rounding = rounding_of(op)](Call& c) {
+    return [=, rounding = rounding_of(op), decode = Decoder(*from)](Call& c) {
         u32 result = 0;
         for (int lane = 0; lane < lanes; ++lane) {
-            const double value = from->decode(packed ? c.get(1) >> lane * from_bits : c.get(lanes - lane));
+            const double value = decode(packed ? c.get(1) >> lane * from_bits : c.get(lanes - lane));
             result |= to->encode(relu && value <= 0 ? 0 : value, rounding, saturate) << lane * to_bits;
         }
         c.set(0, result);
@@ -140,7 +167,8 @@ MODEL("cvt(.r[nzpm]|.satfinite|.relu)*" CONVERTIBLE CONVERTIBLE) {
 MODEL("cvt.r[zp](.satfinite)?.ue8m0x2.(f32|bf16x2)") {
     return [upward = op.has("rp"), saturate = op.has("satfinite"), packed = op.has("bf16x2")](Call& c) {
         const u32 high = packed ? c.get(1) & 0xFFFF0000 : c.get(1), low = packed ? c.get(1) << 16 : c.get(2);
-        c.set(0, to_ue8m0(bit_cast<float>(high), upward, saturate) << 8 | to_ue8m0(bit_cast<float>(low), upward, saturate));
+        c.set(0, to_ue8m0(bit_cast<float>(high), upward, saturate) << 8 |
+                     to_ue8m0(bit_cast<float>(low), upward, saturate));
     };
 }
 

@@ -6,8 +6,11 @@ namespace {
 struct Integer {
     int bits;
     bool is_signed;
-    explicit Integer(const char* type) : bits(*type == 'p' ? 1 : Opcode{type + 1}.number_after("")), is_signed(*type == 's') {}
-    i64 extend(u64 value) const { return is_signed ? i64(value << (64 - bits)) >> (64 - bits) : value << (64 - bits) >> (64 - bits); }
+    explicit Integer(const char* type)
+        : bits(*type == 'p' ? 1 : Opcode{type + 1}.number_after("")), is_signed(*type == 's') {}
+    i64 extend(u64 value) const {
+        return is_signed ? i64(value << (64 - bits)) >> (64 - bits) : value << (64 - bits) >> (64 - bits);
+    }
 };
 
 Model integer_model(const Opcode& op, i64 (*function)(i64, i64, i64)) {
@@ -29,7 +32,8 @@ u32 permute(u32 low, u32 high, u32 selectors) {
 
 u32 packed_extreme(u32 a, u32 b, int bits, u32 (*pick)(u32, u32)) {
     u32 result = 0;
-    for (int first = 0; first < 32; first += bits) result |= pick(field(a, first, bits), field(b, first, bits)) << first;
+    for (int first = 0; first < 32; first += bits)
+        result |= pick(field(a, first, bits), field(b, first, bits)) << first;
     return result;
 }
 
@@ -61,11 +65,14 @@ MODEL("mov.(pred|[usbf](16|32|64))") {
 }
 
 MODEL("cvt.[us](8|16|32|64).[us](8|16|32|64)") {
-    return [to = Integer(op.types()[0]), from = Integer(op.types()[1])](Call& c) { c.set(0, to.extend(from.extend(c.get(1)))); };
+    return [to = Integer(op.types()[0]), from = Integer(op.types()[1])](Call& c) {
+        c.set(0, to.extend(from.extend(c.get(1))));
+    };
 }
 
 MODEL("setp.(eq|ne|lt|le|gt|ge)" INTEGER) {
-    const bool less = op.has("ne") || op.has("lt") || op.has("le"), greater = op.has("ne") || op.has("gt") || op.has("ge");
+    const bool less = op.has("ne") || op.has("lt") || op.has("le"),
+               greater = op.has("ne") || op.has("gt") || op.has("ge");
     const bool equal = op.has("eq") || op.has("le") || op.has("ge");
     return [=, type = Integer(op.types()[0])](Call& c) {
         const i64 a = type.extend(c.get(1)), b = type.extend(c.get(2));
@@ -73,21 +80,51 @@ MODEL("setp.(eq|ne|lt|le|gt|ge)" INTEGER) {
     };
 }
 
-MODEL("selp.[usbf](16|32|64)") { return [](Call& c) { c.set(0, c.get(c.get(3) ? 1 : 2)); }; }
-MODEL("add" INTEGER) { return integer_model(op, [](i64 a, i64 b, i64) -> i64 { return u64(a) + b; }); }
-MODEL("sub" INTEGER) { return integer_model(op, [](i64 a, i64 b, i64) -> i64 { return u64(a) - b; }); }
-MODEL("(mul|mad).lo" INTEGER) { return integer_model(op, [](i64 a, i64 b, i64 c) -> i64 { return u64(a) * b + c; }); }
-MODEL("max.[us](16|32)") { return integer_model(op, [](i64 a, i64 b, i64) { return larger(a, b); }); }
-MODEL("min.[us](16|32)") { return integer_model(op, [](i64 a, i64 b, i64) { return smaller(a, b); }); }
-MODEL("max.u16x2") { return [](Call& c) { c.set(0, __vmaxu2(c.get(1), c.get(2))); }; }
-MODEL("min.u16x2") { return [](Call& c) { c.set(0, __vminu2(c.get(1), c.get(2))); }; }
-MODEL("and" LOGICAL) { return integer_model(op, [](i64 a, i64 b, i64) { return a & b; }); }
-MODEL("or" LOGICAL) { return integer_model(op, [](i64 a, i64 b, i64) { return a | b; }); }
-MODEL("xor" LOGICAL) { return integer_model(op, [](i64 a, i64 b, i64) { return a ^ b; }); }
-MODEL("not" LOGICAL) { return integer_model(op, [](i64 a, i64, i64) { return ~a; }); }
-MODEL("shl.b(16|32)") { return integer_model(op, [](i64 a, i64 n, i64) -> i64 { return u64(a) << smaller(u32(n), 32u); }); }
-MODEL("shr.[usb](16|32)") { return integer_model(op, [](i64 a, i64 n, i64) { return a >> smaller(u32(n), 32u); }); }
-MODEL("prmt.b32") { return [](Call& c) { c.set(0, permute(c.get(1), c.get(2), c.get(3))); }; }
+MODEL("selp.[usbf](16|32|64)") {
+    return [](Call& c) { c.set(0, c.get(c.get(3) ? 1 : 2)); };
+}
+MODEL("add" INTEGER) {
+    return integer_model(op, [](i64 a, i64 b, i64) -> i64 { return u64(a) + b; });
+}
+MODEL("sub" INTEGER) {
+    return integer_model(op, [](i64 a, i64 b, i64) -> i64 { return u64(a) - b; });
+}
+MODEL("(mul|mad).lo" INTEGER) {
+    return integer_model(op, [](i64 a, i64 b, i64 c) -> i64 { return u64(a) * b + c; });
+}
+MODEL("max.[us](16|32)") {
+    return integer_model(op, [](i64 a, i64 b, i64) { return larger(a, b); });
+}
+MODEL("min.[us](16|32)") {
+    return integer_model(op, [](i64 a, i64 b, i64) { return smaller(a, b); });
+}
+MODEL("max.u16x2") {
+    return [](Call& c) { c.set(0, __vmaxu2(c.get(1), c.get(2))); };
+}
+MODEL("min.u16x2") {
+    return [](Call& c) { c.set(0, __vminu2(c.get(1), c.get(2))); };
+}
+MODEL("and" LOGICAL) {
+    return integer_model(op, [](i64 a, i64 b, i64) { return a & b; });
+}
+MODEL("or" LOGICAL) {
+    return integer_model(op, [](i64 a, i64 b, i64) { return a | b; });
+}
+MODEL("xor" LOGICAL) {
+    return integer_model(op, [](i64 a, i64 b, i64) { return a ^ b; });
+}
+MODEL("not" LOGICAL) {
+    return integer_model(op, [](i64 a, i64, i64) { return ~a; });
+}
+MODEL("shl.b(16|32)") {
+    return integer_model(op, [](i64 a, i64 n, i64) -> i64 { return u64(a) << smaller(u32(n), 32u); });
+}
+MODEL("shr.[usb](16|32)") {
+    return integer_model(op, [](i64 a, i64 n, i64) { return a >> smaller(u32(n), 32u); });
+}
+MODEL("prmt.b32") {
+    return [](Call& c) { c.set(0, permute(c.get(1), c.get(2), c.get(3))); };
+}
 
 MODEL("bfe.u32") {
     return [](Call& c) { c.set(0, field(u32(c.get(1)), smaller<u8>(c.get(2), 32), smaller<u8>(c.get(3), 32))); };

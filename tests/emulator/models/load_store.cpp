@@ -1,4 +1,6 @@
 // Loads, stores, atomics, the matrix forms of them, and cp.async.
+#include <memory>
+
 #include "numbers.h"
 
 namespace {
@@ -8,7 +10,8 @@ using Space = u8* (*)(u64 address, u32 bytes);
 Space space_of(const Opcode& op) {
     if (op.has("global")) return [](u64 address, u32 bytes) { return global_memory(address, bytes, bytes); };
     if (op.has("shared::cluster")) return [](u64 address, u32 bytes) { return cluster_memory(address, bytes, bytes); };
-    if (op.has("shared") || op.has("shared::cta")) return [](u64 address, u32 bytes) { return shared_memory(address, bytes, bytes); };
+    if (op.has("shared") || op.has("shared::cta"))
+        return [](u64 address, u32 bytes) { return shared_memory(address, bytes, bytes); };
     return [](u64 address, u32 bytes) { return generic_memory(address, bytes, bytes); };
 }
 
@@ -27,26 +30,28 @@ struct Copy {
     int group;
 };
 
-// A thread's cp.async copies that have not landed, oldest first.
-struct Copies : State {
-    std::vector<Copy> pending;
-    int committed = 0;
+// A thread's cp.async copies, oldest first. An mbarrier arrival may need them after the thread has exited.
+struct Queue {
+    std::vector<Copy> copies;
+    size_t landed = 0;
 
-    void land_before(int group) {
-        auto copy = pending.begin();
-        for (; copy != pending.end() && copy->group < group; ++copy) land(*copy);
-        pending.erase(pending.begin(), copy);
-    }
-    static void land(const Copy& copy) {
-        memset(copy.to, 0, copy.bytes);
+    void land_next() {
+        const Copy& copy = copies[landed++];
+        memset(written_by_thread(copy.to, copy.bytes), 0, copy.bytes);
         if (copy.read) memcpy(copy.to, copy.from, copy.read);
     }
 };
 
+struct Copies : State {
+    std::shared_ptr<Queue> queue = std::make_shared<Queue>();
+    int committed = 0;
+};
+
 }  // namespace
 
-#define HINTS "(.(global|shared(::cta|::cluster)?|nc|ca|cg|cs|lu|cv|wb|wt|L[12]::[A-Za-z0-9_]+|v[248]|" \
-              "weak|volatile|relaxed|acquire|release|acq_rel|cta|cluster|gpu|sys))*"
+#define HINTS                                                                                 \
+    "(.(global|shared(::cta|::cluster)?|nc|ca|cg|cs|lu|cv|wb|wt|L[12]::[A-Za-z0-9_]+|v[248]|" \
+    "weak|volatile|relaxed|acquire|release|acq_rel|cta|cluster|gpu|sys))*"
 #define SCALAR ".[usbf](8|16|32|64)"
 
 MODEL("ld" HINTS SCALAR) {
@@ -60,7 +65,7 @@ MODEL("ld" HINTS SCALAR) {
 
 MODEL("st" HINTS SCALAR) {
     return [space = space_of(op), bytes = bytes_of(op)](Call& c) {
-        u8* to = space(c.get(0), bytes * c.size(1));
+        u8* to = written_by_thread(space(c.get(0), bytes * c.size(1)), bytes * c.size(1));
         for (int i = 0; i < c.size(1); ++i) {
             const u64 value = c.get(1, i);
             memcpy(to + i * bytes, &value, bytes);
@@ -70,15 +75,17 @@ MODEL("st" HINTS SCALAR) {
 
 MODEL("(atom|red)" HINTS "(.(add|min|max|inc|exch|and|or)" HINTS ".[usb]32|.add" HINTS ".f32)") {
     using Update = i64 (*)(i64, i64);
-    const Update add_floats = [](i64 a, i64 b) -> i64 { return bit_cast<u32>(canonical(bit_cast<float>(u32(a)) + bit_cast<float>(u32(b)))); };
-    const Update update = op.has("f32") ? add_floats
-                        : op.has("add") ? +[](i64 a, i64 b) { return a + b; }
-                        : op.has("min") ? smaller<i64>
-                        : op.has("max") ? larger<i64>
-                        : op.has("inc") ? +[](i64 a, i64 b) { return a >= b ? 0 : a + 1; }
-                        : op.has("and") ? +[](i64 a, i64 b) { return a & b; }
-                        : op.has("or") ? +[](i64 a, i64 b) { return a | b; }
-                        : +[](i64, i64 b) { return b; };
+    const Update add_floats = [](i64 a, i64 b) -> i64 {
+        return bit_cast<u32>(canonical(bit_cast<float>(u32(a)) + bit_cast<float>(u32(b))));
+    };
+    const Update update = op.has("f32")   ? add_floats
+                          : op.has("add") ? +[](i64 a, i64 b) { return a + b; }
+                          : op.has("min") ? smaller<i64>
+                          : op.has("max") ? larger<i64>
+                          : op.has("inc") ? +[](i64 a, i64 b) { return a >= b ? 0 : a + 1; }
+                          : op.has("and") ? +[](i64 a, i64 b) { return a & b; }
+                          : op.has("or")  ? +[](i64 a, i64 b) { return a | b; }
+                                          : +[](i64, i64 b) { return b; };
     return [=, space = space_of(op), address = int(op.has("atom")), is_signed = op.has("s32")](Call& c) {
         u32* words = reinterpret_cast<u32*>(space(c.get(address), 4 * c.size(address + 1)));
         for (int i = 0; i < c.size(address + 1); ++i) {
@@ -90,22 +97,31 @@ MODEL("(atom|red)" HINTS "(.(add|min|max|inc|exch|and|or)" HINTS ".[usb]32|.add"
 }
 
 // Hints. A prefetch of a bad address does not fault.
-MODEL("prefetchu?(.[A-Za-z0-9_:]+)+") { return [](Call&) {}; }
-MODEL("createpolicy(.[A-Za-z0-9_:]+)+") { return [](Call& c) { c.set(0, 0); }; }
+MODEL("prefetchu?(.[A-Za-z0-9_:]+)+") {
+    return [](Call&) {};
+}
+MODEL("createpolicy(.[A-Za-z0-9_:]+)+") {
+    return [](Call& c) { c.set(0, 0); };
+}
 
 // Lane 8i + r gives the address of row r of matrix i. Lane 4r + t holds elements 2t and 2t + 1 of row r.
 MODEL("(ld|st)matrix.sync.aligned(.m8n8|.x[124]|.trans|.shared(::cta)?)+.b16") {
     return [loads = op.has("ldmatrix"), transposed = op.has("trans"), matrices = op.number_after(".x")](Call& call) {
         whole_warp(call, [&](Call** lanes) {
             u16* rows[32];
-            for (int i = 0; i < 8 * matrices; ++i) rows[i] = reinterpret_cast<u16*>(shared_memory(lanes[i]->get(loads), 16, 16));
+            for (int i = 0; i < 8 * matrices; ++i) {
+                u8* row = shared_memory(lanes[i]->get(loads), 16, 16);
+                rows[i] = reinterpret_cast<u16*>(loads ? row : written_by_thread(row, 16));
+            }
             for (int matrix = 0; matrix < matrices; ++matrix) {
                 for (int lane = 0; lane < 32; ++lane) {
                     const int g = lane / 4, t = lane % 4;
                     u16& low = transposed ? rows[8 * matrix + 2 * t][g] : rows[8 * matrix + g][2 * t];
                     u16& high = transposed ? rows[8 * matrix + 2 * t + 1][g] : rows[8 * matrix + g][2 * t + 1];
-                    if (loads) lanes[lane]->set(0, matrix, u32(high) << 16 | low);
-                    else low = lanes[lane]->get(1, matrix), high = lanes[lane]->get(1, matrix) >> 16;
+                    if (loads)
+                        lanes[lane]->set(0, matrix, u32(high) << 16 | low);
+                    else
+                        low = lanes[lane]->get(1, matrix), high = lanes[lane]->get(1, matrix) >> 16;
                 }
             }
         });
@@ -148,16 +164,21 @@ MODEL("cp.async.c[ag].shared(::cta)?.global(.L2::[A-Za-z0-9_]+)*") {
         u8* to = shared_memory(c.get(0), bytes, bytes);
         memset(to, POISON, bytes);
         Copies& copies = self->state<Copies>();
-        copies.pending.push_back({to, read ? global_memory(c.get(1), read, bytes) : nullptr, bytes, read, copies.committed});
+        copies.queue->copies.push_back(
+            {to, read ? global_memory(c.get(1), read, bytes) : nullptr, bytes, read, copies.committed});
     };
 }
 
-MODEL("cp.async.commit_group") { return [](Call&) { ++self->state<Copies>().committed; }; }
+MODEL("cp.async.commit_group") {
+    return [](Call&) { ++self->state<Copies>().committed; };
+}
 
 MODEL("cp.async.wait_(group|all)") {
     return [all = op.has("wait_all")](Call& c) {
         Copies& copies = self->state<Copies>();
-        copies.land_before(all ? ++copies.committed : copies.committed - int(c.get(0)));
+        Queue& queue = *copies.queue;
+        const int first_left = all ? ++copies.committed : copies.committed - int(c.get(0));
+        while (queue.landed < queue.copies.size() && queue.copies[queue.landed].group < first_left) queue.land_next();
     };
 }
 
@@ -165,11 +186,10 @@ MODEL("cp.async.mbarrier.arrive(.noinc)?.shared(::cta)?.b64") {
     return [counted = op.has("noinc")](Call& c) {
         const u32 barrier = c.get(0);
         if (!counted) barrier_add_pending(barrier);
-        Copies& copies = self->state<Copies>();
-        defer(barrier, [barrier, batch = std::move(copies.pending)] {
-            for (const Copy& copy : batch) Copies::land(copy);
+        const std::shared_ptr<Queue> queue = self->state<Copies>().queue;
+        defer(barrier, [=, end = queue->copies.size()] {
+            while (queue->landed < end) queue->land_next();
             barrier_arrive(barrier);
         });
-        copies.pending.clear();
     };
 }

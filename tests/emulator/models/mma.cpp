@@ -21,7 +21,8 @@ Vector vector_of(Call** lanes, int operand, int index, int scales) {
     if (scales) {
         const int selectors = operand == A ? A_SELECTORS : B_SELECTORS;
         const u16 byte = lanes[0]->get(selectors, 0), thread = lanes[0]->get(selectors, 1);
-        if (byte % scales || byte > 3 || thread > (operand == A ? 1 : 3)) fail("the scale selector {%u, %u} is out of range", byte, thread);
+        if (byte % scales || byte > 3 || thread > (operand == A ? 1 : 3))
+            fail("the scale selector {%u, %u} is out of range", byte, thread);
         vector.scales = u32(lanes[quad + (operand == A ? 2 * thread + lower : thread)]->get(selectors - 1)) >> 8 * byte;
     }
     return vector;
@@ -46,7 +47,8 @@ struct Element {
     Term at(const Vector& vector, int k) const {
         if (bits == 16) return terms[vector.bytes[2 * k] | vector.bytes[2 * k + 1] << 8];
         const u32 byte = vector.bytes[k], shift = bits == 4 ? 2 : 0;  // e2m1 sits in the middle of its byte
-        if (field(byte, shift, bits) << shift != byte) fail("the byte %#x has bits set outside its %d-bit element", byte, bits);
+        if (field(byte, shift, bits) << shift != byte)
+            fail("the byte %#x has bits set outside its %d-bit element", byte, bits);
         return terms[byte >> shift];
     }
 };
@@ -61,14 +63,17 @@ Accumulation accumulation_for(int bits, int depth) {
 
 #define NARROW ".(e4m3|e5m2|e3m2|e2m3|e2m1)"
 
-MODEL("mma.sync.aligned(.m16n8k(8|16|32)|.row.col|.kind::(mx)?f8f6f4|.block_scale|.scale_vec::1X)+"
-      ".f32(.f16.f16|.bf16.bf16|" NARROW NARROW ").f32(.ue8m0)?") {
+MODEL(
+    "mma.sync.aligned(.m16n8k(8|16|32)|.row.col|.kind::(mx)?f8f6f4|.block_scale|.scale_vec::1X)+"
+    ".f32(.f16.f16|.bf16.bf16|" NARROW NARROW ").f32(.ue8m0)?") {
     const std::vector<const char*> types = op.types();
     const Element left(types[1]), right(types[2]);
     return [=, depth = op.number_after("m16n8k"), scales = int(op.has("block_scale"))](Call& call) {
         whole_warp(call, [&](Call** lanes) {
             static Columns columns;
-            const auto scale_of = [&](const Vector& vector) { return scales ? scale_term(vector.scales, true) : Term{1, 0}; };
+            const auto scale_of = [&](const Vector& vector) {
+                return scales ? scale_term(vector.scales, true) : Term{1, 0};
+            };
             for (int n = 0; n < 8; ++n) {
                 const Vector column = vector_of(lanes, B, n, scales);
                 const Term scale = scale_of(column);
@@ -85,14 +90,16 @@ MODEL("mma.sync.aligned(.m16n8k(8|16|32)|.row.col|.kind::(mx)?f8f6f4|.block_scal
     };
 }
 
-MODEL("mma.sync.aligned(.m16n8k64|.row.col|.kind::mxf4(nvf4)?|.block_scale|.scale_vec::[24]X)+.f32.e2m1.e2m1.f32.(ue8m0|ue4m3)") {
+MODEL(
+    "mma.sync.aligned(.m16n8k64|.row.col|.kind::mxf4(nvf4)?|.block_scale|.scale_vec::[24]X)+.f32.e2m1.e2m1.f32.(ue8m0|ue4m3)") {
     return [scales = op.has("scale_vec::4X") ? 4 : 2, power_of_two = op.has("ue8m0")](Call& call) {
         whole_warp(call, [&](Call** lanes) {
             const auto unpacked = [&](int operand, int index) {
                 const Vector vector = vector_of(lanes, operand, index, scales);
                 Fp4Vector values;
                 for (int k = 0; k < 64; ++k) values.set(k, vector.bytes[k / 2] >> k % 2 * 4);
-                for (int group = 0; group < 4; ++group) values.scales[group] = scale_term(vector.scales >> group * scales / 4 * 8, power_of_two);
+                for (int group = 0; group < 4; ++group)
+                    values.set_scale(group, scale_term(vector.scales >> group * scales / 4 * 8, power_of_two));
                 return values;
             };
             Fp4Vector columns[8];

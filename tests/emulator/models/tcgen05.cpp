@@ -16,7 +16,8 @@ struct TensorMemory : State {
     int columns(u32 address, int count) const {
         const int first = field(address, 0, 16);
         for (int column = first; column < first + count; ++column)
-            if (column >= COLUMNS || !allocation[column]) fail("out of bounds: column %d of tensor memory is not allocated", column);
+            if (column >= COLUMNS || !allocation[column])
+                fail("out of bounds: column %d of tensor memory is not allocated", column);
         return first;
     }
     int whole_columns(u32 address, int count) const {
@@ -88,8 +89,11 @@ struct Side {
         if (negated) scale.significand = -scale.significand;
         for (int slot = 0; slot < 2; ++slot) {
             u8 bytes[20] = {};
-            if (!transposed) memcpy(bytes, matrix.k_major(row, 16 * slot), 16);
-            else for (int k = 0; k < per_slot; ++k) memcpy(bytes + k * bits / 8, matrix.mn_major(row, slot * per_slot + k, bits / 8), bits / 8);
+            if (!transposed)
+                memcpy(bytes, matrix.k_major(row, 16 * slot), 16);
+            else
+                for (int k = 0; k < per_slot; ++k)
+                    memcpy(bytes + k * bits / 8, matrix.mn_major(row, slot * per_slot + k, bits / 8), bits / 8);
             for (int k = 0; k < per_slot; ++k) {
                 u32 word;
                 memcpy(&word, bytes + k * bits / 8, 4);
@@ -120,7 +124,7 @@ struct Product {
             const u8* bytes = side.matrix.k_major(row, 16 * slot);
             for (int k = 0; k < 32; ++k) vector.set(32 * slot + k, bytes[k / 2] >> k % 2 * 4 ^ 8 * side.negated);
         }
-        for (int group = 0; group < 4; ++group) vector.scales[group] = scale(side, row, quarter, group * scales / 4);
+        for (int group = 0; group < 4; ++group) vector.set_scale(group, scale(side, row, quarter, group * scales / 4));
         return vector;
     }
 
@@ -143,7 +147,8 @@ struct Product {
             if (!accumulates) memset(sums, 0, 4 * n);
             if (kind == FP4) {
                 const Fp4Vector row = fp4_vector(a, m, quarter);
-                for (int column = 0; column < n; ++column) sums[column] = accumulate_fp4(sums[column], row, fp4_columns[column]);
+                for (int column = 0; column < n; ++column)
+                    sums[column] = accumulate_fp4(sums[column], row, fp4_columns[column]);
             } else {
                 a.read_terms(m, depth, scale(a, m, quarter, 0), terms);
                 accumulate(sums, terms, columns, depth, n, {depth, 25, 23});
@@ -153,7 +158,8 @@ struct Product {
 };
 
 const Number* element_type(Kind kind, u32 code) {
-    static const char* const NAMES[3][8] = {{"f16", "bf16"}, {"e4m3", "e5m2", nullptr, "e2m3", "e3m2", "e2m1"}, {nullptr, "e2m1"}};
+    static const char* const NAMES[3][8] = {
+        {"f16", "bf16"}, {"e4m3", "e5m2", nullptr, "e2m3", "e3m2", "e2m1"}, {nullptr, "e2m1"}};
     if (!NAMES[kind][code]) fail("instruction descriptor: this kind has no element type %u", code);
     return &number_named(NAMES[kind][code]);
 }
@@ -163,8 +169,10 @@ void start_product(const Call& c, Kind kind, int scales) {
     const u32 bits = c.get(3), reserved = scales ? 0x8700004F : 0xE080004F;
     const int m = scales ? field(bits, 27, 2) << 7 : field(bits, 24, 5) << 4, n = field(bits, 17, 6) << 3;
     const bool power_of_two = field(bits, 23, 1);
-    if (bits & reserved) fail("instruction descriptor %#x: bits %#x are reserved or have no model", bits, bits & reserved);
-    if (m != 128 || n < 8 || n > 256) fail("instruction descriptor: got M = %d and N = %d, expected 128 and 8 to 256", m, n);
+    if (bits & reserved)
+        fail("instruction descriptor %#x: bits %#x are reserved or have no model", bits, bits & reserved);
+    if (m != 128 || n < 8 || n > 256)
+        fail("instruction descriptor: got M = %d and N = %d, expected 128 and 8 to 256", m, n);
     if (!scales && field(bits, 4, 2) != 1) fail("instruction descriptor: only fp32 sums have a model");
     if (scales && scales < 4 && !power_of_two) fail("instruction descriptor: blocks of 32 need ue8m0 scales");
     for (int i = 0; !scales && c.arity == 6 && i < c.size(4); ++i)
@@ -177,19 +185,22 @@ void start_product(const Call& c, Kind kind, int scales) {
         if (scales) {
             side.scale_column = memory.whole_columns(c.get(4 + which), (rows + 31) / 32);
             side.scale_byte = field(bits, which ? 4 : 29, 2);
-            if (side.scale_byte % scales) fail("first scale byte: got %d, expected a multiple of %d", side.scale_byte, scales);
+            if (side.scale_byte % scales)
+                fail("first scale byte: got %d, expected a multiple of %d", side.scale_byte, scales);
         }
         return side;
     };
-    const Product product = {&memory, kind, scales, power_of_two, bool(c.get(c.arity - 1)), n, memory.whole_columns(c.get(0), n),
-                             side(0, m), side(1, n)};
+    const Product product = {
+        &memory,    kind,      scales, power_of_two, bool(c.get(c.arity - 1)), n, memory.whole_columns(c.get(0), n),
+        side(0, m), side(1, n)};
     issue(product.first_column, n, [product] { product.run(); });
 }
 
 // The row of tensor memory that a thread reaches with the 32x32b shape.
 u32* own_cells(u32 address, int count) {
     const u32 first_lane = self->index / 32 % 4 * 32;
-    if (address >> 16 != first_lane) fail("tensor memory address: got lane %u, expected %u for this warp", address >> 16, first_lane);
+    if (address >> 16 != first_lane)
+        fail("tensor memory address: got lane %u, expected %u for this warp", address >> 16, first_lane);
     TensorMemory& memory = tensor_memory();
     return &memory.cells[first_lane + self->lane()][memory.idle_columns(address, count)];
 }
@@ -197,7 +208,8 @@ u32* own_cells(u32 address, int count) {
 void require_uniform(Call& call, int operand) {
     whole_warp(call, [=](Call** lanes) {
         for (int lane = 1; lane < 32; ++lane)
-            if (lanes[lane]->get(operand) != lanes[0]->get(operand)) fail("lanes 0 and %d give different addresses", lane);
+            if (lanes[lane]->get(operand) != lanes[0]->get(operand))
+                fail("lanes 0 and %d give different addresses", lane);
     });
 }
 
@@ -208,7 +220,8 @@ MODEL("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32") {
         whole_warp(c, [&](Call**) {
             TensorMemory& memory = tensor_memory();
             const int count = c.get(1);
-            if (count < 32 || count > COLUMNS || count & (count - 1)) fail("columns: got %d, expected a power of two from 32 to 512", count);
+            if (count < 32 || count > COLUMNS || count & (count - 1))
+                fail("columns: got %d, expected a power of two from 32 to 512", count);
             if (!memory.may_allocate) fail("the block has given up its right to allocate");
             for (int first = COLUMNS - count; first >= 0; first -= count) {  // from the top: the address need not be 0
                 bool taken = false;
@@ -233,7 +246,8 @@ MODEL("tcgen05.dealloc.cta_group::1.sync.aligned.b32") {
         whole_warp(c, [&](Call**) {
             TensorMemory& memory = tensor_memory();
             const int count = c.get(1), first = memory.idle_columns(memory.whole_columns(c.get(0), 1), count);
-            if (memory.allocation[first] != count || first % count) fail("%d columns from %d are not one allocation", count, first);
+            if (memory.allocation[first] != count || first % count)
+                fail("%d columns from %d are not one allocation", count, first);
             for (int i = 0; i < count; ++i) memory.allocation[first + i] = 0;
         });
     };
@@ -250,7 +264,8 @@ MODEL("tcgen05.cp.cta_group::1.32x128b.warpx4") {
         TensorMemory* memory = &tensor_memory();
         const int first = memory->whole_columns(c.get(0), 4);
         issue(first, 4, [=, from = matrix_of(c.get(1))] {
-            for (int lane = 0; lane < LANES; ++lane) memcpy(&memory->cells[lane][first], from.k_major(lane % 32, 0), 16);
+            for (int lane = 0; lane < LANES; ++lane)
+                memcpy(&memory->cells[lane][first], from.k_major(lane % 32, 0), 16);
         });
     };
 }

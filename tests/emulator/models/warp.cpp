@@ -14,7 +14,10 @@ Exchange& exchange_of(Thread& lane) { return *static_cast<Exchange*>(lane.operan
 Exchange shuffle(int mode, u32 mask, u64 value, u32 operand, u32 clamp, bool& in_range) {
     const int lane = self->lane(), segment = field(clamp, 8, 5), step = operand & 31;
     const int last = (lane & segment) | (clamp & 31 & ~segment);
-    const int source = mode == UP ? lane - step : mode == DOWN ? lane + step : mode == BUTTERFLY ? lane ^ step : (lane & segment) | (step & ~segment);
+    const int source = mode == UP          ? lane - step
+                       : mode == DOWN      ? lane + step
+                       : mode == BUTTERFLY ? lane ^ step
+                                           : (lane & segment) | (step & ~segment);
     in_range = mode == UP ? source >= last : source <= last;
     Exchange mine = {value, 0, in_range ? source : lane};
     meet_in_warp(mask, &mine, [](Thread* lanes, u32 present) {
@@ -31,7 +34,8 @@ template <class Combine> u32 reduce(u32 mask, u32 value, Combine combine) {
     Exchange mine = {value};
     meet_in_warp(mask, &mine, [&](Thread* lanes, u32 present) {
         u32 total = exchange_of(lanes[__builtin_ctz(present)]).value;
-        for (u32 rest = present; rest &= rest - 1;) total = combine(total, u32(exchange_of(lanes[__builtin_ctz(rest)]).value));
+        for (u32 rest = present; rest &= rest - 1;)
+            total = combine(total, u32(exchange_of(lanes[__builtin_ctz(rest)]).value));
         for (u32 rest = present; rest; rest &= rest - 1) exchange_of(lanes[__builtin_ctz(rest)]).result = total;
     });
     return mine.result;
@@ -40,18 +44,27 @@ template <class Combine> u32 reduce(u32 mask, u32 value, Combine combine) {
 u32 reduce_integers(int operation, u32 mask, u32 value) {
     return reduce(mask, operation == BALLOT ? value << self->lane() : value, [=](u32 a, u32 b) -> u32 {
         switch (operation) {
-            case ADD: return a + b;
-            case MIN: return smaller(a, b);
-            case MAX: return larger(a, b);
-            case SIGNED_MIN: return smaller<int>(a, b);
-            case SIGNED_MAX: return larger<int>(a, b);
-            case AND: return a & b;
-            default: return a | b;
+            case ADD:
+                return a + b;
+            case MIN:
+                return smaller(a, b);
+            case MAX:
+                return larger(a, b);
+            case SIGNED_MIN:
+                return smaller<int>(a, b);
+            case SIGNED_MAX:
+                return larger<int>(a, b);
+            case AND:
+                return a & b;
+            default:
+                return a | b;
         }
     });
 }
 
-void sync_warp(u32 mask) { meet_in_warp(mask, nullptr, [](Thread*, u32) {}); }
+void sync_warp(u32 mask) {
+    meet_in_warp(mask, nullptr, [](Thread*, u32) {});
+}
 
 // Names a built-in in reports while it runs.
 struct Doing {
@@ -90,12 +103,21 @@ void __trap() { fail("trap"); }
 
 }  // extern "C"
 
-MODEL("bar.warp.sync") { return [](Call& c) { sync_warp(c.get(0)); }; }
-MODEL("nanosleep.u32") { return [](Call&) { yield(); }; }
-MODEL("trap") { return [](Call&) { __trap(); }; }
+MODEL("bar.warp.sync") {
+    return [](Call& c) { sync_warp(c.get(0)); };
+}
+MODEL("nanosleep.u32") {
+    return [](Call&) { yield(); };
+}
+MODEL("trap") {
+    return [](Call&) { __trap(); };
+}
 
 MODEL("shfl.sync.(idx|up|down|bfly).b32") {
-    return [mode = op.has("idx") ? INDEXED : op.has("up") ? UP : op.has("down") ? DOWN : BUTTERFLY](Call& c) {
+    return [mode = op.has("idx")    ? INDEXED
+                   : op.has("up")   ? UP
+                   : op.has("down") ? DOWN
+                                    : BUTTERFLY](Call& c) {
         bool in_range;
         c.set(0, shuffle(mode, c.get(4), c.get(1), c.get(2), c.get(3), in_range).result);
         if (c.size(0) > 1) c.set(0, 1, in_range);
@@ -111,16 +133,20 @@ MODEL("elect.sync") {
 
 MODEL("redux.sync.(add|min|max|and|or).[usb]32") {
     const bool sign = op.has("s32");
-    const Reduction operation = op.has("add") ? ADD : op.has("and") ? AND : op.has("or") ? OR
-                              : op.has("min") ? (sign ? SIGNED_MIN : MIN) : (sign ? SIGNED_MAX : MAX);
+    const Reduction operation = op.has("add")   ? ADD
+                                : op.has("and") ? AND
+                                : op.has("or")  ? OR
+                                : op.has("min") ? (sign ? SIGNED_MIN : MIN)
+                                                : (sign ? SIGNED_MAX : MAX);
     return [=](Call& c) { c.set(0, reduce_integers(operation, c.get(2), c.get(1))); };
 }
 
 MODEL("redux.sync.(min|max)(.abs)?(.NaN)?.f32") {
-    return [pick = op.has("max") ? emu_fmax : emu_fmin, keep = op.has("abs") ? ~0u >> 1 : ~0u, nan = op.has("NaN")](Call& c) {
+    return [pick = op.has("max") ? emu_fmax : emu_fmin, keep = op.has("abs") ? ~0u >> 1 : ~0u,
+            nan = op.has("NaN")](Call& c) {
         c.set(0, reduce(c.get(2), c.get(1) & keep, [=](u32 a, u32 b) {
-            const float x = bit_cast<float>(a), y = bit_cast<float>(b);
-            return nan && (x != x || y != y) ? 0x7FFFFFFFu : bit_cast<u32>(pick(x, y));
-        }));
+                  const float x = bit_cast<float>(a), y = bit_cast<float>(b);
+                  return nan && (x != x || y != y) ? 0x7FFFFFFFu : bit_cast<u32>(pick(x, y));
+              }));
     };
 }

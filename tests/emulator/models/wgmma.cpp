@@ -14,7 +14,7 @@ struct Product {
     int group;
     bool in_registers, accumulates, left_transposed, right_transposed;
     float sign;
-    u64 left, right;     // descriptors
+    u64 left, right;  // descriptors
     u32 fragments[128][4];
     std::vector<u32*> sums;  // by thread, then by register
 };
@@ -42,8 +42,10 @@ SharedMatrix matrix_of(u64 descriptor) {
 
 // The 32 bytes of K that one row holds.
 void read_row(const SharedMatrix& matrix, bool transposed, int row, u8* bytes) {
-    if (transposed) for (int k = 0; k < 16; ++k) memcpy(bytes + 2 * k, matrix.mn_major(row, k, 2), 2);
-    else for (int byte : {0, 16}) memcpy(bytes + byte, matrix.k_major(row, byte), 16);
+    if (transposed)
+        for (int k = 0; k < 16; ++k) memcpy(bytes + 2 * k, matrix.mn_major(row, k, 2), 2);
+    else
+        for (int byte : {0, 16}) memcpy(bytes + byte, matrix.k_major(row, byte), 16);
 }
 
 void run(const Product& p) {
@@ -59,12 +61,17 @@ void run(const Product& p) {
     }
     for (int m = 0; m < 64; ++m) {
         const int quad = m / 16 * 32 + m % 8 * 4, lower = m / 8 % 2;  // the four threads that hold this row
-        if (p.in_registers) for (int word = 0; word < 8; ++word) memcpy(bytes + 4 * word, &p.fragments[quad + word % 4][word / 4 * 2 + lower], 4);
-        else read_row(left_matrix, p.left_transposed, m, bytes);
+        if (p.in_registers)
+            for (int word = 0; word < 8; ++word)
+                memcpy(bytes + 4 * word, &p.fragments[quad + word % 4][word / 4 * 2 + lower], 4);
+        else
+            read_row(left_matrix, p.left_transposed, m, bytes);
         Term row[32];
         for (int k = 0; k < form.k; ++k) row[k] = scaled(form.left[code(k)], {p.sign, 0});
 
-        const auto variable = [&](u32 n) { return p.sums[(quad + n % 8 / 2) * registers + n / 8 * 4 + lower * 2 + n % 2]; };
+        const auto variable = [&](u32 n) {
+            return p.sums[(quad + n % 8 / 2) * registers + n / 8 * 4 + lower * 2 + n % 2];
+        };
         float sums[256];
         for (int n = 0; n < form.n; ++n) sums[n] = p.accumulates ? bit_cast<float>(*variable(n)) : 0;
         accumulate(sums, row, right, form.k, form.n, form.accumulation);
@@ -80,7 +87,8 @@ void start(const Form& form, Call** threads) {
     p.form = form, p.group = group.committed, p.in_registers = first.size(1) == 4;
     p.left = first.get(1), p.right = first.get(2), p.accumulates = first.get(3);
     p.sign = int(first.get(4)) * int(first.get(5));
-    p.left_transposed = first.arity == 8 && first.get(6), p.right_transposed = first.arity > 6 && first.get(first.arity - 1);
+    p.left_transposed = first.arity == 8 && first.get(6),
+    p.right_transposed = first.arity > 6 && first.get(first.arity - 1);
     p.sums.reserve(64 * form.n);
     for (int thread = 0; thread < 128; ++thread) {
         const Call& call = *threads[thread];
@@ -96,12 +104,18 @@ void start(const Form& form, Call** threads) {
 MODEL("wgmma.mma_async.sync.aligned.m64n[0-9]+(k16.f32.(f16.f16|bf16.bf16)|k32.f32.(e4m3|e5m2).(e4m3|e5m2))") {
     const std::vector<const char*> types = op.types();
     const int k = op.number_after("k");
-    const Form form = {op.number_after("m64n"), k, 32 / k, number_named(types[1]).terms(), number_named(types[2]).terms(),
+    const Form form = {op.number_after("m64n"),
+                       k,
+                       32 / k,
+                       number_named(types[1]).terms(),
+                       number_named(types[2]).terms(),
                        k == 32 ? Accumulation{32, 13, 13} : Accumulation{16, 25, 23}};
     return [form](Call& call) { whole_warpgroup(call, [&](Call** threads) { start(form, threads); }); };
 }
 
-MODEL("wgmma.fence.sync.aligned") { return [](Call&) { own_warpgroup().fenced = true; }; }
+MODEL("wgmma.fence.sync.aligned") {
+    return [](Call&) { own_warpgroup().fenced = true; };
+}
 
 MODEL("wgmma.commit_group.sync.aligned") {
     return [](Call& call) { whole_warpgroup(call, [](Call**) { ++own_warpgroup().committed; }); };
@@ -112,7 +126,8 @@ MODEL("wgmma.wait_group.sync.aligned") {
         whole_warpgroup(call, [&](Call**) {
             Warpgroup& group = own_warpgroup();
             auto product = group.pending.begin();
-            for (; product != group.pending.end() && product->group < group.committed - int(call.get(0)); ++product) run(*product);
+            for (; product != group.pending.end() && product->group < group.committed - int(call.get(0)); ++product)
+                run(*product);
             group.pending.erase(group.pending.begin(), product);
         });
     };

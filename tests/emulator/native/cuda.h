@@ -14,10 +14,10 @@
 using emu_word = unsigned long long;
 using size_t = unsigned long;
 
-#define EMU_VECTORS(name, T)                                                            \
-    struct alignas(2 * sizeof(T)) name##2 { T x, y; };                                  \
-    struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; };       \
-    inline name##2 make_##name##2(T x, T y) { return {x, y}; }                          \
+#define EMU_VECTORS(name, T)                                                      \
+    struct alignas(2 * sizeof(T)) name##2 { T x, y; };                            \
+    struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; }; \
+    inline name##2 make_##name##2(T x, T y) { return {x, y}; }                    \
     inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 EMU_VECTORS(uchar, unsigned char)
 EMU_VECTORS(ushort, unsigned short)
@@ -25,7 +25,9 @@ EMU_VECTORS(int, int)
 EMU_VECTORS(uint, unsigned)
 EMU_VECTORS(ulonglong, unsigned long long)
 EMU_VECTORS(float, float)
-struct uint3 { unsigned x, y, z; };
+struct uint3 {
+    unsigned x, y, z;
+};
 constexpr int warpSize = 32;
 
 extern "C" {
@@ -44,7 +46,10 @@ unsigned __byte_perm(unsigned, unsigned, unsigned), __brev(unsigned);
 unsigned __vmaxu2(unsigned, unsigned), __vminu2(unsigned, unsigned), __vmaxu4(unsigned, unsigned);
 #define EMU_ROUNDED(r) \
     float __fadd_##r(float, float), __fsub_##r(float, float), __fmul_##r(float, float), __fmaf_##r(float, float, float);
-EMU_ROUNDED(rn) EMU_ROUNDED(rz) EMU_ROUNDED(ru) EMU_ROUNDED(rd)
+EMU_ROUNDED(rn)
+EMU_ROUNDED(rz)
+EMU_ROUNDED(ru)
+EMU_ROUNDED(rd)
 float __saturatef(float), __fdiv_rn(float, float), __frcp_rn(float), __fsqrt_rn(float), __frsqrt_rn(float);
 int __float2int_rn(float), __float2int_rz(float);
 float sqrtf(float), expf(float), exp2f(float), log2f(float), tanhf(float), rintf(float), floorf(float), ceilf(float);
@@ -74,24 +79,50 @@ inline void __threadfence_block() {}
 inline int abs(int a) { return a < 0 ? -a : a; }
 inline int __clz(unsigned a) { return a ? __builtin_clz(a) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return emu_word(a) * b >> 32; }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned n) { return (emu_word(high) << 32 | low) >> n % 32; }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned n) { return (emu_word(high) << 32 | low) << n % 32 >> 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned n) {
+    return (emu_word(high) << 32 | low) >> n % 32;
+}
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned n) {
+    return (emu_word(high) << 32 | low) << n % 32 >> 32;
+}
 template <class A, class B> auto min(A a, B b) -> decltype(a + b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) -> decltype(a + b) { return a > b ? a : b; }
 inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
 
-#define EMU_LOAD(name) template <class T> T name(const T* from) { const T value = *from; return value; }
-#define EMU_STORE(name) template <class T, class V> void name(T* to, V value) { *to = value; }
-EMU_LOAD(__ldg) EMU_LOAD(__ldca) EMU_LOAD(__ldcg) EMU_LOAD(__ldcs) EMU_LOAD(__ldcv) EMU_LOAD(__ldlu)
-EMU_STORE(__stcg) EMU_STORE(__stcs) EMU_STORE(__stwb) EMU_STORE(__stwt)
+#define EMU_LOAD(name)                         \
+    template <class T> T name(const T* from) { \
+        const T value = *from;                 \
+        return value;                          \
+    }
+#define EMU_STORE(name) \
+    template <class T, class V> void name(T* to, V value) { *to = value; }
+EMU_LOAD(__ldg)
+EMU_LOAD(__ldca)
+EMU_LOAD(__ldcg)
+EMU_LOAD(__ldcs)
+EMU_LOAD(__ldcv)
+EMU_LOAD(__ldlu)
+EMU_STORE(__stcg)
+EMU_STORE(__stcs)
+EMU_STORE(__stwb)
+EMU_STORE(__stwt)
 
 // Threads take turns, so a plain update is atomic.
-#define EMU_ATOMIC(name, update) \
-    template <class T, class V> T name(T* at, V operand) { const T old = *at, value = operand; *at = update; return old; }
-EMU_ATOMIC(atomicAdd, old + value) EMU_ATOMIC(atomicSub, old - value) EMU_ATOMIC(atomicExch, value)
-EMU_ATOMIC(atomicMax, max(old, value)) EMU_ATOMIC(atomicMin, min(old, value))
-EMU_ATOMIC(atomicOr, old | value) EMU_ATOMIC(atomicAnd, old & value) EMU_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
+#define EMU_ATOMIC(name, update)                           \
+    template <class T, class V> T name(T* at, V operand) { \
+        const T old = *at, value = operand;                \
+        *at = update;                                      \
+        return old;                                        \
+    }
+EMU_ATOMIC(atomicAdd, old + value)
+EMU_ATOMIC(atomicSub, old - value)
+EMU_ATOMIC(atomicExch, value)
+EMU_ATOMIC(atomicMax, max(old, value))
+EMU_ATOMIC(atomicMin, min(old, value))
+EMU_ATOMIC(atomicOr, old | value)
+EMU_ATOMIC(atomicAnd, old& value)
+EMU_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 template <class T, class A, class B> T atomicCAS(T* at, A expected, B value) {
     const T old = *at;
     if (old == T(expected)) *at = value;
@@ -99,15 +130,20 @@ template <class T, class A, class B> T atomicCAS(T* at, A expected, B value) {
 }
 
 // The numbers are those of Shuffle and Reduction in machine.h.
-#define EMU_SHUFFLE(name, mode, last)                                                         \
-    template <class T> auto name(unsigned mask, T value, int lane, int width = 32) {          \
-        union { emu_word bits; decltype(+value) typed; } word = {0};                          \
-        word.typed = value;                                                                   \
-        word.bits = emu_shuffle(mode, mask, word.bits, lane, (32 - width) << 8 | last);       \
-        return word.typed;                                                                    \
+#define EMU_SHUFFLE(name, mode, last)                                                   \
+    template <class T> auto name(unsigned mask, T value, int lane, int width = 32) {    \
+        union {                                                                         \
+            emu_word bits;                                                              \
+            decltype(+value) typed;                                                     \
+        } word = {0};                                                                   \
+        word.typed = value;                                                             \
+        word.bits = emu_shuffle(mode, mask, word.bits, lane, (32 - width) << 8 | last); \
+        return word.typed;                                                              \
     }
-EMU_SHUFFLE(__shfl_sync, 0, 31) EMU_SHUFFLE(__shfl_up_sync, 1, 0)
-EMU_SHUFFLE(__shfl_down_sync, 2, 31) EMU_SHUFFLE(__shfl_xor_sync, 3, 31)
+EMU_SHUFFLE(__shfl_sync, 0, 31)
+EMU_SHUFFLE(__shfl_up_sync, 1, 0)
+EMU_SHUFFLE(__shfl_down_sync, 2, 31)
+EMU_SHUFFLE(__shfl_xor_sync, 3, 31)
 template <class T> T __reduce_add_sync(unsigned mask, T value) { return emu_reduce(0, mask, value); }
 template <class T> T __reduce_min_sync(unsigned mask, T value) { return emu_reduce(T(-1) < 0 ? 3 : 1, mask, value); }
 template <class T> T __reduce_max_sync(unsigned mask, T value) { return emu_reduce(T(-1) < 0 ? 4 : 2, mask, value); }

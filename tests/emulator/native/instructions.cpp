@@ -93,21 +93,11 @@ Instruction parse_instruction(char* line) {
     return instruction;
 }
 
-inline u64 read(const Call& call, const Operand& operand) {
-    if (operand.kind == 'v') return call.values[operand.index] + operand.constant;
-    switch (operand.kind) {
-        case 'w': return *reinterpret_cast<u32*>(call.values[operand.index]) + operand.constant;
-        case 'h': return *reinterpret_cast<u16*>(call.values[operand.index]) + operand.constant;
-        case 'd': return *reinterpret_cast<u64*>(call.values[operand.index]) + operand.constant;
-        case 'r': return call.registers[operand.index] + operand.constant;
-        case 's': return SPECIAL_REGISTERS[operand.index].read();
-        default: return operand.constant;
-    }
-}
-
 }  // namespace
 
-TableEntry::TableEntry(const char* pattern, Model (*make)(const Opcode&)) { table().push_back({compiled(pattern), make}); }
+TableEntry::TableEntry(const char* pattern, Model (*make)(const Opcode&)) {
+    table().push_back({compiled(pattern), make});
+}
 
 bool Opcode::has(const char* modifier) const {
     return ("." + std::string(text) + ".").find("." + std::string(modifier) + ".") != std::string::npos;
@@ -127,17 +117,36 @@ std::vector<const char*> Opcode::types() const {
     return found;
 }
 
-u64 Call::get(int operand, int element) const { return read(*this, at(operand, element)); }
+u64 Call::read_other(const Operand& from) const {
+    switch (from.kind) {
+        case 'h':
+            return *reinterpret_cast<u16*>(values[from.index]) + from.constant;
+        case 'd':
+            return *reinterpret_cast<u64*>(values[from.index]) + from.constant;
+        case 'r':
+            return registers[from.index] + from.constant;
+        case 's':
+            return SPECIAL_REGISTERS[from.index].read();
+        default:
+            fail("a label is used as a value");
+    }
+}
 
-void Call::set(int operand, int element, u64 value) {
-    const Operand& to = at(operand, element);
+void Call::write_other(const Operand& to, u64 value) {
     switch (to.kind) {
-        case 'w': *reinterpret_cast<u32*>(values[to.index]) = value; break;
-        case 'h': *reinterpret_cast<u16*>(values[to.index]) = value; break;
-        case 'd': *reinterpret_cast<u64*>(values[to.index]) = value; break;
-        case 'r': registers[to.index] = value; break;
-        case 'c': break;  // the sink, _
-        default: fail("it writes operand %d, which the asm statement lists as an input", operand);
+        case 'h':
+            *reinterpret_cast<u16*>(values[to.index]) = value;
+            break;
+        case 'd':
+            *reinterpret_cast<u64*>(values[to.index]) = value;
+            break;
+        case 'r':
+            registers[to.index] = value;
+            break;
+        case 'c':
+            break;  // the sink, _
+        default:
+            fail("it writes %%%d, which the asm statement lists as an input", to.index);
     }
 }
 
@@ -152,8 +161,10 @@ void use_listing(const char* text) {
         if (listing.text == text) return void(statements = listing.statements.data());
     std::vector<Statement> parsed(1);
     for (char* rest = strdup(text); char* line = strsep(&rest, "\n");) {
-        if (*line) parsed.back().push_back(parse_instruction(line));
-        else parsed.emplace_back();
+        if (*line)
+            parsed.back().push_back(parse_instruction(line));
+        else
+            parsed.emplace_back();
     }
     listings.push_back({text, std::move(parsed)});
     statements = listings.back().statements.data();
@@ -165,11 +176,13 @@ extern "C" void emu_execute(int number, u64* values) {
     call.values = values;
     for (size_t next = 0; next < statement.size();) {
         const Instruction& instruction = statement[next++];
-        if (!read(call, instruction.guard) != instruction.negated) continue;
+        if (!call.read(instruction.guard) != instruction.negated) continue;
         call.operands = instruction.operands.data(), call.arity = instruction.operands.size();
         self->doing = instruction.opcode;
-        if (instruction.model) instruction.model(call);
-        else next = call.at(0, 0).index;
+        if (instruction.model)
+            instruction.model(call);
+        else
+            next = call.at(0, 0).index;
     }
     self->doing = nullptr;
 }

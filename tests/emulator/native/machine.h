@@ -22,7 +22,9 @@ inline u32 field(u64 word, int first, int bits) { return word >> first & ((1ull 
 
 // ---- Threads (scheduler.cpp)
 
-struct Dim { u32 x, y, z; };
+struct Dim {
+    u32 x, y, z;
+};
 extern "C" Dim threadIdx, blockIdx, blockDim, gridDim;
 
 struct Launch {
@@ -71,8 +73,8 @@ struct Thread : States {
     const char* doing = nullptr;  // the instruction or built-in under way
     const u32* signal = nullptr;  // it sleeps until this differs from `seen`
     u32 seen;
-    u32 awaited_barrier = 0;      // the shared address of the mbarrier that it waits on
-    u32 partners;                 // its mask and its operands, while it meets other lanes
+    u32 awaited_barrier = 0;  // the shared address of the mbarrier that it waits on
+    u32 partners;             // its mask and its operands, while it meets other lanes
     void* operands;
     void* stack;
     int lane() const { return index % 32; }
@@ -136,6 +138,12 @@ inline u32 swizzled(u32 address, u32 span) { return span ? address ^ (address >>
 extern "C" u64 __cvta_generic_to_shared(const void* pointer);
 extern "C" void* __cvta_shared_to_generic(u64 address);
 
+// The copy engine and the tensor cores may read what threads wrote to shared memory only after fence.proxy.async.
+// A fence by any thread of the block counts. Pointers to other memory are ignored.
+u8* written_by_thread(u8* memory, u32 bytes);
+void fence_async_proxy();
+const u8* read_asynchronously(const u8* memory, u32 bytes);
+
 u8* map_buffer(u64 address, u64 bytes, const char* name);
 u64 buffer_bytes(u64 address);
 void unmap_buffer(u64 address);
@@ -161,18 +169,31 @@ struct Call {
         if (element >= size(operand)) fail("operand %d has no element %d", operand, element);
         return operands[operand][element];
     }
-    u64 get(int operand, int element = 0) const;
+    u64 read(const Operand& from) const {
+        if (from.kind == 'v') return values[from.index] + from.constant;
+        if (from.kind == 'w') return *reinterpret_cast<u32*>(values[from.index]) + from.constant;
+        return from.kind == 'c' ? from.constant : read_other(from);
+    }
+    u64 get(int operand, int element = 0) const { return read(at(operand, element)); }
     float get_float(int operand, int element = 0) const { return bit_cast<float>(u32(get(operand, element))); }
-    void set(int operand, int element, u64 value);
+    void set(int operand, int element, u64 value) {
+        const Operand& to = at(operand, element);
+        if (to.kind == 'w')
+            *reinterpret_cast<u32*>(values[to.index]) = value;
+        else
+            write_other(to, value);
+    }
     void set(int operand, u64 value) { set(operand, 0, value); }
     u32* variable(int operand, int element) const;  // for results that arrive later
+    u64 read_other(const Operand& from) const;
+    void write_other(const Operand& to, u64 value);
 };
 
 struct Opcode {
     const char* text;
-    bool has(const char* modifier) const;            // a whole word between dots
-    int number_after(const char* prefix) const;      // 0 if `prefix` is never followed by a digit
-    std::vector<const char*> types() const;          // the words that name types, in order
+    bool has(const char* modifier) const;        // a whole word between dots
+    int number_after(const char* prefix) const;  // 0 if `prefix` is never followed by a digit
+    std::vector<const char*> types() const;      // the words that name types, in order
 };
 
 using Model = std::function<void(Call&)>;
@@ -185,9 +206,9 @@ struct TableEntry {
 // The body runs once for each use in a kernel, and returns the model.
 #define MODEL(pattern) MODEL_NUMBERED(pattern, __COUNTER__)
 #define MODEL_NUMBERED(pattern, n) MODEL_NAMED(pattern, n)
-#define MODEL_NAMED(pattern, n)                               \
-    static Model make_##n(const Opcode&);                     \
-    static const TableEntry entry_##n(pattern, make_##n);     \
+#define MODEL_NAMED(pattern, n)                           \
+    static Model make_##n(const Opcode&);                 \
+    static const TableEntry entry_##n(pattern, make_##n); \
     static Model make_##n([[maybe_unused]] const Opcode& op)
 
 void use_listing(const char* listing);

@@ -76,8 +76,8 @@ int main() {
         } else if (sscanf(line, "put %lu %lu %1023[^\n]", &address, &bytes, name) == 3) {
             receive(map_buffer(address, bytes, name), bytes);
             fputs("ok\n", replies);
-        } else if (sscanf(line, "launch %u %u %u %d %d %d %d %lu %1023s %4095[^\n]", &l.grid.x, &l.grid.y, &l.grid.z, &l.threads,
-                          &l.shared_bytes, &l.cluster, &l.sm, &bytes, name, path) == 10) {
+        } else if (sscanf(line, "launch %u %u %u %d %d %d %d %lu %1023s %4095[^\n]", &l.grid.x, &l.grid.y, &l.grid.z,
+                          &l.threads, &l.shared_bytes, &l.cluster, &l.sm, &bytes, name, path) == 10) {
             receive(params, bytes);
             l.name = name, l.params = params;
             run_kernel(path);

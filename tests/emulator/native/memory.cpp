@@ -17,14 +17,22 @@ struct Region {
     char name[48];
 } regions[REGIONS];
 
+// Time advances at each proxy fence. Each 16-byte cell of shared memory knows when a thread last wrote it.
+struct Fences {
+    u32 now;
+    u32 written[MAX_SHARED_BYTES / 16];
+} fences[SHARED_REGIONS];
+
 u64 region_number(u64 address) { return (address >> REGION_BITS) - FIRST_REGION; }
 
 u8* checked(const Region& region, u64 address, u64 bytes, u32 align) {
     const u64 offset = address - region.first;
     if (offset > region.bytes || bytes > region.bytes - offset)
-        fail("out of bounds: %lu bytes at offset %ld of %s, which has %lu bytes", bytes, offset, region.name, region.bytes);
+        fail("out of bounds: %lu bytes at offset %ld of %s, which has %lu bytes", bytes, offset, region.name,
+             region.bytes);
     if (address & (align - 1))
-        fail("misaligned: %lu bytes at offset %ld of %s, expected an address that is a multiple of %u", bytes, offset, region.name, align);
+        fail("misaligned: %lu bytes at offset %ld of %s, expected an address that is a multiple of %u", bytes, offset,
+             region.name, align);
     return reinterpret_cast<u8*>(address);
 }
 
@@ -36,7 +44,8 @@ u8* map_buffer(u64 address, u64 bytes, const char* name) {
     region.first = address, region.bytes = bytes;
     snprintf(region.name, sizeof region.name, "%s", name);
     void* page = reinterpret_cast<void*>(address / PAGE * PAGE);
-    if (mmap(page, bytes + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != page) fail("cannot map %s", name);
+    if (mmap(page, bytes + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != page)
+        fail("cannot map %s", name);
     return reinterpret_cast<u8*>(address);
 }
 
@@ -49,14 +58,16 @@ void unmap_buffer(u64 address) {
 
 u8* fresh_shared_memory(int rank) {
     Region& region = regions[rank];
-    if (!region.first) map_buffer((2 * (FIRST_REGION + rank) + 1) << (REGION_BITS - 1), MAX_SHARED_BYTES, "shared memory");
-    region.bytes = launch.shared_bytes;
+    if (!region.first)
+        map_buffer((2 * (FIRST_REGION + rank) + 1) << (REGION_BITS - 1), MAX_SHARED_BYTES, "shared memory");
+    region.bytes = launch.shared_bytes, ++fences[rank].now;
     return static_cast<u8*>(memset(reinterpret_cast<void*>(region.first), POISON, region.bytes));
 }
 
 u8* global_memory(u64 address, u64 bytes, u32 align) {
     const u64 number = region_number(address);
-    if (number < SHARED_REGIONS || number >= REGIONS || !regions[number].first) fail("out of bounds: %#lx is in no buffer", address);
+    if (number < SHARED_REGIONS || number >= REGIONS || !regions[number].first)
+        fail("out of bounds: %#lx is in no buffer", address);
     if (self && !self->may_touch_global) fail("it touches %s before griddepcontrol.wait", regions[number].name);
     return checked(regions[number], address, bytes, align);
 }
@@ -64,19 +75,42 @@ u8* global_memory(u64 address, u64 bytes, u32 align) {
 u8* cluster_memory(u32 address, u32 bytes, u32 align) {
     const u32 rank = address >> 24;
     if (rank >= cluster.size()) fail("out of bounds: shared address %#x is in no block of the cluster", address);
-    if (!cluster[rank].live) fail("the shared memory of block %u of the cluster is used after that block has exited", rank);
+    if (!cluster[rank].live)
+        fail("the shared memory of block %u of the cluster is used after that block has exited", rank);
     return checked(regions[rank], regions[rank].first + field(address, 0, 24) - SHARED_BASE, bytes, align);
 }
 
 u8* shared_memory(u32 address, u32 bytes, u32 align) {
-    if (int(address >> 24) != self->block->rank) fail("out of bounds: shared address %#x is not in this block", address);
+    if (int(address >> 24) != self->block->rank)
+        fail("out of bounds: shared address %#x is not in this block", address);
     return cluster_memory(address, bytes, align);
 }
 
 u8* generic_memory(u64 address, u32 bytes, u32 align) {
     const u64 number = region_number(address);
     if (number >= REGIONS) return reinterpret_cast<u8*>(address);  // a local variable, a constant or a parameter
-    return number < SHARED_REGIONS ? checked(regions[number], address, bytes, align) : global_memory(address, bytes, align);
+    return number < SHARED_REGIONS ? checked(regions[number], address, bytes, align)
+                                   : global_memory(address, bytes, align);
+}
+
+u8* written_by_thread(u8* memory, u32 bytes) {
+    const u64 address = reinterpret_cast<u64>(memory), rank = region_number(address);
+    if (rank >= SHARED_REGIONS) return memory;
+    const u64 offset = address - regions[rank].first;
+    for (u64 cell = offset / 16; 16 * cell < offset + bytes; ++cell) fences[rank].written[cell] = fences[rank].now;
+    return memory;
+}
+
+void fence_async_proxy() { ++fences[self->block->rank].now; }
+
+const u8* read_asynchronously(const u8* memory, u32 bytes) {
+    const u64 address = reinterpret_cast<u64>(memory), rank = region_number(address),
+              offset = address - regions[rank].first;
+    for (u64 cell = offset / 16; 16 * cell < offset + bytes; ++cell)
+        if (fences[rank].written[cell] == fences[rank].now)
+            fail("shared offset %lu is read asynchronously, but no fence.proxy.async followed a thread's write to it",
+                 16 * cell);
+    return memory;
 }
 
 extern "C" {
@@ -90,13 +124,20 @@ u64 __cvta_generic_to_shared(const void* pointer) {
 void* __cvta_shared_to_generic(u64 address) { return cluster_memory(address, 0, 1); }
 
 // The calls that AddressSanitizer puts before a kernel's accesses. The sized ones are for naturally aligned types.
-#define CHECK_ACCESS(address, bytes, align) if (region_number(address) < REGIONS) generic_memory(address, bytes, align)
-#define SIZED_HOOKS(n)                                                               \
-    void __asan_load##n##_noabort(u64 address) { CHECK_ACCESS(address, n, n); }      \
-    void __asan_store##n##_noabort(u64 address) { CHECK_ACCESS(address, n, n); }
-SIZED_HOOKS(1) SIZED_HOOKS(2) SIZED_HOOKS(4) SIZED_HOOKS(8) SIZED_HOOKS(16)
-void __asan_loadN_noabort(u64 address, u64 bytes) { CHECK_ACCESS(address, bytes, 1); }
-void __asan_storeN_noabort(u64 address, u64 bytes) { CHECK_ACCESS(address, bytes, 1); }
+#define HOOKS(size, parameters, bytes, align)                                                                  \
+    void __asan_load##size##_noabort parameters {                                                              \
+        if (region_number(address) < REGIONS) generic_memory(address, bytes, align);                           \
+    }                                                                                                          \
+    void __asan_store##size##_noabort parameters {                                                             \
+        if (region_number(address) < REGIONS) written_by_thread(generic_memory(address, bytes, align), bytes); \
+    }
+HOOKS(1, (u64 address), 1, 1)
+HOOKS(2, (u64 address), 2, 2)
+HOOKS(4, (u64 address), 4, 4)
+HOOKS(8, (u64 address), 8, 8)
+HOOKS(16, (u64 address), 16, 16)
+HOOKS(N, (u64 address, u64 bytes), bytes, 1)
+
 void __asan_handle_no_return() {}
 void __asan_before_dynamic_init(const char*) {}
 void __asan_after_dynamic_init() {}

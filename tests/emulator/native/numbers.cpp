@@ -3,8 +3,9 @@
 namespace {
 
 const Number NUMBERS[] = {
-    {"f32", 8, 23, Number::IEEE},     {"bf16", 8, 7, Number::IEEE}, {"f16", 5, 10, Number::IEEE}, {"e5m2", 5, 2, Number::IEEE},
-    {"e4m3", 4, 3, Number::NAN_ONLY}, {"e3m2", 3, 2, Number::NONE}, {"e2m3", 2, 3, Number::NONE}, {"e2m1", 2, 1, Number::NONE},
+    {"f32", 8, 23, Number::IEEE}, {"bf16", 8, 7, Number::IEEE},     {"f16", 5, 10, Number::IEEE},
+    {"e5m2", 5, 2, Number::IEEE}, {"e4m3", 4, 3, Number::NAN_ONLY}, {"e3m2", 3, 2, Number::NONE},
+    {"e2m3", 2, 3, Number::NONE}, {"e2m1", 2, 1, Number::NONE},
 };
 const Number &F32 = NUMBERS[0], &E4M3 = NUMBERS[4];
 
@@ -17,19 +18,27 @@ double power_of_two(int exponent) { return bit_cast<double>(u64(exponent + 1023)
 float truncated(i64 total, int exponent, int bits) {
     if (!total) return 0;
     const double value = bit_cast<double>(bit_cast<u64>(total * power_of_two(exponent)) & ~0ull << (52 - bits));
-    return __builtin_fabs(value) >= 0x1p-126 ? float(value) : bit_cast<float>(F32.encode(value, TO_ZERO) & ~0u << (23 - bits));
+    return __builtin_fabs(value) >= 0x1p-126 ? float(value)
+                                             : bit_cast<float>(F32.encode(value, TO_ZERO) & ~0u << (23 - bits));
 }
 
 // One fused step for eight columns.
 void fused_step(float* sums, const Term* row, const Columns& right, int first, int column, Accumulation how) {
-    const auto exponents = [&](int k) { return *reinterpret_cast<const Ints*>(&right.exponents[k][column]) + row[k].exponent; };
-    const auto products = [&](int k) { return *reinterpret_cast<const Floats*>(&right.significands[k][column]) * row[k].significand; };
+    const auto exponents = [&](int k) {
+        return *reinterpret_cast<const Ints*>(&right.exponents[k][column]) + row[k].exponent;
+    };
+    const auto products = [&](int k) {
+        return *reinterpret_cast<const Floats*>(&right.significands[k][column]) * row[k].significand;
+    };
     const int end = first + how.products;
 
     Ints bits;
     memcpy(&bits, sums, sizeof bits);
     const Ints biased = bits >> 23 & 255, mantissa = (bits & 0x7FFFFF) | (biased ? 0x800000 : 0 * bits);
-    const Ints own_exponent = !mantissa ? ZERO_EXPONENT : biased == 255 ? SPECIAL_EXPONENT : biased ? biased - 127 : -126;
+    const Ints own_exponent = !mantissa       ? ZERO_EXPONENT
+                              : biased == 255 ? SPECIAL_EXPONENT
+                              : biased        ? biased - 127
+                                              : -126;
     Ints top = own_exponent;
     for (int k = first; k < end; ++k) top = top > exponents(k) ? top : exponents(k);
 
@@ -40,7 +49,8 @@ void fused_step(float* sums, const Term* row, const Columns& right, int first, i
     };
     const Ints own = aligned(__builtin_convertvector(bits < 0 ? -mantissa : mantissa, Floats) * 0x1p-23f, own_exponent);
     Ints even = {}, odd = {};  // 16 terms fit 32 bits
-    for (int k = first; k < end; k += 2) even += aligned(products(k), exponents(k)), odd += aligned(products(k + 1), exponents(k + 1));
+    for (int k = first; k < end; k += 2)
+        even += aligned(products(k), exponents(k)), odd += aligned(products(k + 1), exponents(k + 1));
 
     for (int i = 0; i < 8; ++i) {
         if (top[i] < SPECIAL_EXPONENT / 4) {
@@ -67,7 +77,8 @@ Term Number::term(u32 code) const {
     const float sign = field(code, bits() - 1, 1) ? -1 : 1;
     if (exponent == field(~0u, 0, exponent_bits)) {
         if (specials == IEEE) return {mantissa ? __builtin_nanf("") : sign * __builtin_inff(), SPECIAL_EXPONENT};
-        if (specials == NAN_ONLY && mantissa == field(~0u, 0, mantissa_bits)) return {__builtin_nanf(""), SPECIAL_EXPONENT};
+        if (specials == NAN_ONLY && mantissa == field(~0u, 0, mantissa_bits))
+            return {__builtin_nanf(""), SPECIAL_EXPONENT};
     }
     const float significand = sign * (mantissa * float(power_of_two(-mantissa_bits)) + (exponent != 0));
     return {significand, significand ? larger<int>(exponent, 1) - bias() : ZERO_EXPONENT};
@@ -80,10 +91,13 @@ const Term* Number::terms() const {
     return table.data();
 }
 
-double Number::decode(u32 code) const {
-    if (this == &F32) return bit_cast<float>(code);
-    const Term value = term(code);
-    return value.significand * power_of_two(larger(-200, smaller(200, value.exponent)));
+const float* Number::values() const {
+    static std::vector<float> tables[sizeof NUMBERS / sizeof *NUMBERS];
+    if (this == &F32) return nullptr;
+    std::vector<float>& table = tables[this - NUMBERS];
+    for (u32 code = table.size(); code < 1u << bits(); ++code)
+        table.push_back(__builtin_ldexpf(term(code).significand, term(code).exponent));
+    return table.data();
 }
 
 u32 Number::encode(double value, Rounding rounding, bool saturate) const {
@@ -105,7 +119,7 @@ u32 Number::encode(double value, Rounding rounding, bool saturate) const {
 }
 
 Term scale_term(u8 code, bool power_of_two) {
-    if (!power_of_two) return E4M3.term(code & 0x7F);
+    if (!power_of_two) return E4M3.terms()[code & 0x7F];
     return code == 255 ? Term{__builtin_nanf(""), SPECIAL_EXPONENT} : Term{1, code - 127};
 }
 
@@ -114,28 +128,31 @@ void accumulate(float* sums, const Term* row, const Columns& right, int depth, i
         for (int column = 0; column < columns; column += 8) fused_step(sums + column, row, right, first, column, how);
 }
 
-void Fp4Vector::set(int k, u32 code) {
-    static const int8_t DOUBLED[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-    doubled[k] = DOUBLED[code & 15];
-}
-
 float accumulate_fp4(float sum, const Fp4Vector& row, const Fp4Vector& column) {
     constexpr int FRACTION_BITS = 35;
-    Term terms[5] = {F32.term(bit_cast<u32>(sum))};
-    int top = terms[0].exponent;
+    const Floats *left = reinterpret_cast<const Floats*>(row.values),
+                 *right = reinterpret_cast<const Floats*>(column.values);
+    Floats totals = {};
+    for (int i = 0; i < 8; ++i) totals += left[i] * right[i];
+
+    const int biased = field(bit_cast<u32>(sum), 23, 8);
+    int top = sum == 0 ? ZERO_EXPONENT : biased == 255 ? SPECIAL_EXPONENT : larger(biased, 1) - 127;
+    Term terms[4];
     for (int group = 0; group < 4; ++group) {
-        int total = 0;
-        for (int k = 16 * group; k < 16 * group + 16; ++k) total += row.doubled[k] * column.doubled[k];
-        Term& term = terms[group + 1] = scaled(scaled({total * 0.25f, 0}, row.scales[group]), column.scales[group]);
-        if (term.significand == 0) term.exponent = ZERO_EXPONENT;
-        top = larger(top, term.exponent);
+        const float significand =
+            (totals[group] + totals[group + 4]) * row.scale_significands[group] * column.scale_significands[group];
+        terms[group] = {significand,
+                        significand == 0 ? ZERO_EXPONENT : row.scale_exponents[group] + column.scale_exponents[group]};
+        top = larger(top, terms[group].exponent);
     }
+    if (top == ZERO_EXPONENT) return 0;
     if (top > SPECIAL_EXPONENT / 4) {
-        for (int group = 0; group < 4; ++group) sum += terms[group + 1].significand;
+        for (const Term& term : terms) sum += term.significand;
         return canonical(sum);
     }
-    i64 total = 0;
-    for (const Term& term : terms) total += i64(term.significand * power_of_two(larger(term.exponent - top + FRACTION_BITS, -100)));
+    i64 total = sum * power_of_two(FRACTION_BITS - top);
+    for (const Term& term : terms)
+        total += i64(term.significand * power_of_two(larger(term.exponent - top + FRACTION_BITS, -100)));
     return truncated(total, top - FRACTION_BITS, 23);
 }
 
@@ -144,16 +161,18 @@ SharedMatrix::SharedMatrix(u64 descriptor, u32 swizzle_span)
       leading(field(descriptor, 16, 14) << 4),
       stride(field(descriptor, 32, 14) << 4),
       span(swizzle_span) {
-    if (field(descriptor, 49, 4)) fail("descriptor %#lx: a base offset or an absolute leading offset has no model", descriptor);
+    if (field(descriptor, 49, 4))
+        fail("descriptor %#lx: a base offset or an absolute leading offset has no model", descriptor);
 }
 
 const u8* SharedMatrix::k_major(int row, int byte) const {
     const u32 within = span ? row % 8 * span + byte : row % 8 * 16 + byte / 16 * leading;
-    return cluster_memory(swizzled(start + row / 8 * stride + within, span), 16, 16);
+    return read_asynchronously(cluster_memory(swizzled(start + row / 8 * stride + within, span), 16, 16), 16);
 }
 
 const u8* SharedMatrix::mn_major(int row, int k, int element_bytes) const {
     const u32 byte = row * element_bytes, width = span ? span : 16;
     const u32 outer = span ? byte / width * leading + k / 8 * stride : byte / width * stride + k / 8 * leading;
-    return cluster_memory(swizzled(start + outer + k % 8 * width + byte % width, span), element_bytes, element_bytes);
+    const u32 address = swizzled(start + outer + k % 8 * width + byte % width, span);
+    return read_asynchronously(cluster_memory(address, element_bytes, element_bytes), element_bytes);
 }

@@ -21,9 +21,17 @@ struct Number {
     int bits() const { return 1 + exponent_bits + mantissa_bits; }
     int bias() const { return (1 << (exponent_bits - 1)) - 1; }
     Term term(u32 code) const;
-    const Term* terms() const;  // of every code, for types of up to 16 bits
-    double decode(u32 code) const;
+    const Term* terms() const;    // of every code, for types of up to 16 bits
+    const float* values() const;  // likewise; none for f32
     u32 encode(double value, Rounding rounding = NEAREST, bool saturate = false) const;
+};
+
+// Reads a code from the low bits of a word.
+struct Decoder {
+    const float* values;
+    u32 mask;
+    explicit Decoder(const Number& number) : values(number.values()), mask(field(~0u, 0, number.bits())) {}
+    double operator()(u32 word) const { return values ? values[word & mask] : bit_cast<float>(word); }
 };
 
 const Number& number_named(const char* name);  // ignores a suffix such as x2
@@ -40,19 +48,31 @@ struct Accumulation {
 struct Columns {
     alignas(32) float significands[64][256 + 8];
     alignas(32) int exponents[64][256 + 8];
-    void set(int k, int column, Term term) { significands[k][column] = term.significand, exponents[k][column] = term.exponent; }
+    void set(int k, int column, Term term) {
+        significands[k][column] = term.significand, exponents[k][column] = term.exponent;
+    }
 };
 
-inline Term scaled(Term term, Term scale) { return {term.significand * scale.significand, term.exponent + scale.exponent}; }
+inline Term scaled(Term term, Term scale) {
+    return {term.significand * scale.significand, term.exponent + scale.exponent};
+}
 
 // sums[column] += row . column, for `columns` columns, a multiple of 8.
 void accumulate(float* sums, const Term* row, const Columns& right, int depth, int columns, Accumulation how);
 
 // The FP4 instructions of K = 64. Each group of 16 is summed exactly, and then scaled.
 struct Fp4Vector {
-    int8_t doubled[64];
-    Term scales[4];
-    void set(int k, u32 code);
+    alignas(32) float values[16][4];  // by place in the group, then by group
+    alignas(16) float scale_significands[4];
+    alignas(16) int scale_exponents[4];
+
+    void set(int k, u32 code) {
+        static constexpr float VALUES[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+        values[k % 16][k / 16] = VALUES[code & 15];
+    }
+    void set_scale(int group, Term scale) {
+        scale_significands[group] = scale.significand, scale_exponents[group] = scale.exponent;
+    }
 };
 float accumulate_fp4(float sum, const Fp4Vector& row, const Fp4Vector& column);
 

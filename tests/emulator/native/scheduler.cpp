@@ -1,5 +1,5 @@
 // Threads as fibres. One cluster is resident at a time, and a warp runs until it must wait, so that warps drift as
-// far apart as the kernel's barriers allow.
+// far apart as the kernel's barriers allow. Every other cluster takes its threads in reverse.
 #include <sys/mman.h>
 
 #include <cstdio>
@@ -39,6 +39,7 @@ struct Deferred {
 std::vector<Thread> threads;
 std::vector<Deferred> deferred;
 void* scheduler_stack;
+bool reversed;
 u32 round_number;  // threads that yield sleep on this
 
 bool runnable(const Thread& thread) { return !thread.exited && (!thread.signal || *thread.signal != thread.seen); }
@@ -54,7 +55,7 @@ void switch_away() {
     Thread* lanes = &me - me.lane();
     const int width = smaller(32, launch.threads - me.index / 32 * 32);
     for (int step = 1, lane = me.lane(); step < width; ++step) {
-        if (++lane == width) lane = 0;
+        lane = reversed ? (lane ? lane : width) - 1 : lane + 1 == width ? 0 : lane + 1;
         if (!runnable(lanes[lane])) continue;
         enter(lanes[lane]);
         return switch_stack(&me.stack, lanes[lane].stack);
@@ -79,8 +80,8 @@ void thread_main() {
 }
 
 void* new_stack(int number) {
-    static u8* const stacks = static_cast<u8*>(
-        mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    static u8* const stacks = static_cast<u8*>(mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+                                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
     if (stacks == MAP_FAILED) fail("no memory for the threads' stacks");
     void** top = reinterpret_cast<void**>(stacks + (number + 1) * STACK_BYTES);
     top[-2] = reinterpret_cast<void*>(thread_main);
@@ -113,13 +114,15 @@ bool complete_deferred() {
         for (last = first; last + 1 < threads.size(); ++last) {
             const Thread& next = threads[last + 1];
             if (next.block != thread.block || next.exited != thread.exited || next.doing != thread.doing ||
-                next.awaited_barrier != thread.awaited_barrier) break;
+                next.awaited_barrier != thread.awaited_barrier)
+                break;
         }
         char barrier[200] = "";
         if (thread.awaited_barrier) describe_barrier(thread.awaited_barrier, barrier, sizeof barrier);
         const Dim at = thread.block->index;
-        length += snprintf(report + length, sizeof report - length, "\n  block (%u, %u, %u), threads %d to %d: %s%s%s", at.x, at.y,
-                           at.z, thread.index, threads[last].index, thread.exited ? "" : "waiting in ", thread.doing, barrier);
+        length += snprintf(report + length, sizeof report - length, "\n  block (%u, %u, %u), threads %d to %d: %s%s%s",
+                           at.x, at.y, at.z, thread.index, threads[last].index, thread.exited ? "" : "waiting in ",
+                           thread.doing, barrier);
     }
     fail("deadlock%s", report);
 }
@@ -141,7 +144,8 @@ void run_cluster(Dim first) {
     }
     for (int idle_rounds = 0;;) {
         bool ran = false, live = false, polling = false;
-        for (Thread& thread : threads) {
+        for (size_t i = 0; i < threads.size(); ++i) {
+            Thread& thread = threads[reversed ? threads.size() - 1 - i : i];
             if (runnable(thread)) {
                 ran = true;
                 enter(thread);
@@ -156,7 +160,8 @@ void run_cluster(Dim first) {
         if (!polling || ++idle_rounds > MAX_IDLE_ROUNDS) report_deadlock();
         ++round_number;
     }
-    while (complete_deferred()) {}  // reports any that needs the memory of a block that has gone
+    while (complete_deferred()) {
+    }  // reports any that needs the memory of a block that has gone
 }
 
 }  // namespace
@@ -185,10 +190,11 @@ void yield() { sleep_on(round_number); }
 void defer(u32 barrier, std::function<void()> work) { deferred.push_back({barrier, std::move(work)}); }
 
 void run_launch() {
+    reversed = false;
     gridDim = launch.grid, blockDim = {u32(launch.threads), 1, 1};
     for (u32 z = 0; z < gridDim.z; ++z)
         for (u32 y = 0; y < gridDim.y; ++y)
-            for (u32 x = 0; x < gridDim.x; x += launch.cluster) run_cluster({x, y, z});
+            for (u32 x = 0; x < gridDim.x; x += launch.cluster, reversed = !reversed) run_cluster({x, y, z});
 }
 
 void whole_warp(Call& call, const std::function<void(Call**)>& work) {
