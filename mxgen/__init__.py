@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from mxgen.ops.cast import unswizzle_scales as unswizzle_scales
     from mxgen.ops.gemm import gemm as gemm
     from mxgen.ops.gemm import grouped_gemm as grouped_gemm
+    from mxgen.ops.named import f4f4bf16 as f4f4bf16
+    from mxgen.ops.named import f4f4bf16_grouped_mm as f4f4bf16_grouped_mm
+    from mxgen.ops.named import mx_fp8_bf16 as mx_fp8_bf16
     from mxgen.ops.qtensor import QTensor as QTensor
     from mxgen.ops.scaled_mm import scaled_grouped_mm as scaled_grouped_mm
     from mxgen.ops.scaled_mm import scaled_mm as scaled_mm
@@ -53,6 +56,9 @@ _EXPORTS = {
     "grouped_gemm": "mxgen.ops.gemm",
     "scaled_mm": "mxgen.ops.scaled_mm",
     "scaled_grouped_mm": "mxgen.ops.scaled_mm",
+    "f4f4bf16": "mxgen.ops.named",
+    "f4f4bf16_grouped_mm": "mxgen.ops.named",
+    "mx_fp8_bf16": "mxgen.ops.named",
 }
 
 __all__ = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError, DeviceError, SpecError
@@ -102,4 +103,12 @@ def spec_kernels(spec: Spec, target: Target, *, main_only: bool = False) -> list
     """All that any call may launch on `target`, or with `main_only` those of one large, aligned call."""
     machine = Machine(target, target.typical_sms, portable_is_forced())
     list_kernels = _matmul_kernels if spec.is_matmul else _cast_kernels
-    return list(dict.fromkeys(list_kernels(spec, machine, main_only)))
+    kernels = list_kernels(spec, machine, main_only)
+    if target.narrow_convert and not machine.portable and not main_only:
+        # Blackwell's own kernels prove themselves before they serve, a fused cast through the plain one.
+        # The portable kernels stand in for any that fail.
+        if spec.prologue:
+            kernels += _cast_kernels(replace(spec, prologue=None), machine, main_only=False)
+        with contextlib.suppress(SpecError):  # an explicit tile that only the chip's own kernels fit
+            kernels += list_kernels(spec, replace(machine, portable=True), main_only)
+    return list(dict.fromkeys(kernels))

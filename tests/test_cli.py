@@ -116,6 +116,12 @@ def test_build_replaces_only_what_it_generated(cli):
     assert cli(*command).status == 1 and out.is_symlink() and mine.read_text().endswith("an edit\n")
 
 
+def test_several_targets(cli):
+    assert cli("build", "dequantize_mxfp4", "--target", "80,8.6", "--target", "sm80", "--source-only").status == 0
+    assert files() == [f"generated/dequantize_mxfp4.sm_{n}.cu" for n in (80, 86)]
+    assert cli("build", "dequantize_mxfp4", "--target", "all", "--source-only").status == 0 and len(files()) == 8
+
+
 def test_a_specs_text_never_reaches_the_source(cli):
     Path("clean.yaml").write_text(SMALL)
     Path("{{7*7}}\n#error.yaml").write_text(f"# {{% include 'x' %}} */\n{SMALL}")
@@ -172,6 +178,23 @@ def test_check_passes_every_shipped_spec_on_the_gpu(name, capsys):
     with pytest.raises(SystemExit) as stop:
         main(["check", name])
     assert stop.value.code == 0, capsys.readouterr()
+
+
+@pytest.mark.gpu
+def test_a_cache_built_with_no_gpu_serves_every_m(cli):
+    target = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    built = in_a_child("import mxgen.__main__", "build", "weight_mxfp4", "--target", target, CUDA_VISIBLE_DEVICES="")
+    assert built.returncode == 0, built.stderr
+    serve = """if True:
+        import torch, mxgen
+        codes = torch.full((4096, 2048), 0x22, dtype=torch.uint8, device="cuda")  # pairs of ones
+        w = mxgen.QTensor(codes, torch.full((4096, 128), 127, dtype=torch.uint8, device="cuda"), "mxfp4")
+        x = torch.ones(16384, 4096, dtype=torch.bfloat16, device="cuda")
+        for m in (*range(1, 300, 7), *range(300, 16384, 997), 16384):
+            assert (mxgen.gemm(x[:m], w) == 4096).all(), m
+    """
+    served = in_a_child(serve, MXGEN_NO_COMPILE="1")
+    assert served.returncode == 0, served.stderr
 
 
 def test_check_fails_a_kernel_that_computes_something_else(cli, device, monkeypatch):

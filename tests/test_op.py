@@ -1,5 +1,7 @@
 """`mxgen.load`: the op does what the function does, less what the spec fixes."""
 
+import collections
+
 import pytest
 import torch
 
@@ -124,6 +126,21 @@ def test_source_and_kernels():
     assert op.source("sm_90", names[-1]).count('extern "C"') == 1 and f"{names[-1]}(" in op.source("sm_90", names[-1])
     with pytest.raises(mxgen.ArgumentError, match=f"kernel: got 'nope', expected one of {names[0]}"):
         op.source("sm_90", "nope")
+
+
+@pytest.mark.parametrize("name", ["mx_fp4_bf16", "quantize_mxfp4"])
+def test_blackwell_lists_its_fallback_too(name, monkeypatch):
+    listed = mxgen.load(name).kernels("sm_120")
+    monkeypatch.setenv("MXGEN_PORTABLE", "1")
+    assert set(mxgen.load(name).kernels("sm_120")) < set(listed)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernel_names_are_unique(target):
+    """Every shipped spec plans for every target, and a name picks out one kernel."""
+    kernels = {kernel for spec in SHIPPED for kernel in spec_kernels(spec, TARGETS[target])}
+    names = collections.Counter(kernel.name for kernel in kernels)
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_a_spec_that_leaves_out_hopper_defaults_to_its_own_target():

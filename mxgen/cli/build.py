@@ -19,7 +19,7 @@ from mxgen.cli.generated import file_name, file_text, write_generated
 from mxgen.codegen import render
 from mxgen.errors import ArgumentError, CompileError, MxgenError
 from mxgen.plan.program import Kernel
-from mxgen.spec import Spec, get_target
+from mxgen.spec import Spec, get_targets
 from mxgen.targets import Target
 
 
@@ -41,16 +41,16 @@ class Job:
 
 
 def build(
-    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help=SPEC_HELP)],
+    specs: Annotated[list[str], typer.Argument(metavar="SPEC", help=SPEC_HELP)],
     out: Annotated[Path, typer.Option(help="The folder for the CUDA source.")] = Path("generated"),
     target: Annotated[
-        list[str] | None, typer.Option(metavar="SM", help="Build for this GPU in place of the specs' own. Repeatable.")
+        list[str] | None, typer.Option(metavar="SM", help="GPUs to build for, or all, in place of the specs' own.")
     ] = None,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Kernels to compile at once.")] = None,
     source_only: Annotated[bool, typer.Option("--source-only", help="Write the source and compile nothing.")] = False,
 ) -> None:
     """Compile and cache every kernel that the specs may launch, and write their source. Needs no GPU."""
-    targets = list(dict.fromkeys(get_target(word) for text in target or () for word in text.split(",")))
+    targets = get_targets(",".join(target)) if target else ()
     good, spec_errors = read_specs(specs)
     errors: list[MxgenError] = [*spec_errors]
 

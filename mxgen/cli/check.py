@@ -14,7 +14,7 @@ from mxgen.op import Op
 
 def check(
     specs: Annotated[
-        list[str] | None, typer.Argument(metavar="[SPEC...]", help=f"{SPEC_HELP} Default: all shipped specs.")
+        list[str] | None, typer.Argument(metavar="SPEC", help=f"{SPEC_HELP} Default: all shipped specs.")
     ] = None,
 ) -> None:
     """Run the specs' kernels on the GPU and compare them with the numpy reference."""

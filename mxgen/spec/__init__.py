@@ -2,6 +2,6 @@
 
 from mxgen.spec.files import find_specs, load_spec
 from mxgen.spec.model import Operand, Spec
-from mxgen.spec.values import get_target
+from mxgen.spec.values import get_target, get_targets
 
-__all__ = ["Operand", "Spec", "find_specs", "get_target", "load_spec"]
+__all__ = ["Operand", "Spec", "find_specs", "get_target", "get_targets", "load_spec"]

@@ -166,3 +166,8 @@ def get_target(value: object) -> Target:
         return value
     text = ".".join(map(str, value)) if isinstance(value, tuple) else str(value)
     return Field("target", Node("", text.strip())).target()
+
+
+def get_targets(text: str) -> tuple[Target, ...]:
+    """The targets for `all`, or for names with commas between them."""
+    return Field("target", Node("", text)).targets()
