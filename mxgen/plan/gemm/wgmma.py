@@ -120,6 +120,7 @@ class Direct:
         columns = layout.chunk_span * 8 // problem.out.number.bits
         args["out_map"] = out_map = output_map(problem, tiling.splits, columns, layout.chunk_shape[0])
         args["out_has_map"] = int(bool(out_map.base))
+        args["prefetch_k"] = 0
         clusters = min(tiling.work_items(problem), max(1, program.machine.sms // tiling.cluster))
         program.launch(
             f"wgmma_{layout.recipe.label}_{tiling.label}" + "_fast_sums" * layout.fast_sums,

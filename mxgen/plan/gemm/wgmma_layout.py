@@ -241,7 +241,7 @@ class Layout:
         return 4 * (self.tiling.m + 2 * self.tiling.n)
 
     def _stages_beside(self, chunk_bytes: int) -> int:
-        room = self.shared_limit - 2 * self.row_groups * chunk_bytes - self._way_bytes - self._factor_bytes - 16
+        room = (115000 if self.has('half') else self.shared_limit) - 2 * self.row_groups * chunk_bytes - self._way_bytes - self._factor_bytes - 16
         return min(MAX_STAGES, room // (self.stage_bytes + self.stage_scale_bytes + 16))
 
     @property
