@@ -46,7 +46,7 @@ class CastConfig:
     stochastic: bool
     square_blocks: bool
     prologue: str | None
-    converted_bits: tuple[int, ...]  # the element widths that one instruction converts to
+    converts: bool  # an instruction of the target rounds to the element type
     measured: bool  # the groups' largest magnitudes come from a pass of their own
     measuring: bool = False  # this is that pass, or the one for a global scale
     runs: int = 0  # for each thread of the row kernel
@@ -56,7 +56,7 @@ class CastConfig:
     def name(self, kernel: str) -> str:
         words = ["measure" if self.measuring else "quantize", self.prologue, self.source.name, "to", self.format.name]
         words += [self.scale_rounding, self.swizzled and "swizzled", self.stochastic and "stochastic"]
-        words += [self.square_blocks and "square", kernel]
+        words += [self.square_blocks and "square", self.converts and self.format.element.bits < 8 and "cvt", kernel]
         words += [side.name * (kernel == "tiles") + "_hadamard" * side.hadamard for side in self.sides]
         return "_".join(word.strip("_") for word in words if word)
 
@@ -115,7 +115,8 @@ def _as_one_matrix(cast: Cast) -> Cast:
 def _add_cast(program: Program, cast: Cast) -> None:
     x, format = cast.x, cast.result.matrix.format
     results = {"along": cast.result, "across": cast.transposed}
-    if x.column_major and not cast.prologue:
+    # Prologues, and a global scale for each row, are the row kernel's alone. It takes any strides.
+    if x.column_major and not cast.prologue and not cast.result.matrix.global_strides[1]:
         x, results = x.transposed(), {"along": cast.transposed, "across": cast.result}
     tiled = results["across"] is not None or format.group_rows == TILE or cast.square_blocks
     measured = format.group_k == WHOLE and (tiled or format.group_rows == WHOLE)
@@ -130,20 +131,20 @@ def _add_cast(program: Program, cast: Cast) -> None:
         stochastic=bool(cast.seed),
         square_blocks=cast.square_blocks,
         prologue=cast.prologue,
-        converted_bits=_converted_bits(program.machine),
+        converts=_converts(program.machine, format.element) and not cast.seed,
         measured=measured,
     )
     add_pass = _add_tiles if tiled else _add_rows
     if measured or cast.result.derive:
         bare = replace(config, swizzled=False, scale_rounding=None, stochastic=False, square_blocks=False)
-        add_pass(program, cast, x, outputs, replace(bare, measuring=True))
+        add_pass(program, cast, x, outputs, replace(bare, converts=False, measuring=True))
     add_pass(program, cast, x, outputs, config)
 
 
-def _converted_bits(machine: Machine) -> tuple[int, ...]:
-    if machine.target.narrow_convert and not machine.portable:
-        return 8, 6, 4
-    return (8,) if machine.target.fp8_convert else ()
+def _converts(machine: Machine, element: Number) -> bool:
+    if element.bits == 8:
+        return machine.target.fp8_convert
+    return machine.target.narrow_convert and not machine.portable
 
 
 def _reserve_maxima(program: Program, outputs: list[_Output], measured: bool) -> list[_Output]:
@@ -176,7 +177,6 @@ def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], c
     lanes = max(min(wanted, THREADS if whole_rows or x.rows < THREADS // LANES else LANES), format.group_k // RUN, 2)
     chunks = ceil_div(row_runs, lanes * runs)
     row_tiles = ceil_div(round_up(x.rows, 128) if config.swizzled else x.rows, THREADS // lanes)
-    layers = ceil_div(x.batch * row_tiles, MAX_GRID_Y)
 
     config = replace(config, runs=runs, whole_rows=whole_rows)
     args = _common_args(cast, x, outputs, config)
@@ -190,7 +190,7 @@ def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], c
         "kernels/quantize_rows.cu.j2",
         config,
         args,
-        grid=(1 if whole_rows else chunks, ceil_div(x.batch * row_tiles, layers), layers),
+        grid=_grid(1 if whole_rows else chunks, x.batch * row_tiles),
         threads=THREADS,
         shared_bytes=TEAM_BYTES if whole_rows or config.measuring else 0,
     )
@@ -198,17 +198,25 @@ def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], c
 
 def _add_tiles(program: Program, cast: Cast, x: Source, outputs: list[_Output], config: CastConfig) -> None:
     row_tiles, k_tiles = ceil_div(x.rows, TILE), ceil_div(x.k, TILE)
-    args = _common_args(cast, x, outputs, config) | {"row_tiles": row_tiles, "k_tiles": k_tiles, "band": BAND}
-    args |= {"rows": Long(x.rows), "k": Long(x.k)}
+    band_bits = min(BAND, row_tiles).bit_length() - 1
+    bands = ceil_div(row_tiles, 1 << band_bits)
+    args = _common_args(cast, x, outputs, config)
+    args |= {"rows": Long(x.rows), "k": Long(x.k), "bands": bands, "band_bits": band_bits}
     program.launch(
         config.name("tiles"),
         "kernels/quantize_tiles.cu.j2",
         config,
         args,
-        grid=x.batch * row_tiles * k_tiles,
+        grid=_grid(k_tiles << band_bits, x.batch * bands),
         threads=THREADS,
         shared_bytes=x.number.bytes_for(TILE * TILE) + TEAM_BYTES,
     )
+
+
+def _grid(width: int, height: int) -> tuple[int, int, int]:
+    """A tall grid continues along z, and may then have a few blocks to spare."""
+    layers = ceil_div(height, MAX_GRID_Y)
+    return width, ceil_div(height, layers), layers
 
 
 def _source_args(name: str, source: Source) -> dict[str, Argument]:
