@@ -135,6 +135,19 @@ def test_groups_of_rows(place, name, layout):
         assert_product(part, groups[index], matrix_of(w, index))
 
 
+@pytest.mark.parametrize("ends", [[500, -7, 90], [1, 2, 200]])
+def test_bad_offsets_stay_inside_swizzled_scales(place, ends):
+    """The scales hold two tiles of rows, fewer than these offsets may ask for. The emulator checks every access."""
+    a, w, offs = operand("mxfp8", 200, 128), operand("mxfp8", 3, 24, 128), torch.tensor(ends, dtype=torch.int32)
+    whole = tensor(a, place, "swizzled")
+    stored = QTensor._wrap(whole.data, whole.scale, "mxfp8", None, "grouped", 128)
+    stored.offs, stored.offs_axis = offs, 0
+    with forced(tiling("mxfp8", "mxfp8")):
+        got = grouped_gemm(stored, tensor(w, place, "swizzled"), offs, out_dtype=torch.float32)
+    first = min(max(ends[0], 0), 200)
+    assert_product(got[:first], rows_of(a, 0, first), matrix_of(w, 0))
+
+
 def test_groups_of_columns(place):
     ends, row_wise = [16, 160], torch.nn.functional.ScalingType.RowWise
     a, w = operand("fp8_row", 2, 9, 144), operand("fp8_row", 160, 144)
