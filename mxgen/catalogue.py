@@ -112,3 +112,16 @@ def spec_kernels(spec: Spec, target: Target, *, main_only: bool = False) -> list
         with contextlib.suppress(SpecError):  # an explicit tile that only the chip's own kernels fit
             kernels += list_kernels(spec, replace(machine, portable=True), main_only)
     return list(dict.fromkeys(kernels))
+
+
+def check_tile(spec: Spec) -> None:
+    """Refuses an explicit tile that fits none of the spec's targets. It starts no GPU, so it is safe before a fork."""
+    refusals = []
+    for target in (spec.targets or (TARGETS["sm_90"], *TARGETS.values())) if spec.tiles else ():
+        try:
+            spec_kernels(spec, target, main_only=True)
+            return
+        except SpecError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]

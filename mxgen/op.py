@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from typing import Any
 
-from mxgen.catalogue import default_target, spec_kernels
+from mxgen.catalogue import check_tile, default_target, spec_kernels
 from mxgen.codegen import render
 from mxgen.errors import ArgumentError
 from mxgen.plan.program import Kernel
@@ -55,4 +55,6 @@ def load(spec: SpecLike, *, name: str | None = None) -> Op:
 
     `name` picks one spec from a file that holds several.
     """
-    return Op(load_spec(spec, name=name))
+    loaded = load_spec(spec, name=name)
+    check_tile(loaded)
+    return Op(loaded)

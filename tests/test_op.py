@@ -167,7 +167,11 @@ def test_a_tile_that_cannot_be_built_names_its_line_and_the_nearest(tmp_path):
     with pytest.raises(
         mxgen.SpecError, match=r"odd\.yaml:2: tile: got \[100, 128, 128\].*nearest tiles that fit are \["
     ):
-        mxgen.load(tmp_path / "odd.yaml").kernels("sm_90")
+        mxgen.load(tmp_path / "odd.yaml")
+    op = mxgen.load({"format": "mxfp8", "tile": {"sm_80": "100x128x128"}})
+    assert op.kernels("sm_90")
+    with pytest.raises(mxgen.SpecError, match="cannot be built for sm_80"):
+        op.kernels("sm_80")
 
 
 @pytest.mark.parametrize("spec", [spec for spec in SHIPPED if spec.is_matmul], ids=lambda spec: spec.name)
