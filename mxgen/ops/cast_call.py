@@ -29,8 +29,12 @@ Call = Callable[[torch.Tensor, Extras], list[torch.Tensor]]
 
 def run(options: tuple, x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
     """The tensors of `allocations`, filled in. `options` holds the fields of a `Recipe`."""
-    signature = options, layout_of(x), extras and tuple(map(layout_of, extras))
-    call = PREPARED.get(signature)
+    try:
+        signature = options, layout_of(x), extras and tuple(map(layout_of, extras))
+        call = PREPARED.get(signature)
+    except (TypeError, RuntimeError):  # an option that cannot be hashed, or a tensor with no address
+        check(Recipe(*options), _inputs(x, extras))
+        raise
     if call is None:
         call = _prepare(Recipe(*options), _inputs(x, extras))
         remember(signature, call)

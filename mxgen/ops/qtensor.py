@@ -148,6 +148,25 @@ class QTensor:
         moved.offs, moved.offs_axis = move(self.offs), self.offs_axis
         return moved
 
+    def __getitem__(self, index: Any) -> QTensor:
+        """Matrices of a stack, and slices of rows or of K at group boundaries. Only swizzled scales may be copied."""
+        from mxgen.ops.qtensor_slicing import select
+
+        return select(self, index)
+
+    def to_torchao(self, *, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        """torchao's MXTensor or NVFP4Tensor, standing in for `dtype`. It shares this memory, except for FP6 codes."""
+        from mxgen.ops.qtensor_torchao import to_torchao
+
+        return to_torchao(self, dtype)
+
+    @staticmethod
+    def from_torchao(tensor: torch.Tensor) -> QTensor:
+        """The inverse of `to_torchao`. torchao's settings for casting activations are not kept."""
+        from mxgen.ops.qtensor_torchao import from_torchao
+
+        return from_torchao(tensor)
+
     def __repr__(self) -> str:
         extra = "" if self.global_scale is None else f", global_scale of shape {tuple(self.global_scale.shape)}"
         return f"QTensor({self.format}, shape {tuple(self.shape)}, {self.scale_layout} scales{extra}, {self.device})"

@@ -54,11 +54,12 @@ class CastConfig:
     team_bytes: int = TEAM_BYTES
 
     def name(self, kernel: str) -> str:
-        words = ["measure" if self.measuring else "quantize", self.prologue, self.source.name, "to", self.format.name]
+        words: list[str | bool | None] = ["measure" if self.measuring else "quantize", self.prologue]
+        words += [self.source.name, "to", self.format.name]
         words += [self.scale_rounding, self.swizzled and "swizzled", self.stochastic and "stochastic"]
         words += [self.square_blocks and "square", self.converts and self.format.element.bits < 8 and "cvt", kernel]
         words += [side.name * (kernel == "tiles") + "_hadamard" * side.hadamard for side in self.sides]
-        return "_".join(word.strip("_") for word in words if word)
+        return "_".join(str(word).strip("_") for word in words if word)
 
 
 @dataclass(frozen=True)
