@@ -1,0 +1,215 @@
+"""The one path that every matmul takes: checks, plan and load on the first call, and one lookup after that."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, empty_strided, is_grad_enabled
+from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
+
+from mxgen.errors import ArgumentError
+from mxgen.ops.dispatch import PREPARED, Runner, device_for, remember
+from mxgen.ops.library import PLAIN_TYPES, define, is_traced
+from mxgen.ops.matmul import Matmul, check_out
+from mxgen.ops.matmul_cpu import run_reference
+from mxgen.ops.matmul_problem import arranged, inputs, problem_for, writable_view
+from mxgen.ops.proving import proven_gemm
+from mxgen.ops.qtensor import check_tensor
+from mxgen.plan.gemm.problem import Problem
+from mxgen.runtime.device import Device
+
+if TYPE_CHECKING:
+    from mxgen.plan.gemm.tiling import Tiling
+
+_forced: Tiling | None = None
+
+
+@contextlib.contextmanager
+def forced(tiling: Tiling | None) -> Iterator[None]:
+    """Makes every matmul in this process use `tiling` for a while. It is for tuning and tests."""
+    global _forced
+    before, _forced = _forced, tiling
+    PREPARED.clear()
+    try:
+        yield
+    finally:
+        _forced = before
+        PREPARED.clear()
+
+
+def _load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str]) -> Runner:
+    return Runner(device, place, proven_gemm(device, problem, _forced), buffers)
+
+
+class Prepared(NamedTuple):
+    """A call whose kernels take the caller's own addresses."""
+
+    run: Callable[..., None]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    place: torch.device
+    spans: tuple[int, ...]  # the bytes that each tensor reaches over, the result last
+
+
+def _span(tensor: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def _overlaps(addresses: Sequence[int], spans: Sequence[int]) -> bool:
+    """Whether the last range of bytes meets any other."""
+    start = addresses[-1]
+    end = start + spans[-1]
+    for index in range(len(addresses) - 1):  # noqa: SIM110 (a generator would double the cost)
+        if addresses[index] < end and start < addresses[index] + spans[index]:
+            return True
+    return False
+
+
+class MatmulOperator:
+    """One public matmul function, and its operator `torch.ops.mxgen.<name>`.
+
+    `tensors` maps each tensor argument to its buffer (see `matmul_problem.inputs`); a name that ends in "?" is
+    optional. `options` is the schema of the other arguments. `describe` takes the tensors, the caller's `out` and
+    the options, in that order, and does all the checks.
+
+    The operator writes to no argument. In place of `out` it takes `initial`, and returns what `out` would become.
+    """
+
+    def __init__(
+        self, name: str, tensors: Mapping[str, str], options: str, describe: Callable[..., Matmul], out: str = "out"
+    ) -> None:
+        self._names = (*(argument.rstrip("?") for argument in tensors), out)
+        self._optional = (*(argument.endswith("?") for argument in tensors), True)
+        self._buffers = tuple(tensors.values())
+        self._describe = describe
+        arguments = [f"Tensor? {key[:-1]}" if key.endswith("?") else f"Tensor {key}" for key in (*tensors, "initial?")]
+        self._operator = define(
+            f"{name}({', '.join(filter(None, (*arguments, options)))}) -> Tensor", self._real, self._fake
+        )
+
+    def call(self, options: tuple[Any, ...], *tensors: Any) -> Tensor:
+        """Multiplies. The last of `tensors` is `out`, or None."""
+        if is_traced():
+            return self._dispatch(options, tensors)
+        return self._launch(options, tensors, False)
+
+    def _launch(self, options: tuple[Any, ...], tensors: tuple[Any, ...], dispatched: bool) -> Tensor:
+        parts: list[Any] = [self, options]
+        addresses = []
+        for tensor in tensors:
+            if tensor is None:
+                parts.append(None)
+            elif dispatched or (type(tensor) in PLAIN_TYPES and not (tensor.requires_grad and is_grad_enabled())):
+                try:
+                    address = tensor.data_ptr()
+                except RuntimeError:  # it has no dense storage, which the checks will say
+                    return self._dispatch(options, tensors)
+                addresses.append(address)
+                parts += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 31)
+            else:
+                return self._dispatch(options, tensors)
+        signature = tuple(parts)
+        try:
+            run, shape, strides, dtype, place, spans = PREPARED[signature]
+        except (KeyError, TypeError):  # an option that cannot be hashed fails the checks
+            run = None
+        if run is None:
+            return self._first_call(signature, options, tensors)
+        out = tensors[-1]
+        if out is None:
+            out = empty_strided(shape, strides, dtype=dtype, device=place)
+            run(*addresses, out.data_ptr())
+        elif _overlaps(addresses, spans):
+            return self._first_call(signature, options, tensors)
+        else:
+            run(*addresses)
+            increment_version(out)
+        return out
+
+    def _first_call(self, signature: tuple[Any, ...], options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Tensor:
+        """Does everything, and remembers the call if kernels read and wrote the caller's tensors in place."""
+        described, place, out = self._checked(options, tensors), tensors[0].device, tensors[-1]
+        result = tensors[0].new_empty(described.shape, dtype=described.dtype) if out is None else out
+        if result.is_meta or not result.numel():
+            return result
+        device = device_for(place)
+        if device is None and out is None and described.offs is not None:
+            result.view(torch.uint8).zero_()
+        if not described.groups:
+            return result
+        given = {name: tensor for name, tensor in zip(self._buffers, tensors, strict=False) if tensor is not None}
+        given["out"] = result
+        spans = tuple(map(_span, given.values()))
+
+        call = arranged(described)
+        target = writable_view(result, call)
+        staged = target is None or _overlaps([tensor.data_ptr() for tensor in given.values()], spans)
+        if staged or target is None:
+            target = result.clone(memory_format=torch.contiguous_format).view(call.shape)
+        if device is None:
+            run_reference(call, target)
+        else:
+            used = inputs(call) | {"out": target}
+            addresses = [used[name].data_ptr() for name in given]
+            problem = problem_for(call, target)
+            if addresses == [tensor.data_ptr() for tensor in given.values()]:
+                run = _load(device, place, problem, tuple(given))
+                remember(signature, Prepared(run.__call__, described.shape, result.stride(), call.dtype, place, spans))
+            else:
+                # Copies are made on every call, but the plan for them is kept.
+                key = (place, problem, tuple(given))
+                run = PREPARED.get(key) or _load(device, place, problem, tuple(given))
+                remember(key, run)
+            run(*addresses)
+        if staged:
+            result.copy_(target.view(result.shape))
+        elif out is not None:
+            increment_version(out)
+        return result
+
+    def _check_types(self, tensors: tuple[Any, ...]) -> None:
+        for name, optional, tensor in zip(self._names, self._optional, tensors, strict=True):
+            if tensor is not None or not optional:
+                check_tensor(name, tensor)
+                if not is_dynamo_compiling() and (tensor.layout != torch.strided or tensor.is_nested):
+                    raise ArgumentError(f"{name}: got a sparse or nested tensor, expected a dense one")
+
+    def _checked(self, options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Matmul:
+        self._check_types(tensors)
+        place = tensors[0].device
+        for name, tensor in zip(self._names, tensors, strict=True):
+            if tensor is not None and tensor.device != place:
+                raise ArgumentError(f"{name}: got a tensor on {tensor.device}, expected {place}, as {self._names[0]}")
+        call = self._describe(*tensors, *options)
+        if tensors[-1] is not None:
+            check_out(self._names[-1], tensors[-1], call)
+        return call
+
+    def _dispatch(self, options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Tensor:
+        self._check_types(tensors)
+        if not is_traced():
+            self._checked(options, tensors)  # the dispatcher's own messages do not say what was expected
+        result = self._operator(*tensors, *options)
+        return result if tensors[-1] is None else tensors[-1].copy_(result)
+
+    def _split(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        count = len(self._names)
+        return tuple(tuple(option) if type(option) is list else option for option in arguments[count:]), arguments[
+            :count
+        ]
+
+    def _real(self, *arguments: Any) -> Tensor:
+        options, tensors = self._split(arguments)
+        if tensors[-1] is not None:
+            tensors = (*tensors[:-1], tensors[-1].clone(memory_format=torch.contiguous_format))
+        return self._launch(options, tensors, True)
+
+    def _fake(self, *arguments: Any) -> Tensor:
+        call = self._checked(*self._split(arguments))
+        return arguments[0].new_empty(call.shape, dtype=call.dtype)
