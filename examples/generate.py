@@ -21,7 +21,9 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
     before = model.get_memory_footprint()
     mxgen.nn.convert(model, weight=options.weight, activation=options.activation)
-    print(f"{before / 1e6:.1f} MB in bf16, {model.get_memory_footprint() / 1e6:.1f} MB in {options.weight}, on {device}")
+    print(
+        f"{before / 1e6:.1f} MB in bf16, {model.get_memory_footprint() / 1e6:.1f} MB in {options.weight}, on {device}"
+    )
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     prompt = tokenizer(options.prompt, return_tensors="pt").to(device)

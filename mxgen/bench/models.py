@@ -123,10 +123,11 @@ def main() -> int:
     parts = [part for part in PARTS if part in (options.only or PARTS)]
     if options.plot and "training" not in parts:
         parser.error("--plot draws the training part, which --only leaves out")
-    if not options.tiny and not torch.cuda.device_count():  # unlike is_available, this leaves CUDA fit to fork
+    deadline, failed = time.monotonic() + options.seconds, False
+    probe = {"gpu": lambda: {"found": torch.cuda.is_available()}}  # asking here would spoil CUDA for the forks
+    if not options.tiny and not isolated(probe, options.seconds)["gpu"].get("found"):
         parser.error("there is no CUDA GPU; --tiny runs on the CPU")
 
-    deadline, failed = time.monotonic() + options.seconds, False
     results: Result = {"torch": torch.__version__}
     for index, part in enumerate(parts):
         jobs: dict[str, Callable[[], Result]]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mxgen.checkpoint.stamp import write_stamp
 from mxgen.nn.packed import PackedModule, quantize_weight
 from mxgen.nn.products import packed_product
 
@@ -43,6 +44,8 @@ class Experts(PackedModule):
     def __getattr__(self, name: str) -> Any:
         if name in PROJECTIONS:
             return self._public(name)
+        if name.removesuffix("_format") in PROJECTIONS:  # as Linear.weight_format
+            return write_stamp(*self._packed[name.removesuffix("_format")])
         return super().__getattr__(name)
 
     def forward(self, hidden_states: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

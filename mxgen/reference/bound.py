@@ -125,7 +125,7 @@ class _Product:
         for left, right in ((a.inner, w.inner), (np.abs(a.values), np.abs(w.values))):
             if left.max(initial=0) * right.max(initial=0) * self.k > FP32.max:
                 found = found | (_reach(left * np.sign(a.codes), right * np.sign(w.codes)) > FP32.max)
-        return found
+        return np.asarray(found)
 
 
 def _reach(a: np.ndarray, w: np.ndarray) -> np.ndarray:

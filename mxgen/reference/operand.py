@@ -48,7 +48,7 @@ class Operand:
     def unshrunk(self) -> np.ndarray:
         """Magnitudes without their factors below 1: the most that an underflowed factor can be multiplied by."""
         headroom = 2.0**self._shift if self.shifted else 1
-        return np.abs(self.codes) * np.maximum(np.abs(self.scales), 1) * (np.maximum(np.abs(self.outer), 1) * headroom)
+        return np.abs(self.codes) * np.maximum(np.abs(self.scales), headroom) * np.maximum(np.abs(self.outer), 1)
 
     @cached_property
     def _shift(self) -> int:
