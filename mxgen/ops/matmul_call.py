@@ -65,7 +65,7 @@ def _overlaps(addresses: Sequence[int], spans: Sequence[int]) -> bool:
     """Whether the last range of bytes meets any other."""
     start = addresses[-1]
     end = start + spans[-1]
-    for index in range(len(addresses) - 1):  # noqa: SIM110 (a generator would double the cost)
+    for index in range(len(addresses) - 1):
         if addresses[index] < end and start < addresses[index] + spans[index]:
             return True
     return False
