@@ -65,7 +65,7 @@ def test_build_caches_all_that_inspect_lists_and_a_second_build_compiles_nothing
     assert cli("build", "cast.yaml", "--target", "sm_90a").out == built.out
     assert os.stat(files()[0]).st_mtime == 1
 
-    assert cli("cache", "clear").out.startswith(f"Removed {len(names)} files")
+    assert cli("cache", "clear").out.startswith(f"Removed {len(names)} kernels")
     refused = cli("build", "cast.yaml")
     assert refused.status == 1 and "MXGEN_NO_COMPILE" in refused.err and files() == ["generated/cast.sm_90.cu"]
 

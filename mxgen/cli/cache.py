@@ -23,8 +23,8 @@ def cache(
     """List the cached kernels, or clear the cache."""
     stores = [compiler.Store(name) for name in NAMES]
     if action == Action.CLEAR:
-        removed = sum(store.clear() for store in stores)
-        print(f"Removed {count(removed, 'file')} from {compiler.cache_dir()}")
+        removed = {store.name: store.clear() for store in stores}
+        print(f"Removed {count(removed['kernels'], 'kernel')} from {compiler.cache_dir()}")
         return
     rows = [(" ".join(b.entries), b.arch, b.registers, b.spill_bytes, len(b.cubin)) for b in compiler.cached_binaries()]
     print_table(("kernel", "target", "registers", "spill bytes", "cubin bytes"), sorted(rows))

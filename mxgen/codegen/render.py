@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import jinja2
 
 from mxgen import formats, resources
+from mxgen.codegen.parsed import ParsedTemplates
 from mxgen.codegen.tidy import tidy
 from mxgen.plan.program import Kernel
+
+_SYNTAX: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
 
 
 @functools.cache
@@ -16,10 +20,10 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(resources.TEMPLATES),
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,  # folding constants would bake the filters below into the parsed templates
+        bytecode_cache=ParsedTemplates(_SYNTAX),
+        **_SYNTAX,
     )
     environment.filters["hex"] = lambda value, digits=8: f"0x{value:0{digits}X}u"
     environment.filters["pow2"] = lambda exponent: f"0x1p{exponent}f"

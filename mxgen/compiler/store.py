@@ -25,7 +25,7 @@ from mxgen.errors import MxgenWarning
 DEFAULT_LIMIT_MB = 1024
 MAX_IN_MEMORY = 1024
 
-NAMES = ("kernels", "proofs")
+NAMES = ("kernels", "templates", "proofs")
 """The stores. Whatever else is in the cache's folder is not mxgen's to count or clear."""
 
 _CHECKSUM_BYTES = 32

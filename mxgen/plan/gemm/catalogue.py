@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from mxgen.formats import BF16, Format, Number
+from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.problem import Grouping, Output, Problem
 from mxgen.plan.gemm.select import plan_gemm, possible_tilings
 from mxgen.plan.matrix import Matrix
@@ -56,4 +57,9 @@ def gemm_kernels(problem: Problem, machine: Machine) -> list[Kernel]:
                     kernels += plan_gemm(call, machine, replace(tiling, splits=splits)).kernels
             if call is problem:
                 break  # later tiers serve only weights that the first would have to copy
+    if measured := tuned.for_recipe(problem, machine):
+        legal = {replace(t, splits=1) for tier in possible_tilings(problem, machine, wide=True) for t in tier}
+        for tiling in measured:
+            if replace(tiling, splits=1) in legal and (tiling.splits == 1 or problem.groups == 1):
+                kernels += plan_gemm(problem, machine, tiling).kernels
     return list(dict.fromkeys(kernels))

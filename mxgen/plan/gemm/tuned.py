@@ -31,12 +31,23 @@ def user_file() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "mxgen", "tuning.json")
 
 
+def _recipe_key(problem: Problem, machine: Machine) -> str:
+    chip = f"{machine.target.name} sms={machine.sms}{' portable' * machine.portable}"
+    return f"{chip} {problem.a.format.name} by {problem.w.format.name} {problem.precision} out={problem.out.number.bits}"
+
+
 def key_for(problem: Problem, machine: Machine) -> str:
     """Names the calls that share one choice."""
-    chip = f"{machine.target.name} sms={machine.sms}{' portable' * machine.portable}"
-    recipe = f"{problem.a.format.name} by {problem.w.format.name} {problem.precision} out={problem.out.number.bits}"
     groups = f" {problem.grouping}-groups={problem.groups}" * (problem.groups > 1 or problem.grouping != "batch")
-    return f"{chip} {recipe}{groups} n={problem.n} k={problem.k} m<={_bucket(problem.m)}"
+    return f"{_recipe_key(problem, machine)}{groups} n={problem.n} k={problem.k} m<={_bucket(problem.m)}"
+
+
+def for_recipe(problem: Problem, machine: Machine) -> list[Tiling]:
+    """The measured choices for this recipe at any size."""
+    if problem.batch_invariant or problem.tile is not None:
+        return []
+    prefix = _recipe_key(problem, machine) + " "
+    return [tiling for key, tiling in _choices().items() if key.startswith(prefix)]
 
 
 def _bucket(m: int) -> int:
