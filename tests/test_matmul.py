@@ -98,6 +98,14 @@ def test_ragged_shapes(device, a, w):
         check_integers(device, a, w, m, n, k)
 
 
+@pytest.mark.parametrize(("a", "w", "k"), [("bf16", "mxfp4", 33), ("mxfp4", "mxfp6_e3m2", 34), ("mxfp8", "nvfp4", 63)])
+def test_spare_bits_in_the_last_byte_do_not_count(device, a, w, k):
+    qa, qw = integers(a, 5, k), integers(w, 9, k)
+    exact = reference.matmul(qa, qw)
+    qw.data[:, -1] |= 0xF0
+    assert_exact(multiply(device, qa, qw), exact)
+
+
 @main_recipes
 def test_no_elements_along_k_gives_the_bias(device, a, w):
     for tiling in one_tiling_per_family(device, a, w):

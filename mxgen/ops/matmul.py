@@ -87,6 +87,8 @@ def checked_matmul(
     else:
         grouping, groups = "m" if w.leading else "n" if a.leading else "k", offs.shape[0]
         leading = (groups,) if grouping == "k" else ()
+    if grouping == "k" and not fills_bytes(a, w):
+        raise ArgumentError(f"{a.name}: got K = {a.k}, expected one that fills whole bytes when the offsets cut K")
     if bias is not None:
         bias = _checked_bias(bias, w.rows, (groups,) if grouping == "k" else w.leading)
     if out_scale is not None:
@@ -101,6 +103,11 @@ def checked_matmul(
         raise ArgumentTypeError(f"batch_invariant: got {batch_invariant!r}, expected True or False")
     shape = (*leading, a.rows, w.rows)
     return Matmul(a, w, shape, dtype, grouping, groups, offs, bias, out_scale, precision, batch_invariant, _tile(tile))
+
+
+def fills_bytes(a: Operand, w: Operand) -> bool:
+    """Whether rows end on a byte, which kernels need."""
+    return all(side.k * side.format.element.bits % 8 == 0 for side in (a, w))
 
 
 def _tile(tile: tuple[int, ...] | None) -> tuple[int, int, int] | None:

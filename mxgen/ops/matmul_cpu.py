@@ -83,5 +83,5 @@ def _groups(operand: Operand, cuts: list[slice], axis: str | None) -> Iterator[r
             scale = scale[row, column : column + width]
         global_scale = None
         if operand.global_scale is not None:
-            global_scale = _entry(operand.global_scale, group).expand(operand.rows)[rows, None].numpy()
+            global_scale = to_numpy(_entry(operand.global_scale, group).expand(operand.rows)[rows, None])
         yield reference.Quantized(data, scale, replace(format, group_rows=1), end - start, global_scale)

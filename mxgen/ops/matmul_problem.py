@@ -8,8 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from mxgen.formats import round_up
 from mxgen.ops.dispatch import pointer_to
-from mxgen.ops.matmul import Matmul, Operand
+from mxgen.ops.matmul import Matmul, Operand, fills_bytes
 from mxgen.ops.qtensor import NUMBERS
 from mxgen.plan.gemm.problem import Bias, Output, Problem
 from mxgen.plan.matrix import Matrix
@@ -23,7 +24,20 @@ def arranged(call: Matmul) -> Matmul:
     shape = (groups if call.grouping in ("batch", "k") else 1, a.rows, call.w.rows)
     bias = None if call.bias is None else _with_contiguous_rows(_stack(call.bias, 1))
     offs = None if call.offs is None else call.offs.contiguous()
-    return replace(call, a=_stacked(a), w=_stacked(call.w), shape=shape, groups=groups, bias=bias, offs=offs)
+    a, w = _stacked(a), _stacked(call.w)
+    if not fills_bytes(a, w):
+        a, w = _padded(a), _padded(w)
+    return replace(call, a=a, w=w, shape=shape, groups=groups, bias=bias, offs=offs)
+
+
+def _padded(operand: Operand) -> Operand:
+    """A copy with zeros up to a multiple of four elements, which fills whole bytes and starts no new group."""
+    data, element, k = operand.data, operand.format.element, round_up(operand.k, 4)
+    stored = data.shape[-1]
+    padded = torch.nn.functional.pad(data, (0, element.bytes_for(k) // data.element_size() - stored))
+    if used_bits := operand.k * element.bits % 8:
+        padded[..., stored - 1] &= (1 << used_bits) - 1
+    return replace(operand, data=padded, k=k)
 
 
 def _can_fold(a: Operand) -> bool:
