@@ -76,7 +76,7 @@ def _run_reference(*arguments: Any) -> torch.Tensor:
     q = _checked(given)
     with np.errstate(over="ignore"):
         values = reference.dequantize(to_reference(q)).astype(np.float32, order="C")
-    return torch.from_numpy(values.reshape(q.shape)).to(given.dtype)
+    return torch.from_numpy(values.reshape(q.shape)).to(given.dtype, copy=True)
 
 
 def _run_on_copies(*arguments: Any) -> torch.Tensor:

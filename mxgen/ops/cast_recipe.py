@@ -45,7 +45,7 @@ def check(recipe: Recipe, inputs: Inputs) -> None:
     name = "gate" if recipe.prologue == "swiglu" else "x"
     if x.dtype not in WIDE_DTYPES:
         raise ArgumentTypeError(f"{name}: got {x.dtype}, expected torch.bfloat16, torch.float16 or torch.float32")
-    if x.layout != torch.strided:
+    if not torch.compiler.is_dynamo_compiling() and x.layout != torch.strided:  # a traced backward may not ask
         raise ArgumentTypeError(f"{name}: got the layout {x.layout}, expected a dense tensor")
     if x.dim() < 1 + recipe.both:
         raise ArgumentError(f"{name}: got shape {tuple(x.shape)}, expected (..., {'rows, ' * recipe.both}K)")

@@ -265,17 +265,15 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """fp32 as it is, and any other type as its bytes."""
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.float32:
-        return tensor.numpy()
+        return np.from_dlpack(tensor)  # .numpy() would forbid resizing the storage, which FSDP does
     if tensor.element_size() == 1:
-        return tensor.view(torch.uint8).numpy()
-    return np.ascontiguousarray(tensor.view(torch.int16).numpy()).view(np.uint8)
+        return np.from_dlpack(tensor.view(torch.uint8))
+    return np.ascontiguousarray(np.from_dlpack(tensor.view(torch.int16))).view(np.uint8)
 
 
 def from_numpy(array: np.ndarray, number: Number) -> torch.Tensor:
     """Codes of a type of up to 8 bits, or fp32 values, as a new contiguous tensor."""
-    tensor = torch.empty(array.shape, dtype=torch.float32 if number == FP32 else torch.uint8)
-    tensor.numpy()[...] = array
-    return tensor.view(TORCH_DTYPES[number])
+    return torch.tensor(np.array(array, order="C"), device="cpu").view(TORCH_DTYPES[number])
 
 
 def to_reference(q: QTensor | torch.Tensor) -> Quantized:

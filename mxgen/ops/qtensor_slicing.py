@@ -62,7 +62,7 @@ def _bounds(part: slice, size: int, unit: int, axis: str) -> tuple[int, int]:
     start, stop, step = part.indices(size)
     if step != 1 or any(bound % unit and bound != size for bound in (start, stop)):
         raise ArgumentError(
-            f"index: got {start}:{stop}:{step} along {axis}, expected step 1, from and to multiples of {unit} or the end"
+            f"index: got {start}:{stop}:{step} along {axis}, expected step 1, cut at multiples of {unit} or the end"
         )
     return start, max(start, stop)
 
