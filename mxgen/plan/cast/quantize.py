@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import E4M3, E8M0, WHOLE, Format, Number, ceil_div, round_up
+from mxgen.formats import BF16, E4M3, E8M0, WHOLE, Format, Number, ceil_div, round_up
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.matrix import Matrix
@@ -26,6 +26,7 @@ RUNS = 2  # for each thread of the row kernel
 LANES = 32  # threads of the row kernel that share a row
 BAND = 16  # tiles down a column that start one after another, so that transposed writes are neighbours too
 INTERLEAVE = 1
+PAIRS = 1
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class CastConfig:
     square_blocks: bool
     prologue: str | None
     converts: bool  # an instruction of the target rounds to the element type
+    rounds_pairs: bool  # else, bf16 arithmetic may round two elements at a time
     measured: bool  # the groups' largest magnitudes come from a pass of their own
     measuring: bool = False  # this is that pass, or the one for a global scale
     runs: int = 0  # for each thread of the row kernel
@@ -123,6 +125,8 @@ def _add_cast(program: Program, cast: Cast) -> None:
     measured = format.group_k == WHOLE and (tiled or format.group_rows == WHOLE)
 
     outputs = _reserve_maxima(program, [_Output(side, each) for side, each in results.items() if each], measured)
+    converts = _converts(program.machine, format.element) and not cast.seed
+    exact_in_bf16 = x.number == BF16 and format.scale == E8M0 and format.element.bits < 8 and not cast.seed
     config = CastConfig(
         x.number,
         format,
@@ -132,7 +136,8 @@ def _add_cast(program: Program, cast: Cast) -> None:
         stochastic=bool(cast.seed),
         square_blocks=cast.square_blocks,
         prologue=cast.prologue,
-        converts=_converts(program.machine, format.element) and not cast.seed,
+        converts=converts,
+        rounds_pairs=bool(PAIRS) and exact_in_bf16 and not converts,
         measured=measured,
     )
     add_pass = _add_tiles if tiled else _add_rows
