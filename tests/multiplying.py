@@ -20,6 +20,7 @@ from mxgen.reference.codes import nearest
 HAS_GPU = torch.cuda.is_available()
 POISON = 0xFF  # NaN in every output type, in FP8 codes and in one-byte scales
 GUARD = 256
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def stored(name, values, scales=1.0, global_scale=None):
@@ -56,7 +57,7 @@ def with_global(q, shape, seed=0):
 
 def relaid(tensor, *, pad=0, offset=0, transposed=False):
     """The same values among poison: `pad` elements after each row, and `offset` before the first."""
-    bits = tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    bits = tensor.view(_INTEGERS[tensor.element_size()])
     bits = bits.mT if transposed else bits
     shape = (*bits.shape[:-1], bits.shape[-1] + pad)
     storage = bits.new_zeros(offset + math.prod(shape)).bitwise_not_()
@@ -129,7 +130,10 @@ def values(tensor):
 
 
 def same_bits(left, right):
-    return torch.equal(left.contiguous().view(torch.uint8), right.contiguous().view(torch.uint8))
+    def bits(tensor):
+        return tensor.view(_INTEGERS[tensor.element_size()])
+
+    return left.dtype == right.dtype and torch.equal(bits(left), bits(right))
 
 
 def integer_bias(*shape, dtype=torch.bfloat16):

@@ -21,6 +21,7 @@ from tests.multiplying import (
     stored,
     torch_arguments,
     values,
+    with_global,
 )
 
 CPU = torch.device("cpu")
@@ -85,7 +86,7 @@ def test_options_reach_the_planner(device, monkeypatch):
     arguments = torch_arguments(integers("fp8_row", 5, 32), integers("fp8_row", 8, 32), device)
     for fast in (False, True):
         mxgen.scaled_mm(*arguments, use_fast_accum=fast)
-    x = placed(integers("bf16", 2, 3, 32), device)
+    x = placed(with_global(integers("nvfp4", 2, 3, 32), (2,)), device, "swizzled")  # becomes one matrix
     mxgen.gemm(x, placed(integers("mxfp4", 8, 32), device), precision="fast", batch_invariant=True)
     found = [(problem.precision, problem.batch_invariant, problem.m) for problem in problems]
     assert found == [("exact", False, 5), ("fast_accum", False, 5), ("fast", True, 6)]

@@ -96,7 +96,7 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_opcheck(device, name):
+def test_opcheck(device, monkeypatch, name):
     function, arguments = CALLS[name](19, device)
     with Recorder() as recorder:
         function(*arguments)
@@ -105,12 +105,10 @@ def test_opcheck(device, name):
     others = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     torch.library.opcheck(operator, args, test_utils=others)
 
-    # The schema test compares inputs with torch.allclose, which has no kernels for FP8 or FP4.
-    def as_bytes(x):
-        return x.view(torch.uint8) if isinstance(x, torch.Tensor) and x.element_size() == 1 else x
-
-    if name not in ("scaled_mm-row", "scaled_mm-blocks", "scaled_grouped_mm"):
-        torch.library.opcheck(operator, tuple(map(as_bytes, args)), test_utils="test_schema")
+    # The schema test copies the inputs and compares them, and torch can neither compare FP8 nor copy FP4.
+    monkeypatch.setattr(torch, "allclose", lambda left, right, **_: same_bits(left, right))
+    args = [x.view(torch.uint8) if getattr(x, "dtype", None) == torch.float4_e2m1fn_x2 else x for x in args]
+    torch.library.opcheck(operator, tuple(args), test_utils="test_schema")
 
 
 @pytest.mark.parametrize("name", CALLS)

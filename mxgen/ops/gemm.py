@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import Format, get_format
+from mxgen.ops.cast_swizzle import unswizzle_scales
 from mxgen.ops.matmul import (
     OUTPUT_DTYPES,
     Matmul,
@@ -92,8 +93,6 @@ def _cuttable(x: QTensor | Tensor) -> QTensor | Tensor:
     """Groups cut across the tiles of scales that were swizzled as one matrix, so those are made plain first."""
     if not (isinstance(x, QTensor) and x.scale_layout == "swizzled" and x.ndim == 2):
         return x
-    from mxgen.ops.cast import unswizzle_scales
-
     scale = unswizzle_scales(x.scale.view(-1), *FORMATS[x.format].scale_shape(x.data.shape[0], x.k))
     return QTensor._wrap(x.data, scale, x.format, x.global_scale, "plain", x.k)
 

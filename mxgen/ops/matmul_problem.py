@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mxgen.formats import round_up
+from mxgen.ops.cast_swizzle import swizzle_scales, unswizzle_scales
 from mxgen.ops.dispatch import pointer_to
 from mxgen.ops.matmul import Matmul, Operand, fills_bytes
 from mxgen.ops.qtensor import NUMBERS
@@ -41,23 +42,23 @@ def _padded(operand: Operand) -> Operand:
 
 
 def _can_fold(a: Operand) -> bool:
-    """Whether the scales of a stack of matrices are also those of one tall matrix, so that w is read once."""
-    if a.global_scale is not None and a.global_scale.dim() > 1 and a.global_scale.shape[-1] != a.rows:
-        return False
-    if a.scale is None:
+    """Whether a stack of matrices can become one tall matrix of the same format, so that w is read once."""
+    if a.scale is None or math.prod(a.leading) == 1:
         return True
-    if not a.format.group_rows:
-        return not any(_strides(a.scale))
-    return a.rows % (128 if a.swizzled else a.format.group_rows) == 0
+    return a.rows % a.format.group_rows == 0 if a.format.group_rows else not any(_strides(a.scale))
 
 
 def _folded(a: Operand) -> Operand:
-    scale, global_scale = a.scale, a.global_scale
-    if scale is not None:
-        scale = _bytes(scale).flatten() if a.swizzled else _bytes(scale).flatten(0, -2)
-        scale = scale if a.format.group_rows else scale[:1]
-    if global_scale is not None:
-        global_scale = global_scale.flatten()
+    scale, global_scale = None if a.scale is None else _bytes(a.scale), a.global_scale
+    if scale is not None and not a.swizzled:
+        scale = scale.flatten(0, -2)[: None if a.format.group_rows else 1]
+    elif scale is not None and a.rows % 128 and math.prod(a.leading) > 1:
+        # Each matrix ends in rows of padding, which the tall one must not have.
+        scale = swizzle_scales(unswizzle_scales(scale, *a.format.scale_shape(a.rows, a.k)).flatten(0, -2))
+    elif scale is not None:
+        scale = scale.flatten()
+    if global_scale is not None and global_scale.dim() > 1:
+        global_scale = global_scale.expand(*a.leading, a.rows).flatten()
     return replace(a, data=_bytes(a.data).flatten(0, -2), scale=scale, global_scale=global_scale)
 
 
