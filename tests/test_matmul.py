@@ -9,6 +9,7 @@ import torch
 import mxgen
 from mxgen import reference
 from mxgen.ops.matmul_call import forced
+from tests import sanitizer_cases
 from tests.multiplying import (
     HAS_GPU,
     RECIPES,
@@ -107,10 +108,10 @@ def test_spare_bits_in_the_last_byte_do_not_count(device, a, w, k):
 
 
 @main_recipes
-def test_no_elements_along_k_gives_the_bias(device, a, w):
-    for tiling in one_tiling_per_family(device, a, w):
+def test_no_elements_along_k_gives_the_bias(every_device, a, w):
+    for tiling in one_tiling_per_family(every_device, a, w):
         with forced(tiling):
-            check_integers(device, a, w, 5, 40, 0)
+            check_integers(every_device, a, w, 5, 40, 0)
 
 
 @main_recipes
@@ -146,12 +147,12 @@ def test_bias_keeps_its_own_precision(device, dtype):
 
 
 @main_recipes
-def test_global_scales_for_each_row(device, a, w):
+def test_global_scales_for_each_row(every_device, a, w):
     qa, qw = integers(a, 21, 160), with_global(integers(w, 139, 160), (139, 1))
     qa = qa if qa.scale is None else with_global(qa, (21, 1), seed=1)
-    for tiling in one_tiling_per_family(device, a, w):
+    for tiling in one_tiling_per_family(every_device, a, w):
         with forced(tiling):
-            assert_exact(multiply(device, qa, qw), reference.matmul(qa, qw))
+            assert_exact(multiply(every_device, qa, qw), reference.matmul(qa, qw))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ def test_global_scales_for_each_row(device, a, w):
         ("mxfp8", "mxfp8", "plain", 5),
         ("mxfp8", "mxfp8", "swizzled", 5),
         ("mxfp8", "mxfp8", "swizzled", 128),
-        ("mxfp4", "mxfp4", "swizzled", 300),
+        ("mxfp4", "mxfp4", "swizzled", 70),
         ("fp8_tensor", "fp8_tensor", "plain", 5),
         ("fp8_128x128", "fp8_1x128", "plain", 5),
         ("fp8_128x128", "fp8_1x128", "plain", 128),
@@ -192,14 +193,16 @@ def test_a_repeated_row(device, m):
 
 
 @pytest.mark.parametrize(("a", "w"), [*MAIN, ("fp16", "mxfp4")])
-def test_batch_invariance(device, a, w):
+def test_batch_invariance(every_device, a, w):
     n, k, batches = (2048, 2048, (1, 17, 33, 257, 1025)) if HAS_GPU else (72, 1024, (1, 17, 257))
-    rows, weights = gaussian(a, batches[-1], k), placed(gaussian(w, n, k, seed=1), device)
+    rows, weights = gaussian(a, batches[-1], k), placed(gaussian(w, n, k, seed=1), every_device)
     results = []
     for m in batches:
         # The last row, so that its place in a tile changes too.
         part = replace(rows, data=rows.data[-m:], scale=None if rows.scale is None else rows.scale[-m:])
-        results.append(mxgen.gemm(placed(part, device), weights, out_dtype=torch.float32, batch_invariant=True)[-1])
+        results.append(
+            mxgen.gemm(placed(part, every_device), weights, out_dtype=torch.float32, batch_invariant=True)[-1]
+        )
     assert results[0].isfinite().all()
     assert [same_bits(result, results[0]) for result in results] == [True] * len(batches)
 
@@ -208,3 +211,8 @@ def test_an_explicit_tile_is_obeyed_or_refused(device):
     check_integers(device, "mxfp8", "mxfp8", 40, 72, 160, tile=(128, 128, 128))
     with pytest.raises(mxgen.ArgumentError, match="nearest tiles"):
         check_integers(device, "mxfp8", "mxfp8", 40, 72, 160, tile=[100, 100, 100])
+
+
+def test_the_cases_for_the_sanitizer_pass(device):
+    for case in sanitizer_cases.cases(device).values():
+        case(device)

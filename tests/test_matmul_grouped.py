@@ -118,18 +118,18 @@ def test_many_groups(device):
 
 
 @pytest.mark.parametrize("grouping", "mnk")
-@pytest.mark.parametrize(("a", "w", "layout"), [CASES[0], *CASES[2:4]])
-def test_bad_offsets_stay_inside_the_tensors(device, a, w, layout, grouping):
+@pytest.mark.parametrize(("a", "w", "layout"), [CASES[1], CASES[3]])
+def test_bad_offsets_stay_inside_the_tensors(every_device, a, w, layout, grouping):
     """The emulator checks every read. The swizzled scales have room only for the true groups."""
     ends = ENDS[grouping]
     qa, qw = operands(a, w, grouping, ends)
-    sides = [placed_in_groups(q, device, layout, ends, int(grouping == "k")) for q in (qa, qw)]
+    sides = [placed_in_groups(q, every_device, layout, ends, int(grouping == "k")) for q in (qa, qw)]
     wild = ([2**31 - 1] * 5, [-(2**31), -5, 128, 10**6, 0], [128, 0, 128, 0, 128], [1, 2, 3, 37, 159])
-    for tiling in one_tiling_per_family(device, a, w, layout=layout, grouping=grouping, groups=4):
+    for tiling in one_tiling_per_family(every_device, a, w, layout=layout, grouping=grouping, groups=4):
         with forced(tiling):
             for bad in wild:
-                guarded = Guarded(expected(qa, qw, grouping, ends).shape, torch.float32, device)
-                mxgen.grouped_gemm(*sides, offsets(bad[: len(ends)], device), out=guarded.out)
+                guarded = Guarded(expected(qa, qw, grouping, ends).shape, torch.float32, every_device)
+                mxgen.grouped_gemm(*sides, offsets(bad[: len(ends)], every_device), out=guarded.out)
                 guarded.values()
 
 

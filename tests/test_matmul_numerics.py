@@ -53,16 +53,16 @@ def test_swizzle_padding_is_never_used(every_device, a, w, byte):
 
 
 @each_recipe
-def test_zero_rows_give_exactly_the_bias(device, a, w):
+def test_zero_rows_give_exactly_the_bias(every_device, a, w):
     def cast(name, x):
         return stored(name, x) if get_format(name).scale is None else reference.quantize(x, get_format(name))
 
     x, bias = np.random.default_rng(0).standard_normal((4, 128)).astype(np.float32), integer_bias(4)
     x[2] = 0
-    for got in in_each_family(device, cast(a, x), cast(w, x), bias=bias):
+    for got in in_each_family(every_device, cast(a, x), cast(w, x), bias=bias):
         assert_exact(got[2], values(bias))
         assert_exact(got[:, 2], values(bias[2].expand(4)))
-    for got in in_each_family(device, cast(a, 0 * x), cast(w, 0 * x)):
+    for got in in_each_family(every_device, cast(a, 0 * x), cast(w, 0 * x)):
         assert not got.any()
 
 
@@ -84,16 +84,16 @@ def with_code(q, row, column, value):
 
 
 @each_recipe
-def test_a_nan_scale_spoils_its_rows_and_no_others(device, a, w):
+def test_a_nan_scale_spoils_its_rows_and_no_others(every_device, a, w):
     qa, qw = integers(a, 131, 288), integers(w, 133, 288, seed=1)
     qw.data[130] = 0  # NaN times zero is still NaN
     for pair in ((with_nan_scale(qa, 129, 287), qw), (qa, with_nan_scale(qw, 130, 3))):
-        for got in in_each_family(device, *pair):
+        for got in in_each_family(every_device, *pair):
             assert_exact(got, reference.matmul(*pair))
 
 
 @pytest.mark.parametrize(("a", "w"), [*RECIPES[1:3], *RECIPES[5:7], *RECIPES[10:]])
-def test_nan_and_inf_elements_spoil_their_rows_and_no_others(device, a, w):
+def test_nan_and_inf_elements_spoil_their_rows_and_no_others(every_device, a, w):
     def spoiled(q, first):
         specials = {"none": [], "nan": [np.nan], "ieee": [np.nan, np.inf]}[q.format.element.specials]
         for row, value in enumerate(specials, first):
@@ -101,7 +101,7 @@ def test_nan_and_inf_elements_spoil_their_rows_and_no_others(device, a, w):
         return q
 
     qa, qw = spoiled(integers(a, 7, 288), 1), spoiled(integers(w, 37, 288, seed=1), 5)
-    for got in in_each_family(device, qa, qw):
+    for got in in_each_family(every_device, qa, qw):
         assert_exact(got, reference.matmul(qa, qw))
 
 
@@ -118,7 +118,7 @@ def test_every_nvfp4_scale_code(every_device, a):
 
 @pytest.mark.parametrize(("a", "w"), [RECIPES[i] for i in (5, 6, 7, 8, 10, 11, 13, 15)])
 @pytest.mark.parametrize("power", [-60, 0, 60])
-def test_every_e8m0_scale_code(device, a, w, power):
+def test_every_e8m0_scale_code(every_device, a, w, power):
     """The other operand brings the ends of the range back among fp32's normal numbers."""
     weights = integers(w, 256, 64)
     weights = replace(weights, scale=np.arange(256, dtype=np.uint8)[:, None].repeat(2, axis=1))
@@ -126,7 +126,7 @@ def test_every_e8m0_scale_code(device, a, w, power):
     factor = 2.0 ** (power // 6 if a == "fp16" else power)
     rows = stored(a, codes, factor) if get_format(a).scale else stored(a, codes * factor)
     for pair in ((rows, weights), (weights, rows))[: 1 + (a == w)]:
-        for got in in_each_family(device, *pair):
+        for got in in_each_family(every_device, *pair):
             assert_within_bound(got, *pair)
 
 
@@ -142,7 +142,7 @@ def test_every_element_code(every_device, name):
 
 @pytest.mark.parametrize("layout", ["plain", "swizzled"])
 @pytest.mark.parametrize("side", ["a", "w"])
-def test_mxfp4_rows_of_any_spread_lose_nothing(device, side, layout):
+def test_mxfp4_rows_of_any_spread_lose_nothing(every_device, side, layout):
     """Row r has one block 2^r above the others. It meets zeros, so the small blocks alone make the result."""
     spreads = np.arange(300) % 40 * (np.arange(300) // 128 != 1)  # one band of tiles needs no second look
     codes = np.random.default_rng(0).choice([-6, -1.5, -0.5, 0.5, 1, 4], (300, 128))
@@ -153,43 +153,45 @@ def test_mxfp4_rows_of_any_spread_lose_nothing(device, side, layout):
     other[:, 32:64] = 0
     pair = (wide, stored("mxfp4", other))[:: 1 if side == "a" else -1]
     bias = integer_bias(pair[1].shape[0])
-    for got in in_each_family(device, *pair, layout=layout, bias=bias):
+    for got in in_each_family(every_device, *pair, layout=layout, bias=bias):
         assert_exact(got, reference.matmul(*pair, values(bias)))
 
 
-def test_the_scale_of_a_zero_block_does_not_count(device):
+def test_the_scale_of_a_zero_block_does_not_count(every_device):
     codes = np.random.default_rng(0).integers(-3, 4, (5, 128)).astype(float)
     codes[:, :32], codes[:, 96:] = 0, -0.0
     a, w = stored("mxfp4", codes, [2.0**100, 1, 2, 2.0**-127]), integers("mxfp4", 40, 128)
-    for got in in_each_family(device, a, w):
+    for got in in_each_family(every_device, a, w):
         assert_exact(got, reference.matmul(a, w))
 
 
 @pytest.mark.parametrize(("a", "w"), RECIPES[:7])
-def test_small_terms_survive_a_large_one(device, a, w):
+def test_small_terms_survive_a_large_one(every_device, a, w):
     row = np.ones((2, 4096))
     row[:, 0] = 256
-    for got in in_each_family(device, stored(a, row), stored(w, row)):
+    for got in in_each_family(every_device, stored(a, row), stored(w, row)):
         assert np.abs(got - 69631).max() <= 128
 
 
 @pytest.mark.parametrize("a", ["bf16", "nvfp4"])
-def test_fused_shards_keep_their_global_scales(device, a):
+def test_fused_shards_keep_their_global_scales(every_device, a):
     per_row = np.repeat([0.5, 0.125], 64)[:, None]
-    for got in in_each_family(device, stored(a, np.ones((3, 64))), stored("nvfp4", np.ones((128, 64)), 1, per_row)):
+    for got in in_each_family(
+        every_device, stored(a, np.ones((3, 64))), stored("nvfp4", np.ones((128, 64)), 1, per_row)
+    ):
         assert_exact(got, np.broadcast_to(np.repeat([32.0, 8.0], 64), (3, 128)))
 
 
 @pytest.mark.parametrize(("a", "w"), [("bf16", "fp8_128x128"), ("fp8_1x128", "fp8_128x128"), ("fp8_row", "fp8_row")])
-def test_an_fp32_scale_is_never_rounded(device, a, w):
+def test_an_fp32_scale_is_never_rounded(every_device, a, w):
     scale = 1 + 2.0**-15
-    for got in in_each_family(device, stored(a, np.ones((3, 128))), stored(w, np.ones((5, 128)), scale)):
+    for got in in_each_family(every_device, stored(a, np.ones((3, 128))), stored(w, np.ones((5, 128)), scale)):
         assert_exact(got, np.full((3, 5), 128 * scale))
 
 
 @pytest.mark.parametrize("w", ["mxfp4", "nvfp4", "fp8_row", "mxfp8_e5m2"])
-def test_fp16_activations_keep_eleven_bits(device, w):
+def test_fp16_activations_keep_eleven_bits(every_device, w):
     a = stored("fp16", np.diag(1 + np.arange(64) * 2.0**-10))
     weights = integers(w, 37, 64)
-    for got in in_each_family(device, a, weights):
+    for got in in_each_family(every_device, a, weights):
         assert_exact(got, reference.matmul(a, weights))
