@@ -80,6 +80,6 @@ class Runner:
     def __call__(self, *addresses: int) -> None:
         if self._workspace_bytes:
             # Freed on return, which is safe: torch's allocator reuses it only for later work on this stream.
-            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._place)
+            workspace = torch.empty_strided((self._workspace_bytes,), (1,), dtype=torch.uint8, device=self._place)
             addresses = (*addresses, workspace.data_ptr())
         self._launch(self._stream(self._index), addresses)
