@@ -33,7 +33,8 @@ def user_file() -> Path:
 
 def _recipe_key(problem: Problem, machine: Machine) -> str:
     chip = f"{machine.target.name} sms={machine.sms}{' portable' * machine.portable}"
-    return f"{chip} {problem.a.format.name} by {problem.w.format.name} {problem.precision} out={problem.out.number.bits}"
+    operands = f"{problem.a.format.name} by {problem.w.format.name}"
+    return f"{chip} {operands} {problem.precision} out={problem.out.number.bits}"
 
 
 def key_for(problem: Problem, machine: Machine) -> str:
