@@ -168,3 +168,13 @@ def test_factors_may_underflow_in_fp32_but_opposite_extremes_may_not():
     assert check_matmul(tiny.scale * tiny.scale * np.float32(32 * 448 * 448), tiny, tiny, out=FP32) is None
     small, large = (from_codes([[1] * 32], "mxfp4", 2.0**power) for power in (-127, 127))
     assert error_bound(small, large, out=FP32).item() < 0.01
+
+
+def test_only_scales_that_meet_in_fp32_may_overflow():
+    def bound(format, left, right):
+        a, w = from_codes([[0] * 256], format, left), from_codes([[1] * 256], format, right)
+        return error_bound(a, w, out=FP32).item()
+
+    assert bound("fp8_row", 2.0**127, 4) == bound("e4m3_e8m0_128", 2.0**127, 4) == np.inf
+    assert bound("fp8_row", 2.0**127, 1) == bound("mxfp8", 2.0**127, 4) == 0
+    assert bound("fp8_1x128", [2.0**100, 1], [1, 2.0**100]) == 0

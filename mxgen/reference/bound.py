@@ -119,12 +119,15 @@ class _Product:
         return error
 
     def _overflows(self) -> np.ndarray:
-        """Where an operand leaves bf16's range, or a sum may leave fp32's before or after its scales."""
+        """Where an operand leaves bf16's range, or fp32's is left by a sum or by the product of two scales."""
         a, w = self.a, self.w
         found = (a.inner > BF16.max).any(-1, keepdims=True) | (w.inner > BF16.max).any(-1, keepdims=True).mT
         for left, right in ((a.inner, w.inner), (np.abs(a.values), np.abs(w.values))):
             if left.max(initial=0) * right.max(initial=0) * self.k > FP32.max:
                 found = found | (_reach(left * np.sign(a.codes), right * np.sign(w.codes)) > FP32.max)
+        if a.factors.max(initial=0) * w.factors.max(initial=0) > FP32.max:
+            for run in range(a.factors.shape[-1]):
+                found = found | (a.factors[..., :, None, run] * w.factors[..., None, :, run] > FP32.max)
         return np.asarray(found)
 
 

@@ -34,8 +34,8 @@ class Operand:
 
         self.shifted = format.scale == E8M0 and (format.element == E2M1 or precision == "fast")
         self.container = E5M2 if format.element == E5M2 else E4M3
-        fine_groups = 0 < format.group_k < PROMOTION and format.scale != FP32
-        self.fits_fp8 = self.shifted or (format.element.bits == 8 and not fine_groups)
+        self._fine_groups = 0 < format.group_k < PROMOTION and format.scale != FP32
+        self.fits_fp8 = self.shifted or (format.element.bits == 8 and not self._fine_groups)
         self.run = 0 if self.shifted else format.group_k
         """Elements of K after which a scale must be applied to the sum; 0 for never."""
 
@@ -43,6 +43,12 @@ class Operand:
     def inner(self) -> np.ndarray:
         """Magnitudes before the factors that are applied in fp32."""
         return np.abs(self.codes if self.format.scale == FP32 else self.codes * self.scales)
+
+    @cached_property
+    def factors(self) -> np.ndarray:
+        """The most that multiplies a sum in fp32, for every 16 of K. One-byte scales of small groups go in earlier."""
+        scales = np.abs(self.scales[..., ::16])
+        return (np.ones_like(scales) if self._fine_groups else scales) * np.maximum(np.abs(self.outer), 1)
 
     @cached_property
     def unshrunk(self) -> np.ndarray:
