@@ -236,6 +236,7 @@ OFFS = offsets([1, 4], CPU)
         ({"precision": ["exact"]}, ValueError, "precision: got"),
         ({"batch_invariant": "no"}, TypeError, "batch_invariant: got 'no'"),
         ({"tile": (128, 128)}, ValueError, "tile: got"),
+        ({"tile": (128, 0, 128)}, ValueError, "three positive integers"),
     ],
 )
 def test_gemm_names_what_is_wrong(changes, error, message):

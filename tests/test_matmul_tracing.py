@@ -125,7 +125,7 @@ def test_one_dynamic_graph_serves_every_m(device, name):
 def test_a_cast_and_a_matmul_compile_as_one_graph(device, dynamic):
     def layer(x, w, out):
         a = mxgen.quantize(x, "mxfp8", scale_layout="swizzled")
-        return mxgen.gemm(a, w, out=out, tile=None).relu()
+        return mxgen.gemm(a, w, out=out, tile=(128, 128, 128)).relu()
 
     k = 4096 if HAS_GPU else 256
     x, w = placed(gaussian("bf16", 32, k), device), placed(gaussian("mxfp8", 48, k), device, "swizzled")

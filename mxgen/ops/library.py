@@ -43,7 +43,9 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
 
 def is_traced() -> bool:
     """Whether a compiler, a dispatch mode or a function transform is watching this thread's calls."""
-    return is_dynamo_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing()  # type: ignore[return-value]
+    return (
+        is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active() or _is_tracing()
+    )
 
 
 def can_skip_dispatcher(*tensors: torch.Tensor | None) -> bool:

@@ -113,9 +113,9 @@ def fills_bytes(a: Operand, w: Operand) -> bool:
 def _tile(tile: tuple[int, ...] | None) -> tuple[int, int, int] | None:
     if tile is None:
         return None
-    if not (isinstance(tile, tuple) and len(tile) == 3 and all(isinstance(n, int | torch.SymInt) for n in tile)):
-        raise ArgumentError(f"tile: got {tile!r}, expected None or three integers, for M, N and K")
-    return int(tile[0]), int(tile[1]), int(tile[2])
+    if not (isinstance(tile, tuple) and len(tile) == 3 and all(isinstance(n, int) and n > 0 for n in tile)):
+        raise ArgumentError(f"tile: got {tile!r}, expected None or three positive integers, for M, N and K")
+    return tile[0], tile[1], tile[2]
 
 
 def _checked_bias(bias: Tensor, n: int, leading: tuple[int, ...]) -> Tensor:

@@ -164,8 +164,9 @@ class MatmulOperator:
             else:
                 # Copies are made on every call, but the plan for them is kept.
                 key = (place, problem, tuple(given))
-                run = PREPARED.get(key) or _load(device, place, problem, tuple(given))
-                remember(key, run)
+                if (kept := PREPARED.get(key)) is None:
+                    remember(key, kept := _load(device, place, problem, tuple(given)))
+                run = kept
             run(*addresses)
         if staged:
             result.copy_(target.view(result.shape))

@@ -131,6 +131,8 @@ def problem_for(call: Matmul, out: Tensor) -> Problem:
 def _matrix(name: str, operand: Operand, batch: int | None) -> Matrix:
     data, size = operand.data, operand.data.element_size()
     scale_strides = [0, 0, 0] if operand.scale is None else _strides(operand.scale)
+    if operand.swizzled:
+        scale_strides[1:] = 0, 0
     global_strides = [0, 0] if operand.global_scale is None else _strides(operand.global_scale)
     return Matrix(
         operand.format,
@@ -142,7 +144,7 @@ def _matrix(name: str, operand: Operand, batch: int | None) -> Matrix:
         batch_stride=_strides(data)[0] * size,
         scale=pointer_to(f"{name}_scale", operand.scale),
         swizzled=operand.swizzled,
-        scale_strides=(scale_strides[0], 0, 0) if operand.swizzled else (scale_strides[0], *scale_strides[1:]),  # type: ignore[arg-type]
+        scale_strides=(scale_strides[0], scale_strides[1], scale_strides[2]),
         global_scale=pointer_to(f"{name}_global", operand.global_scale),
         global_strides=(global_strides[0], global_strides[1]),
     )

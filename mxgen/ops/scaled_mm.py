@@ -170,11 +170,12 @@ def _operand(
     k = stored * (8 // element.bits)
 
     def per_row(argument: str, values: Tensor) -> Tensor:
-        if cuts_k and has_shape(values, (groups * rows,), (groups, rows)):  # type: ignore[operator, arg-type]
-            return values.view(groups, rows)  # type: ignore[arg-type]
-        upright = (*leading, rows, 1) if side == "a" else (*leading, 1, rows)
-        others = [(groups * rows,)] if cuts_k else []  # type: ignore[operator]
-        return shaped(argument, values, (*leading, rows), *others, upright, (*leading, rows))
+        shapes = [(*leading, rows, 1) if side == "a" else (*leading, 1, rows), (*leading, rows)]
+        if cuts_k and groups is not None:
+            if has_shape(values, (groups * rows,), (groups, rows)):
+                return values.view(groups, rows)
+            shapes.insert(0, (groups * rows,))
+        return shaped(argument, values, (*leading, rows), *shapes)
 
     if swizzle:
         scale = swizzled_scales(name, scale, format, data, k, cut=groups is not None and not leading)
