@@ -121,6 +121,12 @@ class Layout:
             return scale.emax - element.bias
         return 0
 
+    @property
+    def raises_scales(self) -> bool:
+        """e8m0 scales have no room to spare in general, but a stage whose scales are all small can do the same."""
+        format = self.left.side.format
+        return self.left.folded and format.scale == E8M0 and format.element.specials == "none" and not self.has("twice")
+
     # The main loop.
 
     @property
@@ -230,7 +236,7 @@ class Layout:
 
     @property
     def stage_scale_bytes(self) -> int:
-        return sum(operand.scale_bytes for operand in self.operands)
+        return sum(operand.scale_bytes for operand in self.operands) + 16 * self.raises_scales
 
     @property
     def _way_bytes(self) -> int:
