@@ -44,9 +44,13 @@ def fsdp(name, rank):
 
     model, mesh = build(name), dist.init_device_mesh("cpu", (2,))
     whole = {key: value.clone() for key, value in model.state_dict().items()}
+    packed = {p for p in model.parameters() if not p.is_floating_point()}
+    ignored = packed if torch.__version__ < (2, 13) else set()  # torch 2.11 cannot shard integers
     for module in [*(m for m in model.modules() if isinstance(m, torch.nn.Linear)), model]:
-        fully_shard(module, mesh=mesh)
-    assert all(2 * p.to_local().shape[0] == p.shape[0] for p in model.parameters() if p.shape[0] % 2 == 0)
+        fully_shard(module, mesh=mesh, ignored_params=ignored)
+    assert all(
+        2 * p.to_local().shape[0] == p.shape[0] for p in set(model.parameters()) - ignored if p.shape[0] % 2 == 0
+    )
     torch.testing.assert_close(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), whole)
     return gradients(model, BATCH.chunk(2)[rank])
 

@@ -190,10 +190,12 @@ def test_gradients_pass_through_and_no_dense_weight_is_saved(weight, activation)
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8"])
 def test_lora_gradients_equal_those_of_the_decoded_model(format):
     peft = pytest.importorskip("peft")
-    packed, dense = convert(causal_model(), format), causal_model()
+    packed, dense = convert(causal_model().float(), format), causal_model().float()
     for name, layer in packed.named_modules():
         if isinstance(layer, Linear):
-            dense.get_submodule(name).weight.data = mxgen.dequantize(layer.weight)
+            twin = dense.get_submodule(name)
+            twin.weight.data = values(layer.weight)
+            twin.register_forward_pre_hook(lambda _, xs: xs[0] + (xs[0].bfloat16() - xs[0]).detach())
     models, gradients = [], []
     for model in (packed, dense):
         torch.manual_seed(0)
@@ -201,7 +203,7 @@ def test_lora_gradients_equal_those_of_the_decoded_model(format):
         models.append(peft.get_peft_model(model, config))
         models[-1](TOKENS, labels=TOKENS).loss.backward()
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
-    assert distance(*gradients) < 0.02  # a few bf16 roundings; quantising the weights moves them by 5 to 30%
+    assert distance(*gradients) < 2**-9  # the order of fp32 sums can tip an input's rounding to bf16
     for safe in (False, True):
         with pytest.raises((RuntimeError, TypeError)):
             models[0].merge_adapter(safe_merge=safe)
