@@ -23,6 +23,8 @@ _L2_PROMOTION_256B = 3
 _CLUSTER_DIMENSION = 4
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
+_MAP_ALIGNMENT = 128  # of a CUtensorMap in host memory. Maps come first among the arguments
+
 
 class _Attribute(ctypes.Structure):
     _fields_ = (("id", c_uint), ("padding", c_uint), ("value", c_uint * 16))
@@ -82,8 +84,8 @@ class _Step:
     def __init__(self, launch: Launch, function: int, buffers: Sequence[str]) -> None:
         kernel = launch.kernel
         self.name = kernel.name
-        self._storage = (c_uint64 * (kernel.params_bytes // 8 + 9))()
-        skip = -ctypes.addressof(self._storage) % 64
+        self._storage = (c_uint64 * ((kernel.params_bytes + _MAP_ALIGNMENT) // 8 + 1))()
+        skip = -ctypes.addressof(self._storage) % _MAP_ALIGNMENT
         base = ctypes.addressof(self._storage) + skip
         ctypes.memmove(base, bytes(launch.constant_bytes()), kernel.params_bytes)
         self.words = memoryview(self._storage).cast("B")[skip:].cast("Q")
