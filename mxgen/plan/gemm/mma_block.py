@@ -125,7 +125,8 @@ class Block:
 
     @property
     def blocks_per_sm(self) -> int:
-        lean = self.threads <= 128 or self.sum_registers <= 32
+        """Two blocks of eight warps leave a thread 128 registers, and walking over groups takes some of those."""
+        lean = self.threads <= 128 or self.sum_registers <= (32 if self.recipe.grouping == "batch" else 16)
         fits = max(3 * self.stage_bytes, self.staging_bytes) <= self._share(2)
         return 2 if lean and fits and not self.marked else 1
 
