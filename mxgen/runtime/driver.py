@@ -60,9 +60,9 @@ def handle(index: int) -> Any:
 
 def properties(index: int) -> tuple[str, tuple[int, int], int]:
     """A GPU's name, compute capability and number of SMs."""
-    device, doing = handle(index), f"describing GPU {index}"
+    device, doing, attributes = handle(index), f"describing GPU {index}", cuda.CUdevice_attribute
     major, minor, sms = (
-        checked(cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device), doing)
+        checked(cuda.cuDeviceGetAttribute(getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), device), doing)
         for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
     return checked(cuda.cuDeviceGetName(256, device), doing).split(b"\0")[0].decode(), (major, minor), sms

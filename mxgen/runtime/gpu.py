@@ -72,7 +72,9 @@ class Gpu:
         missing = [kernel for kernel in program.kernels if kernel not in self._functions]
         if missing:
             with ThreadPoolExecutor(len(missing)) as pool:
-                cubins = list(pool.map(self._compile, missing))
+                # Pools refuse work once the main thread has ended, which a server's threads may outlive.
+                each = pool.map if threading.main_thread().is_alive() else map
+                cubins = list(each(self._compile, missing))
             with self._lock, self._loading():
                 for kernel, cubin in zip(missing, cubins, strict=True):
                     if kernel not in self._functions:

@@ -7,6 +7,8 @@ import multiprocessing
 import os
 import struct
 import sys
+import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -181,6 +183,20 @@ def new_threads_share_a_launcher():
         list(pool.map(lambda stream: launch(stream, (X + 256 * stream, Y + stream)), streams))
     seen = sorted((each["stream"], each["params"]) for each in launches())
     assert seen == [(stream, params(X + 256 * stream, Y + stream)) for stream in streams]
+
+
+@case
+def a_thread_may_outlive_the_main_one():
+    def serve():
+        threading.main_thread().join()
+        try:
+            prepared()(0, (X, Y))
+            assert len(launches()) == 1
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=serve).start()
 
 
 @case
