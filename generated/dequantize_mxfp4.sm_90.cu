@@ -79,8 +79,8 @@ __device__ __forceinline__ u32 e2m1_spread_to_small_fp16(u32 halves) {
     return (halves << 9 & 0x0E000E00u) | (halves << 12 & 0x80008000u);
 }
 
-__device__ __forceinline__ u32 e2m1_spread_to_fp16(u32 halves) {
-    return mul_fp16x2(e2m1_spread_to_small_fp16(halves), 0x74007400u);  // 2^14
+__device__ __forceinline__ u32 e2m1_rebias_fp16(u32 small) {
+    return mul_fp16x2(small, 0x74007400u);  // 2^14
 }
 
 // Two adjacent codes to the low bits of each half.
@@ -88,8 +88,12 @@ __device__ __forceinline__ u32 spread_e2m1_pair(u32 codes) {
     return codes * 0x1001u & 0x000F000Fu;
 }
 
+__device__ __forceinline__ u32 e2m1_pair_to_small_fp16(u32 codes) {
+    return e2m1_spread_to_small_fp16(spread_e2m1_pair(codes));
+}
+
 __device__ __forceinline__ u32 e2m1_pair_to_fp16(u32 codes) {
-    return e2m1_spread_to_fp16(spread_e2m1_pair(codes));
+    return e2m1_rebias_fp16(e2m1_pair_to_small_fp16(codes));
 }
 
 // Code 0 is 2^-127, an fp32 subnormal, and code 255 is NaN.

@@ -496,7 +496,9 @@ __device__ __forceinline__ void stage_a_scales(const u32 (&codes)[A_FETCHES], in
         const int item = threadIdx.x % 32 + 32 * i, row = item / A_RUNS, run = item % A_RUNS;
         if (row >= A_SCALE_ROWS) break;
         #pragma unroll
-        for (int j = 0; j < A_RUN; ++j) scales(stage).a[run * A_RUN + j][row] = fp32_value(codes[i]);
+        for (int j = 0; j < A_RUN; ++j) {
+            scales(stage).a[run * A_RUN + j][row] = fp32_value(codes[i]);
+        }
     }
 }
 
@@ -519,7 +521,9 @@ __device__ __forceinline__ void stage_w_scales(const u32 (&codes)[W_FETCHES], in
         const int item = threadIdx.x % 32 + 32 * i, row = item / W_RUNS, run = item % W_RUNS;
         if (row >= W_SCALE_ROWS) break;
         #pragma unroll
-        for (int j = 0; j < W_RUN; ++j) scales(stage).w[run * W_RUN + j][row] = fp32_value(codes[i]);
+        for (int j = 0; j < W_RUN; ++j) {
+            scales(stage).w[run * W_RUN + j][row] = fp32_value(codes[i]);
+        }
     }
 }
 

@@ -70,6 +70,13 @@ __device__ __forceinline__ u32 mul_bf16x2(u32 a, u32 b) {
     return product;
 }
 
+// One instruction, where the compiler would merge a power-of-two factor into its neighbours and end up with more.
+__device__ __forceinline__ u32 multiply_add(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
 constexpr int STEP = 32 * 8;  // each lane writes 16 bytes at a time
 constexpr int STEPS = 4;      // loads in flight
 
@@ -138,23 +145,21 @@ __device__ __forceinline__ u32 e2m1_pair_at(const u32 (&codes)[1], int i) {
     return codes[i / 4] >> i % 4 * 8 & 0xFFu;
 }
 
-// Moves the sign and the magnitude of each half's code to their bf16 places. One multiply makes both shifts.
-// The exponent keeps its old bias, so the values come out 2^126 times too small, subnormals included.
-__device__ __forceinline__ u32 e2m1_spread_to_small_bf16(u32 halves) {
-    return halves * 0x1040u & 0x81C081C0u;
+__device__ __forceinline__ u32 e2m1_rebias_bf16(u32 small) {
+    return mul_bf16x2(small, 0x7E807E80u);  // 2^126
 }
 
-__device__ __forceinline__ u32 e2m1_spread_to_bf16(u32 halves) {
-    return mul_bf16x2(e2m1_spread_to_small_bf16(halves), 0x7E807E80u);  // 2^126
-}
-
-// Two adjacent codes to the low bits of each half.
-__device__ __forceinline__ u32 spread_e2m1_pair(u32 codes) {
-    return codes * 0x1001u & 0x000F000Fu;
+// The same for two adjacent codes, in three instructions. Read as signed, the byte carries the second code's sign up
+// to bit 31. The addends keep the lower copies of the byte from borrowing.
+__device__ __forceinline__ u32 e2m1_pair_to_small_bf16(u32 codes) {
+    const u32 byte = static_cast<signed char>(codes);
+    const u32 all_but_first_sign = byte * (1 << 18 | 1 << 6) + (128 << 6);
+    const u32 first_sign = multiply_add(byte, 1 << 12, 128 << 12);
+    return (all_but_first_sign | first_sign) & 0x81C081C0u;
 }
 
 __device__ __forceinline__ u32 e2m1_pair_to_bf16(u32 codes) {
-    return e2m1_spread_to_bf16(spread_e2m1_pair(codes));
+    return e2m1_rebias_bf16(e2m1_pair_to_small_bf16(codes));
 }
 
 __device__ __forceinline__ uint4 a_decode_codes(const Params& p, const Group& group, int row, int k, const u32 (&codes)[1]) {

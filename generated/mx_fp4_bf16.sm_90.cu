@@ -184,8 +184,8 @@ __device__ __forceinline__ u32 e2m1_spread_to_small_fp16(u32 halves) {
     return (halves << 9 & 0x0E000E00u) | (halves << 12 & 0x80008000u);
 }
 
-__device__ __forceinline__ u32 e2m1_spread_to_fp16(u32 halves) {
-    return mul_fp16x2(e2m1_spread_to_small_fp16(halves), 0x74007400u);  // 2^14
+__device__ __forceinline__ u32 e2m1_rebias_fp16(u32 small) {
+    return mul_fp16x2(small, 0x74007400u);  // 2^14
 }
 
 // Two adjacent codes to the low bits of each half.
@@ -193,8 +193,12 @@ __device__ __forceinline__ u32 spread_e2m1_pair(u32 codes) {
     return codes * 0x1001u & 0x000F000Fu;
 }
 
+__device__ __forceinline__ u32 e2m1_pair_to_small_fp16(u32 codes) {
+    return e2m1_spread_to_small_fp16(spread_e2m1_pair(codes));
+}
+
 __device__ __forceinline__ u32 e2m1_pair_to_fp16(u32 codes) {
-    return e2m1_spread_to_fp16(spread_e2m1_pair(codes));
+    return e2m1_rebias_fp16(e2m1_pair_to_small_fp16(codes));
 }
 
 // Sixteen codes with this scale, as e4m3 on the scale of `top`. The fp16 product is exact wherever e4m3 is not zero.
@@ -1669,8 +1673,12 @@ __device__ __forceinline__ u32 e2m1_spread_to_small_bf16(u32 halves) {
     return halves * 0x1040u & 0x81C081C0u;
 }
 
+__device__ __forceinline__ u32 e2m1_rebias_bf16(u32 small) {
+    return mul_bf16x2(small, 0x7E807E80u);  // 2^126
+}
+
 __device__ __forceinline__ u32 e2m1_spread_to_bf16(u32 halves) {
-    return mul_bf16x2(e2m1_spread_to_small_bf16(halves), 0x7E807E80u);  // 2^126
+    return e2m1_rebias_bf16(e2m1_spread_to_small_bf16(halves));
 }
 
 // A code is bf16's exponent, but code 0 is a subnormal, and code 255 must go from Inf to NaN.

@@ -65,6 +65,13 @@ __device__ __forceinline__ u32 mul_bf16x2(u32 a, u32 b) {
     return product;
 }
 
+// One instruction, where the compiler would merge a power-of-two factor into its neighbours and end up with more.
+__device__ __forceinline__ u32 multiply_add(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
 __device__ __forceinline__ float fp16_to_float(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -144,23 +151,21 @@ __device__ __forceinline__ u32 e2m1_pair_at(const u32 (&codes)[1], int i) {
     return codes[i / 4] >> i % 4 * 8 & 0xFFu;
 }
 
-// Moves the sign and the magnitude of each half's code to their bf16 places. One multiply makes both shifts.
-// The exponent keeps its old bias, so the values come out 2^126 times too small, subnormals included.
-__device__ __forceinline__ u32 e2m1_spread_to_small_bf16(u32 halves) {
-    return halves * 0x1040u & 0x81C081C0u;
+__device__ __forceinline__ u32 e2m1_rebias_bf16(u32 small) {
+    return mul_bf16x2(small, 0x7E807E80u);  // 2^126
 }
 
-__device__ __forceinline__ u32 e2m1_spread_to_bf16(u32 halves) {
-    return mul_bf16x2(e2m1_spread_to_small_bf16(halves), 0x7E807E80u);  // 2^126
-}
-
-// Two adjacent codes to the low bits of each half.
-__device__ __forceinline__ u32 spread_e2m1_pair(u32 codes) {
-    return codes * 0x1001u & 0x000F000Fu;
+// The same for two adjacent codes, in three instructions. Read as signed, the byte carries the second code's sign up
+// to bit 31. The addends keep the lower copies of the byte from borrowing.
+__device__ __forceinline__ u32 e2m1_pair_to_small_bf16(u32 codes) {
+    const u32 byte = static_cast<signed char>(codes);
+    const u32 all_but_first_sign = byte * (1 << 18 | 1 << 6) + (128 << 6);
+    const u32 first_sign = multiply_add(byte, 1 << 12, 128 << 12);
+    return (all_but_first_sign | first_sign) & 0x81C081C0u;
 }
 
 __device__ __forceinline__ u32 e2m1_pair_to_bf16(u32 codes) {
-    return e2m1_spread_to_bf16(spread_e2m1_pair(codes));
+    return e2m1_rebias_bf16(e2m1_pair_to_small_bf16(codes));
 }
 
 __device__ __forceinline__ uint4 a_decode_codes(const Params& p, const Group& group, int row, int k, const u32 (&codes)[1]) {
@@ -325,6 +330,13 @@ __device__ __forceinline__ u32 mul_bf16x2(u32 a, u32 b) {
     u32 product;
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
     return product;
+}
+
+// One instruction, where the compiler would merge a power-of-two factor into its neighbours and end up with more.
+__device__ __forceinline__ u32 multiply_add(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
 }
 
 // Both halves the same. A packed multiply takes this form of operand at no cost.
@@ -689,9 +701,18 @@ constexpr int W_RUN = 4;  // columns fetched together
 constexpr int W_RUNS = W_SCALE_COLUMNS / W_RUN;
 constexpr int W_FETCHES = (W_SCALE_ROWS * W_RUNS + 31) / 32;  // by each lane
 
-struct alignas(8) ScaleRun {
-    u16 values[W_RUN];
-};
+using ScaleRun = u64;  // W_RUN bf16 values
+
+// By way of fp32, which keeps NaN and Inf. Nothing is lost when its low halves are dropped.
+__device__ __forceinline__ u32 e4m3_pair_to_bf16(u32 codes) {
+    const u32 halves = e4m3_pair_to_fp16(codes);
+    return __byte_perm(__float_as_uint(fp16_to_float(halves)), __float_as_uint(fp16_to_float(halves >> 16)), 0x7632);
+}
+
+// Two scales, times 2^119: they correct the codes' exponent bias as far as they have room.
+__device__ __forceinline__ u32 scale_pair(u32 codes) {
+    return mul_bf16x2(e4m3_pair_to_bf16(codes), 0x7B007B00u);
+}
 
 struct Scales {
     alignas(16) ScaleRun w[W_RUNS][W_SCALE_ROWS];
@@ -723,14 +744,7 @@ __device__ __forceinline__ void stage_w_scales(const u32 (&codes)[W_FETCHES], in
     #pragma unroll
     for (int i = 0; i < W_FETCHES; ++i) {
         const int item = threadIdx.x % 32 + 32 * i, row = item / W_RUNS, run = item % W_RUNS;
-        if (row >= W_SCALE_ROWS) break;
-        ScaleRun decoded;
-        #pragma unroll
-        for (int j = 0; j < W_RUN; ++j) {
-            // The scale also corrects the codes' exponent bias, as far as it has room.
-            decoded.values[j] = pack_bf16(e4m3_value(codes[i] >> 8 * j & 0xFF) * 0x1p119f, 0.0f);
-        }
-        scales(stage).w[run][row] = decoded;
+        scales(stage).w[run][row] = scale_pair(codes[i] & 0xFFFF) | u64(scale_pair(codes[i] >> 16)) << 32;
     }
 }
 
@@ -823,15 +837,13 @@ __device__ __forceinline__ void release(const Worker& me, int stage) {
     if (me.lane < CLUSTER) barrier_arrive_in_cluster(address_in_block(emptied(stage), me.lane));
 }
 
-// Moves the sign and the magnitude of each half's code to their bf16 places. One multiply makes both shifts.
-// The exponent keeps its old bias, so the values come out 2^126 times too small, subnormals included.
-__device__ __forceinline__ u32 e2m1_spread_to_small_bf16(u32 halves) {
-    return halves * 0x1040u & 0x81C081C0u;
-}
-
-// Two adjacent codes to the low bits of each half.
-__device__ __forceinline__ u32 spread_e2m1_pair(u32 codes) {
-    return codes * 0x1001u & 0x000F000Fu;
+// The same for two adjacent codes, in three instructions. Read as signed, the byte carries the second code's sign up
+// to bit 31. The addends keep the lower copies of the byte from borrowing.
+__device__ __forceinline__ u32 e2m1_pair_to_small_bf16(u32 codes) {
+    const u32 byte = static_cast<signed char>(codes);
+    const u32 all_but_first_sign = byte * (1 << 18 | 1 << 6) + (128 << 6);
+    const u32 first_sign = multiply_add(byte, 1 << 12, 128 << 12);
+    return (all_but_first_sign | first_sign) & 0x81C081C0u;
 }
 
 using Left = u32[STEPS][4];
@@ -846,28 +858,23 @@ __device__ __forceinline__ u32 load_pair(const Worker& me, int stage, int down, 
     return *reinterpret_cast<const u8*>(shared + (first ^ byte % LEFT_SPAN / 16 * 16) + further + byte % 16);
 }
 
-// One load for the whole run.
-__device__ __forceinline__ ScaleRun read_run(const ScaleRun& from) {
-    const auto bits = reinterpret_cast<const u64&>(from);
-    ScaleRun run;
-    #pragma unroll
-    for (int i = 0; i < W_RUN; ++i) run.values[i] = bits >> 16 * i;
-    return run;
+// The scale of that same place, in both halves.
+__device__ __forceinline__ u32 load_scale(const Worker& me, int stage, int down, int k) {
+    const int column = k / 16, run = me.way * (W_RUNS / WAYS) + column / W_RUN;
+    return twice(scales(stage).w[run][me.first_row + me.row + down] >> column % W_RUN * 16);
 }
 
 // Decodes the weights as stored, straight into wgmma's register layout. Every step is exact.
 __device__ __forceinline__ void take_left(Left& left, const Worker& me, int stage, int slab, int k) {
+    const auto down = [&](int i) { return 64 * slab + i % 2 * 8; };
     #pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const int down = 64 * slab + i % 2 * 8, along = k + step * STEP + i / 2 * 8;
-            const u32 codes = load_pair(me, stage, down, along);
-            left[step][i] = e2m1_spread_to_small_bf16(spread_e2m1_pair(codes));
-            const int column = along / 16, run = me.way * (W_RUNS / WAYS) + column / W_RUN;
-            const ScaleRun scale = read_run(scales(stage).w[run][me.first_row + me.row + down]);
-            left[step][i] = mul_bf16x2(left[step][i], twice(scale.values[column % W_RUN]));
-        }
+    for (int i = 0; i < 4 * STEPS; ++i) {
+        const u32 codes = load_pair(me, stage, down(i), k + i / 2 * 8);
+        left[i / 4][i % 4] = e2m1_pair_to_small_bf16(codes);
+    }
+    #pragma unroll
+    for (int i = 0; i < 4 * STEPS; ++i) {
+        left[i / 4][i % 4] = mul_bf16x2(left[i / 4][i % 4], load_scale(me, stage, down(i), k + i / 2 * 8));
     }
 }
 

@@ -120,7 +120,8 @@ __device__ __forceinline__ Values unpack(const Run& run) {
     return values;
 }
 
-__device__ __forceinline__ u32 largest_element(const Run& run) {
+// Largest magnitudes travel as fp32 bits. As integers they keep their order, with Inf and NaN on top.
+__device__ __forceinline__ u32 largest_of(const Run& run) {
     u32 pair = run.words[0];
     #pragma unroll
     for (int i = 1; i < RUN_WORDS; ++i) pair = max_magnitude_bf16x2(pair, run.words[i]);
@@ -187,17 +188,27 @@ struct Codes {
     u32 words[CODE_WORDS];
 };
 
+__device__ __forceinline__ Codes join_quads(const u32 (&quads)[4]) {
+    return {quads[0], quads[1], quads[2], quads[3]};
+}
+
 // Four codes, from the lowest bit up.
 __device__ __forceinline__ u32 encode_quad(const float* v) {
     const u32 bytes = cvt_e4m3x2(v[0], v[1]) | u32(cvt_e4m3x2(v[2], v[3])) << 16;
     return bytes;
 }
 
-__device__ __forceinline__ Codes encode(const Values& scaled) {
+__device__ __forceinline__ Codes encode_values(Values values, float multiplier) {
+    #pragma unroll
+    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], multiplier);
     u32 quads[4];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(scaled.at + 4 * i);
-    return {quads[0], quads[1], quads[2], quads[3]};
+    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(values.at + 4 * i);
+    return join_quads(quads);
+}
+
+__device__ __forceinline__ Codes encode(const Run& run, float multiplier) {
+    return encode_values(unpack(run), multiplier);
 }
 
 using ScaleCode = u32;
@@ -277,12 +288,10 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     }
 }
 
-// INNER promises that the run is not at an edge.
-template <bool INNER = false>
-__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, Values values, Scale scale) {
-    #pragma unroll
-    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], scale.multiplier);
-    Codes codes = encode(values);
+// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the run is not at an edge.
+template <bool INNER = false, typename Elements>
+__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, Scale scale) {
+    Codes codes = encode(elements, scale.multiplier);
     if (!scale.finite) codes = {};
     if (INNER || (row.index < out.rows && run < out.inner_runs)) {
         store_codes(row.data + u64(run) * sizeof(Codes), codes);
@@ -364,11 +373,9 @@ __device__ __forceinline__ Run read_run(int i) {
     return run;
 }
 
-// Makes the values to cast, and returns their largest magnitude.
 template <bool HADAMARD>
-__device__ __forceinline__ u32 prepare(Values& values, const Run& elements, const Output& out, bool whole) {
-    values = unpack(elements);
-    return largest_element(elements);
+__device__ __forceinline__ auto transformed(const Run& run, const Output& out, bool whole) {
+    return run;
 }
 
 // Where a block's tile lies in one output: number `down` along the rows, and number `along` along K.
@@ -385,16 +392,15 @@ __device__ __forceinline__ void cast_tile(const Params& p, const Output& out, Pl
     Run runs[RUNS];
     #pragma unroll
     for (int i = 0; i < (INNER ? RUNS : 0); ++i) runs[i] = read_run<ACROSS>(i);
-    Values values;
     u32 largest = 0;
     #pragma unroll(INNER ? RUNS : 1)
-    for (int i = 0; i < RUNS; ++i) largest = max(largest, prepare<HADAMARD>(values, INNER ? runs[i] : read_run<ACROSS>(i), out, whole));
+    for (int i = 0; i < RUNS; ++i) largest = max(largest, largest_of(transformed<HADAMARD>(INNER ? runs[i] : read_run<ACROSS>(i), out, whole)));
     const Scale scale = choose_scale(largest_in_team(largest, THREADS));
     #pragma unroll(INNER ? RUNS : 1)
     for (int i = 0; i < RUNS; ++i) {
         const Row row = row_below(out, first, row_distance<ACROSS>(i));
-        prepare<HADAMARD>(values, INNER ? runs[i] : read_run<ACROSS>(i), out, whole);
-        store_run<INNER>(out, row, run, values, scale);
+        const auto elements = transformed<HADAMARD>(INNER ? runs[i] : read_run<ACROSS>(i), out, whole);
+        store_run<INNER>(out, row, run, elements, scale);
     }
 }
 

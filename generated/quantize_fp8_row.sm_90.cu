@@ -102,7 +102,8 @@ __device__ __forceinline__ Values unpack(const Run& run) {
     return values;
 }
 
-__device__ __forceinline__ u32 largest_element(const Run& run) {
+// Largest magnitudes travel as fp32 bits. As integers they keep their order, with Inf and NaN on top.
+__device__ __forceinline__ u32 largest_of(const Run& run) {
     u32 pair = run.words[0];
     #pragma unroll
     for (int i = 1; i < RUN_WORDS; ++i) pair = max_magnitude_bf16x2(pair, run.words[i]);
@@ -167,17 +168,27 @@ struct Codes {
     u32 words[CODE_WORDS];
 };
 
+__device__ __forceinline__ Codes join_quads(const u32 (&quads)[4]) {
+    return {quads[0], quads[1], quads[2], quads[3]};
+}
+
 // Four codes, from the lowest bit up.
 __device__ __forceinline__ u32 encode_quad(const float* v) {
     const u32 bytes = cvt_e4m3x2(v[0], v[1]) | u32(cvt_e4m3x2(v[2], v[3])) << 16;
     return bytes;
 }
 
-__device__ __forceinline__ Codes encode(const Values& scaled) {
+__device__ __forceinline__ Codes encode_values(Values values, float multiplier) {
+    #pragma unroll
+    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], multiplier);
     u32 quads[4];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(scaled.at + 4 * i);
-    return {quads[0], quads[1], quads[2], quads[3]};
+    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(values.at + 4 * i);
+    return join_quads(quads);
+}
+
+__device__ __forceinline__ Codes encode(const Run& run, float multiplier) {
+    return encode_values(unpack(run), multiplier);
 }
 
 using ScaleCode = u32;
@@ -250,12 +261,10 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     }
 }
 
-// INNER promises that the run is not at an edge.
-template <bool INNER = false>
-__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, Values values, Scale scale) {
-    #pragma unroll
-    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], scale.multiplier);
-    Codes codes = encode(values);
+// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the run is not at an edge.
+template <bool INNER = false, typename Elements>
+__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, Scale scale) {
+    Codes codes = encode(elements, scale.multiplier);
     if (!scale.finite) codes = {};
     if (INNER || (row.index < out.rows && run < out.inner_runs)) {
         store_codes(row.data + u64(run) * sizeof(Codes), codes);
@@ -336,7 +345,8 @@ quantize_bf16_to_fp8_row_rows(const __grid_constant__ Params p) {
         load_runs(runs, x, first_run, team);
         #pragma unroll
         for (int i = 0; i < RUNS; ++i) {
-            largest = max(largest, largest_element(runs[i]));
+            const Run& elements = runs[i];
+            largest = max(largest, largest_of(elements));
         }
     }
     const Scale scale = choose_scale(largest_in_team(largest, team));
@@ -349,9 +359,8 @@ quantize_bf16_to_fp8_row_rows(const __grid_constant__ Params p) {
         }
         #pragma unroll
         for (int i = 0; i < RUNS; ++i) {
-            const u32 run = first_run + i * team;
-            const Values values = unpack(runs[i]);
-            store_run(out, to, run, values, scale);
+            const Run& elements = runs[i];
+            store_run(out, to, first_run + i * team, elements, scale);
         }
     }
 }

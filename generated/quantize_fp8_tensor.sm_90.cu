@@ -130,7 +130,8 @@ __device__ __forceinline__ Values unpack(const Run& run) {
     return values;
 }
 
-__device__ __forceinline__ u32 largest_element(const Run& run) {
+// Largest magnitudes travel as fp32 bits. As integers they keep their order, with Inf and NaN on top.
+__device__ __forceinline__ u32 largest_of(const Run& run) {
     u32 pair = run.words[0];
     #pragma unroll
     for (int i = 1; i < RUN_WORDS; ++i) pair = max_magnitude_bf16x2(pair, run.words[i]);
@@ -186,17 +187,22 @@ struct Maxima {
     u32 all, finite;
 };
 
-__device__ __forceinline__ void measure(Maxima& maxima, const Values& values, u32 largest) {
+// Returns the largest magnitude of `elements`, a Run or Values.
+template <typename Elements>
+__device__ __forceinline__ u32 measure(Maxima& maxima, const Elements& elements) {
+    const u32 largest = largest_of(elements);
     maxima.all = max(maxima.all, largest);
-    if (largest >= INFINITY_BITS) {
-        largest = 0;
+    if (largest < INFINITY_BITS) {
+        maxima.finite = max(maxima.finite, largest);
+    } else {
+        const Values values = unpack(elements);
         #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             const u32 magnitude = __float_as_uint(values.at[i]) & 0x7FFFFFFFu;
-            if (magnitude < INFINITY_BITS) largest = max(largest, magnitude);
+            if (magnitude < INFINITY_BITS) maxima.finite = max(maxima.finite, magnitude);
         }
     }
-    maxima.finite = max(maxima.finite, largest);
+    return largest;
 }
 
 // Adds the block's findings to those of its matrix. The whole block must call this.
@@ -276,9 +282,8 @@ measure_bf16_to_fp8_tensor_rows(const __grid_constant__ Params p) {
     load_runs(runs, x, first_run, team);
     #pragma unroll
     for (int i = 0; i < RUNS; ++i) {
-        const u32 run = first_run + i * team;
-        const Values values = unpack(runs[i]);
-        measure(maxima, values, largest_element(runs[i]));
+        const Run& elements = runs[i];
+        measure(maxima, elements);
     }
     report(out, batch, maxima);
 }
@@ -420,17 +425,27 @@ struct Codes {
     u32 words[CODE_WORDS];
 };
 
+__device__ __forceinline__ Codes join_quads(const u32 (&quads)[4]) {
+    return {quads[0], quads[1], quads[2], quads[3]};
+}
+
 // Four codes, from the lowest bit up.
 __device__ __forceinline__ u32 encode_quad(const float* v) {
     const u32 bytes = cvt_e4m3x2(v[0], v[1]) | u32(cvt_e4m3x2(v[2], v[3])) << 16;
     return bytes;
 }
 
-__device__ __forceinline__ Codes encode(const Values& scaled) {
+__device__ __forceinline__ Codes encode_values(Values values, float multiplier) {
+    #pragma unroll
+    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], multiplier);
     u32 quads[4];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(scaled.at + 4 * i);
-    return {quads[0], quads[1], quads[2], quads[3]};
+    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(values.at + 4 * i);
+    return join_quads(quads);
+}
+
+__device__ __forceinline__ Codes encode(const Run& run, float multiplier) {
+    return encode_values(unpack(run), multiplier);
 }
 
 using ScaleCode = u32;
@@ -503,12 +518,10 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     }
 }
 
-// INNER promises that the run is not at an edge.
-template <bool INNER = false>
-__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, Values values, Scale scale) {
-    #pragma unroll
-    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], scale.multiplier);
-    Codes codes = encode(values);
+// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the run is not at an edge.
+template <bool INNER = false, typename Elements>
+__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, Scale scale) {
+    Codes codes = encode(elements, scale.multiplier);
     if (!scale.finite) codes = {};
     if (INNER || (row.index < out.rows && run < out.inner_runs)) {
         store_codes(row.data + u64(run) * sizeof(Codes), codes);
@@ -590,9 +603,8 @@ quantize_bf16_to_fp8_tensor_rows(const __grid_constant__ Params p) {
     load_runs(runs, x, first_run, team);
     #pragma unroll
     for (int i = 0; i < RUNS; ++i) {
-        const u32 run = first_run + i * team;
-        const Values values = unpack(runs[i]);
-        store_run(out, to, run, values, scale);
+        const Run& elements = runs[i];
+        store_run(out, to, first_run + i * team, elements, scale);
     }
 }
 

@@ -50,10 +50,11 @@ constexpr int THREADS = 256;
 __device__ __forceinline__ void await_earlier_kernels() {}
 __device__ __forceinline__ void admit_next_kernel() {}
 
-__device__ __forceinline__ float fma_toward_zero(float a, float b, float c) {
-    float result;
-    asm("fma.rz.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
-    return result;
+// Subnormals are kept, in the inputs and in the result.
+__device__ __forceinline__ u32 mul_bf16x2(u32 a, u32 b) {
+    u32 product;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));  // adds -0
+    return product;
 }
 
 // The larger magnitude in each half, or NaN. The signs of the result mean nothing.
@@ -61,6 +62,39 @@ __device__ __forceinline__ u32 max_magnitude_bf16x2(u32 a, u32 b) {
     u32 larger;
     asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
     return larger;
+}
+
+__device__ __forceinline__ u32 abs_bf16x2(u32 pair) {
+    u32 result;
+    asm("abs.bf16x2 %0, %1;" : "=r"(result) : "r"(pair));
+    return result;
+}
+
+__device__ __forceinline__ u32 min_bf16x2(u32 a, u32 b) {
+    u32 result;
+    asm("min.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+__device__ __forceinline__ u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+// The sign of each of the four halves, spread over a byte.
+__device__ __forceinline__ u32 sign_bytes(u32 low_pair, u32 high_pair) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, 0xFDB9;" : "=r"(bytes) : "r"(low_pair), "r"(high_pair));
+    return bytes;
+}
+
+// The bits of `a` where MASK is set, and those of `b` elsewhere. Spelt in C++, this becomes two instructions.
+template <u32 MASK>
+__device__ __forceinline__ u32 blend(u32 a, u32 b) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(a), "r"(b), "n"(MASK));
+    return result;
 }
 
 using Source = u16;  // the bits of one bf16
@@ -74,26 +108,13 @@ struct Run {
     u32 words[RUN_WORDS];
 };
 
-struct Values {
-    float at[RUN];
-};
-
 __device__ __forceinline__ void load_16_bytes(u32* words, const void* from) {
     const uint4 loaded = *static_cast<const uint4*>(from);
     words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
 }
 
-__device__ __forceinline__ Values unpack(const Run& run) {
-    Values values;
-    #pragma unroll
-    for (int i = 0; i < RUN_WORDS; ++i) {
-        values.at[2 * i] = __uint_as_float(run.words[i] << 16);
-        values.at[2 * i + 1] = __uint_as_float(run.words[i] & 0xFFFF0000u);
-    }
-    return values;
-}
-
-__device__ __forceinline__ u32 largest_element(const Run& run) {
+// Largest magnitudes travel as fp32 bits. As integers they keep their order, with Inf and NaN on top.
+__device__ __forceinline__ u32 largest_of(const Run& run) {
     u32 pair = run.words[0];
     #pragma unroll
     for (int i = 1; i < RUN_WORDS; ++i) pair = max_magnitude_bf16x2(pair, run.words[i]);
@@ -144,40 +165,49 @@ constexpr int GROUP_RUNS = 32 / RUN;
 
 constexpr int CODE_BITS = 4;  // e2m1
 constexpr int CODE_WORDS = RUN * CODE_BITS / 32;
-constexpr float ELEMENT_MAX = 6.0f;
 
 struct Codes {
     u32 words[CODE_WORDS];
 };
 
-// An fp32 addition does the rounding. The addend's last place is one step of the value's binade, and its low
-// bits count the codes below that binade, so the low bits of the sum are the magnitude's code.
-__device__ __forceinline__ u32 round_magnitude(float value) {
-    const float magnitude = fminf(fabsf(value), ELEMENT_MAX);
-    // This changes binade at 2.13 and 4.26, not at 2 and 4, which gives the same codes and spares the integer unit.
-    const u32 binade = __float_as_uint(fma_toward_zero(magnitude, 0.47f, 0x1p23f)) - 0x4B000000u;
-    const u32 addend = binade * 0x00800002u + 0x4A800000u;
-    return __float_as_uint(__fadd_rn(magnitude, __uint_as_float(addend)));
+// Packs four codes that stand in the low bits of four bytes. Here and below, the bits above a quad mean nothing.
+__device__ __forceinline__ u32 quad_from_bytes(u32 bytes) {
+    return blend<0x000F000Fu>(bytes, bytes >> 4);  // in bytes 0 and 2
 }
 
-// Four codes, from the lowest bit up. The bits above them mean nothing.
-__device__ __forceinline__ u32 encode_quad(const float* v) {
-    u32 magnitudes = 0, signs = 0;
-    #pragma unroll
-    for (int i = 3; i >= 0; --i) {
-        const u32 code = round_magnitude(v[i]);  // the addend's exponent lies above all four magnitudes
-        magnitudes = (magnitudes << CODE_BITS) + code;
-        signs = __funnelshift_l(__float_as_uint(v[i]), signs, CODE_BITS);
-    }
-    constexpr u32 SIGN_BITS = 0x00008888u;
-    return (magnitudes & ~SIGN_BITS) | (signs & SIGN_BITS);
+template <u32 FP4_BYTES = 0x5410>
+__device__ __forceinline__ Codes join_quads(const u32 (&quads)[4]) {
+    return {__byte_perm(quads[0], quads[1], FP4_BYTES), __byte_perm(quads[2], quads[3], FP4_BYTES)};
 }
 
-__device__ __forceinline__ Codes encode(const Values& scaled) {
+constexpr u32 BOTH_HALVES = 0x10001u;
+
+// A bf16 times a power of two is exact, so two values at a time can be rounded in bf16: an addend whose last place is
+// one step of the value's binade leaves the steps in the low bits of the sum. Those become the magnitude's code.
+__device__ __forceinline__ u32 round_pair(u32 scaled) {
+    // Anything above 5 rounds to 6. The parabola passes 0.5 at 2.16 and 1.5 at 4, which is near enough to where the
+    // binades change, and spares the integer unit.
+    const u32 magnitude = min_bf16x2(abs_bf16x2(scaled), 0x40A2 * BOTH_HALVES);                       // 5.0625
+    const u32 slope = multiply_add_bf16x2(magnitude, 0x3DA0 * BOTH_HALVES, 0x3D80 * BOTH_HALVES);     // 5/64, 1/16
+    const u32 binade = multiply_add_bf16x2(magnitude, slope, 0x4300 * BOTH_HALVES) - 0x4300 * BOTH_HALVES;  // 128
+    const u32 addend = binade * (128 + 2) + 0x4280 * BOTH_HALVES;  // 64, 128 or 256, and two codes for each binade below
+    return multiply_add_bf16x2(magnitude, 0x3F80 * BOTH_HALVES, addend);
+}
+
+__device__ __forceinline__ Codes encode_pairs(const Run& run, float multiplier) {
+    const u32 multipliers = __byte_perm(__float_as_uint(multiplier), 0, 0x3232);
     u32 quads[4];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(scaled.at + 4 * i);
-    return {__byte_perm(quads[0], quads[1], 0x5410), __byte_perm(quads[2], quads[3], 0x5410)};
+    for (int i = 0; i < 4; ++i) {
+        const u32 low = run.words[2 * i], high = run.words[2 * i + 1];
+        const u32 magnitudes = __byte_perm(round_pair(mul_bf16x2(low, multipliers)), round_pair(mul_bf16x2(high, multipliers)), 0x6420);
+        quads[i] = quad_from_bytes(blend<0x07070707u>(magnitudes, sign_bytes(low, high)));
+    }
+    return join_quads<0x6420>(quads);
+}
+
+__device__ __forceinline__ Codes encode(const Run& run, float multiplier) {
+    return encode_pairs(run, multiplier);
 }
 
 using ScaleCode = u8;
@@ -248,12 +278,10 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     }
 }
 
-// INNER promises that the run is not at an edge.
-template <bool INNER = false>
-__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, Values values, Scale scale) {
-    #pragma unroll
-    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], scale.multiplier);
-    Codes codes = encode(values);
+// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the run is not at an edge.
+template <bool INNER = false, typename Elements>
+__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, Scale scale) {
+    Codes codes = encode(elements, scale.multiplier);
     if (!scale.finite) codes = {};
     if (INNER || (row.index < out.rows && run < out.inner_runs)) {
         store_codes(row.data + u64(run) * sizeof(Codes), codes);
@@ -336,10 +364,9 @@ quantize_bf16_to_mxfp4_floor_swizzled_rows(const __grid_constant__ Params p) {
     load_runs(runs, x, first_run, team);
     #pragma unroll
     for (int i = 0; i < RUNS; ++i) {
-        const u32 run = first_run + i * team;
-        const Values values = unpack(runs[i]);
-        const Scale scale = choose_scale(largest_among_lanes<1, GROUP_RUNS>(largest_element(runs[i])));
-        store_run(out, to, run, values, scale);
+        const Run& elements = runs[i];
+        const Scale scale = choose_scale(largest_among_lanes<1, GROUP_RUNS>(largest_of(elements)));
+        store_run(out, to, first_run + i * team, elements, scale);
     }
 }
 

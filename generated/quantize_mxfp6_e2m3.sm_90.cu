@@ -56,11 +56,57 @@ __device__ __forceinline__ void admit_next_kernel() {
     asm volatile("griddepcontrol.launch_dependents;");
 }
 
+// Subnormals are kept, in the inputs and in the result.
+__device__ __forceinline__ u32 mul_bf16x2(u32 a, u32 b) {
+    u32 product;
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
 // The larger magnitude in each half, or NaN. The signs of the result mean nothing.
 __device__ __forceinline__ u32 max_magnitude_bf16x2(u32 a, u32 b) {
     u32 larger;
     asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
     return larger;
+}
+
+__device__ __forceinline__ u32 abs_bf16x2(u32 pair) {
+    u32 result;
+    asm("abs.bf16x2 %0, %1;" : "=r"(result) : "r"(pair));
+    return result;
+}
+
+__device__ __forceinline__ u32 min_bf16x2(u32 a, u32 b) {
+    u32 result;
+    asm("min.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+__device__ __forceinline__ u32 max_bf16x2(u32 a, u32 b) {
+    u32 result;
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+__device__ __forceinline__ u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+// The sign of each of the four halves, spread over a byte.
+__device__ __forceinline__ u32 sign_bytes(u32 low_pair, u32 high_pair) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, 0xFDB9;" : "=r"(bytes) : "r"(low_pair), "r"(high_pair));
+    return bytes;
+}
+
+// The bits of `a` where MASK is set, and those of `b` elsewhere. Spelt in C++, this becomes two instructions.
+template <u32 MASK>
+__device__ __forceinline__ u32 blend(u32 a, u32 b) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(a), "r"(b), "n"(MASK));
+    return result;
 }
 
 using Source = u16;  // the bits of one bf16
@@ -74,26 +120,13 @@ struct Run {
     u32 words[RUN_WORDS];
 };
 
-struct Values {
-    float at[RUN];
-};
-
 __device__ __forceinline__ void load_16_bytes(u32* words, const void* from) {
     const uint4 loaded = *static_cast<const uint4*>(from);
     words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
 }
 
-__device__ __forceinline__ Values unpack(const Run& run) {
-    Values values;
-    #pragma unroll
-    for (int i = 0; i < RUN_WORDS; ++i) {
-        values.at[2 * i] = __uint_as_float(run.words[i] << 16);
-        values.at[2 * i + 1] = __uint_as_float(run.words[i] & 0xFFFF0000u);
-    }
-    return values;
-}
-
-__device__ __forceinline__ u32 largest_element(const Run& run) {
+// Largest magnitudes travel as fp32 bits. As integers they keep their order, with Inf and NaN on top.
+__device__ __forceinline__ u32 largest_of(const Run& run) {
     u32 pair = run.words[0];
     #pragma unroll
     for (int i = 1; i < RUN_WORDS; ++i) pair = max_magnitude_bf16x2(pair, run.words[i]);
@@ -144,40 +177,47 @@ constexpr int GROUP_RUNS = 32 / RUN;
 
 constexpr int CODE_BITS = 6;  // e2m3
 constexpr int CODE_WORDS = RUN * CODE_BITS / 32;
-constexpr float ELEMENT_MAX = 7.5f;
 
 struct Codes {
     u32 words[CODE_WORDS];
 };
 
-// An fp32 addition does the rounding. The addend's last place is one step of the value's binade, and its low
-// bits count the codes below that binade, so the low bits of the sum are the magnitude's code.
-__device__ __forceinline__ u32 round_magnitude(float value) {
-    const float magnitude = fminf(fabsf(value), ELEMENT_MAX);
-    const u32 binade = max(__float_as_uint(magnitude) >> 23, 127u) - 127;  // subnormals share the first
-    const u32 addend = binade * 0x00800008u + 0x49800000u;
-    return __float_as_uint(__fadd_rn(magnitude, __uint_as_float(addend)));
+// Packs four codes that stand in the low bits of four bytes. Here and below, the bits above a quad mean nothing.
+__device__ __forceinline__ u32 quad_from_bytes(u32 bytes) {
+    const u32 pairs = blend<0x003F003Fu>(bytes, bytes >> 2);
+    return blend<0xFFFu>(pairs, pairs >> 4);
 }
 
-// Four codes, from the lowest bit up. The bits above them mean nothing.
-__device__ __forceinline__ u32 encode_quad(const float* v) {
-    u32 magnitudes = 0, signs = 0;
-    #pragma unroll
-    for (int i = 3; i >= 0; --i) {
-        const u32 code = round_magnitude(v[i]);  // the addend's exponent lies above all four magnitudes
-        magnitudes = (magnitudes << CODE_BITS) + code;
-        signs = __funnelshift_l(__float_as_uint(v[i]), signs, CODE_BITS);
-    }
-    constexpr u32 SIGN_BITS = 0x00820820u;
-    return (magnitudes & ~SIGN_BITS) | (signs & SIGN_BITS);
-}
-
-__device__ __forceinline__ Codes encode(const Values& scaled) {
-    u32 quads[4];
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(scaled.at + 4 * i);
+__device__ __forceinline__ Codes join_quads(const u32 (&quads)[4]) {
     return {__byte_perm(quads[0], quads[1], 0x4210), __byte_perm(quads[1], quads[2], 0x5421),
             __byte_perm(quads[2], quads[3], 0x6542)};
+}
+
+constexpr u32 BOTH_HALVES = 0x10001u;
+
+// A bf16 times a power of two is exact, so two values at a time can be rounded in bf16: an addend whose last place is
+// one step of the value's binade leaves the steps in the low bits of the sum. Those become the magnitude's code.
+__device__ __forceinline__ u32 round_pair(u32 scaled) {
+    const u32 magnitude = min_bf16x2(abs_bf16x2(scaled), 0x40F0u * BOTH_HALVES);  // 7.5
+    const u32 binade = max_bf16x2(magnitude, 0x3F80u * BOTH_HALVES) & 0x7F80 * BOTH_HALVES;  // subnormals share the first
+    // The exponent counts the codes below the binade. The 8 in the factor's low bits cancels its bias.
+    return multiply_add_bf16x2(binade, 0x4188u * BOTH_HALVES, magnitude) + (binade >> 4);
+}
+
+__device__ __forceinline__ Codes encode_pairs(const Run& run, float multiplier) {
+    const u32 multipliers = __byte_perm(__float_as_uint(multiplier), 0, 0x3232);
+    u32 quads[4];
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        const u32 low = run.words[2 * i], high = run.words[2 * i + 1];
+        const u32 magnitudes = __byte_perm(round_pair(mul_bf16x2(low, multipliers)), round_pair(mul_bf16x2(high, multipliers)), 0x6420);
+        quads[i] = quad_from_bytes(blend<0x1F1F1F1Fu>(magnitudes, sign_bytes(low, high)));
+    }
+    return join_quads(quads);
+}
+
+__device__ __forceinline__ Codes encode(const Run& run, float multiplier) {
+    return encode_pairs(run, multiplier);
 }
 
 using ScaleCode = u8;
@@ -249,12 +289,10 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     }
 }
 
-// INNER promises that the run is not at an edge.
-template <bool INNER = false>
-__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, Values values, Scale scale) {
-    #pragma unroll
-    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], scale.multiplier);
-    Codes codes = encode(values);
+// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the run is not at an edge.
+template <bool INNER = false, typename Elements>
+__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, Scale scale) {
+    Codes codes = encode(elements, scale.multiplier);
     if (!scale.finite) codes = {};
     if (INNER || (row.index < out.rows && run < out.inner_runs)) {
         store_codes(row.data + u64(run) * sizeof(Codes), codes);
@@ -337,10 +375,9 @@ quantize_bf16_to_mxfp6_e2m3_floor_swizzled_rows(const __grid_constant__ Params p
     load_runs(runs, x, first_run, team);
     #pragma unroll
     for (int i = 0; i < RUNS; ++i) {
-        const u32 run = first_run + i * team;
-        const Values values = unpack(runs[i]);
-        const Scale scale = choose_scale(largest_among_lanes<1, GROUP_RUNS>(largest_element(runs[i])));
-        store_run(out, to, run, values, scale);
+        const Run& elements = runs[i];
+        const Scale scale = choose_scale(largest_among_lanes<1, GROUP_RUNS>(largest_of(elements)));
+        store_run(out, to, first_run + i * team, elements, scale);
     }
 }
 

@@ -131,7 +131,8 @@ __device__ __forceinline__ Values unpack(const Run& run) {
     return values;
 }
 
-__device__ __forceinline__ u32 largest_element(const Run& run) {
+// Largest magnitudes travel as fp32 bits. As integers they keep their order, with Inf and NaN on top.
+__device__ __forceinline__ u32 largest_of(const Run& run) {
     u32 pair = run.words[0];
     #pragma unroll
     for (int i = 1; i < RUN_WORDS; ++i) pair = max_magnitude_bf16x2(pair, run.words[i]);
@@ -184,17 +185,22 @@ struct Maxima {
     u32 all, finite;
 };
 
-__device__ __forceinline__ void measure(Maxima& maxima, const Values& values, u32 largest) {
+// Returns the largest magnitude of `elements`, a Run or Values.
+template <typename Elements>
+__device__ __forceinline__ u32 measure(Maxima& maxima, const Elements& elements) {
+    const u32 largest = largest_of(elements);
     maxima.all = max(maxima.all, largest);
-    if (largest >= INFINITY_BITS) {
-        largest = 0;
+    if (largest < INFINITY_BITS) {
+        maxima.finite = max(maxima.finite, largest);
+    } else {
+        const Values values = unpack(elements);
         #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             const u32 magnitude = __float_as_uint(values.at[i]) & 0x7FFFFFFFu;
-            if (magnitude < INFINITY_BITS) largest = max(largest, magnitude);
+            if (magnitude < INFINITY_BITS) maxima.finite = max(maxima.finite, magnitude);
         }
     }
-    maxima.finite = max(maxima.finite, largest);
+    return largest;
 }
 
 // Adds the block's findings to those of its matrix. The whole block must call this.
@@ -274,9 +280,8 @@ measure_bf16_to_nvfp4_rows(const __grid_constant__ Params p) {
     load_runs(runs, x, first_run, team);
     #pragma unroll
     for (int i = 0; i < RUNS; ++i) {
-        const u32 run = first_run + i * team;
-        const Values values = unpack(runs[i]);
-        measure(maxima, values, largest_element(runs[i]));
+        const Run& elements = runs[i];
+        measure(maxima, elements);
     }
     report(out, batch, maxima);
 }
@@ -359,6 +364,14 @@ __device__ __forceinline__ u32 max_magnitude_bf16x2(u32 a, u32 b) {
     return larger;
 }
 
+// The bits of `a` where MASK is set, and those of `b` elsewhere. Spelt in C++, this becomes two instructions.
+template <u32 MASK>
+__device__ __forceinline__ u32 blend(u32 a, u32 b) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(a), "r"(b), "n"(MASK));
+    return result;
+}
+
 using Source = u16;  // the bits of one bf16
 
 constexpr int RUN = 16;
@@ -389,7 +402,8 @@ __device__ __forceinline__ Values unpack(const Run& run) {
     return values;
 }
 
-__device__ __forceinline__ u32 largest_element(const Run& run) {
+// Largest magnitudes travel as fp32 bits. As integers they keep their order, with Inf and NaN on top.
+__device__ __forceinline__ u32 largest_of(const Run& run) {
     u32 pair = run.words[0];
     #pragma unroll
     for (int i = 1; i < RUN_WORDS; ++i) pair = max_magnitude_bf16x2(pair, run.words[i]);
@@ -454,6 +468,11 @@ struct Codes {
     u32 words[CODE_WORDS];
 };
 
+template <u32 FP4_BYTES = 0x5410>
+__device__ __forceinline__ Codes join_quads(const u32 (&quads)[4]) {
+    return {__byte_perm(quads[0], quads[1], FP4_BYTES), __byte_perm(quads[2], quads[3], FP4_BYTES)};
+}
+
 // An fp32 addition does the rounding. The addend's last place is one step of the value's binade, and its low
 // bits count the codes below that binade, so the low bits of the sum are the magnitude's code.
 __device__ __forceinline__ u32 round_magnitude(float value) {
@@ -464,7 +483,7 @@ __device__ __forceinline__ u32 round_magnitude(float value) {
     return __float_as_uint(__fadd_rn(magnitude, __uint_as_float(addend)));
 }
 
-// Four codes, from the lowest bit up. The bits above them mean nothing.
+// Four codes, from the lowest bit up.
 __device__ __forceinline__ u32 encode_quad(const float* v) {
     u32 magnitudes = 0, signs = 0;
     #pragma unroll
@@ -474,14 +493,20 @@ __device__ __forceinline__ u32 encode_quad(const float* v) {
         signs = __funnelshift_l(__float_as_uint(v[i]), signs, CODE_BITS);
     }
     constexpr u32 SIGN_BITS = 0x00008888u;
-    return (magnitudes & ~SIGN_BITS) | (signs & SIGN_BITS);
+    return blend<SIGN_BITS>(signs, magnitudes);
 }
 
-__device__ __forceinline__ Codes encode(const Values& scaled) {
+__device__ __forceinline__ Codes encode_values(Values values, float multiplier) {
+    #pragma unroll
+    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], multiplier);
     u32 quads[4];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(scaled.at + 4 * i);
-    return {__byte_perm(quads[0], quads[1], 0x5410), __byte_perm(quads[2], quads[3], 0x5410)};
+    for (int i = 0; i < 4; ++i) quads[i] = encode_quad(values.at + 4 * i);
+    return join_quads(quads);
+}
+
+__device__ __forceinline__ Codes encode(const Run& run, float multiplier) {
+    return encode_values(unpack(run), multiplier);
 }
 
 using ScaleCode = u8;
@@ -596,12 +621,10 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     }
 }
 
-// INNER promises that the run is not at an edge.
-template <bool INNER = false>
-__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, Values values, Scale scale) {
-    #pragma unroll
-    for (int i = 0; i < RUN; ++i) values.at[i] = __fmul_rn(values.at[i], scale.multiplier);
-    Codes codes = encode(values);
+// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the run is not at an edge.
+template <bool INNER = false, typename Elements>
+__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, Scale scale) {
+    Codes codes = encode(elements, scale.multiplier);
     if (!scale.finite) codes = {};
     if (INNER || (row.index < out.rows && run < out.inner_runs)) {
         store_codes(row.data + u64(run) * sizeof(Codes), codes);
@@ -685,10 +708,9 @@ quantize_bf16_to_nvfp4_swizzled_rows(const __grid_constant__ Params p) {
     load_runs(runs, x, first_run, team);
     #pragma unroll
     for (int i = 0; i < RUNS; ++i) {
-        const u32 run = first_run + i * team;
-        const Values values = unpack(runs[i]);
-        const Scale scale = choose_scale(largest_among_lanes<1, GROUP_RUNS>(largest_element(runs[i])), global);
-        store_run(out, to, run, values, scale);
+        const Run& elements = runs[i];
+        const Scale scale = choose_scale(largest_among_lanes<1, GROUP_RUNS>(largest_of(elements)), global);
+        store_run(out, to, first_run + i * team, elements, scale);
     }
 }
 

@@ -479,9 +479,14 @@ constexpr int W_RUN = 2;  // columns fetched together
 constexpr int W_RUNS = W_SCALE_COLUMNS / W_RUN;
 constexpr int W_FETCHES = (W_SCALE_ROWS * W_RUNS + 31) / 32;  // by each lane
 
-struct alignas(4) ScaleRun {
-    u16 values[W_RUN];
-};
+using ScaleRun = u32;  // W_RUN bf16 values
+
+// Two scale codes as bf16. Code 0 is a subnormal and code 255 is NaN; both set the first mantissa bit.
+__device__ __forceinline__ u32 scale_pair(u32 codes) {
+    const u32 halves = __byte_perm(codes, 0, 0x4140);
+    const u32 ordinary = ((halves + 0x00010001u) & 0x00FE00FEu) + 0x00FE00FEu;
+    return halves << 7 | (~ordinary & 0x01000100u) >> 2;
+}
 
 struct Scales {
     alignas(16) ScaleRun w[W_RUNS][W_SCALE_ROWS];
@@ -513,13 +518,7 @@ __device__ __forceinline__ void stage_w_scales(const u32 (&codes)[W_FETCHES], in
     #pragma unroll
     for (int i = 0; i < W_FETCHES; ++i) {
         const int item = threadIdx.x % 32 + 32 * i, row = item / W_RUNS, run = item % W_RUNS;
-        if (row >= W_SCALE_ROWS) break;
-        ScaleRun decoded;
-        #pragma unroll
-        for (int j = 0; j < W_RUN; ++j) {
-            decoded.values[j] = pack_bf16(e8m0_value(codes[i] >> 8 * j & 0xFF), 0.0f);
-        }
-        scales(stage).w[run][row] = decoded;
+        scales(stage).w[run][row] = scale_pair(codes[i]);
     }
 }
 
@@ -632,28 +631,23 @@ __device__ __forceinline__ u32 load_pair(const Worker& me, int stage, int down, 
     return *reinterpret_cast<const u16*>(shared + (first ^ byte % LEFT_SPAN / 16 * 16) + further + byte % 16);
 }
 
-// One load for the whole run.
-__device__ __forceinline__ ScaleRun read_run(const ScaleRun& from) {
-    const auto bits = reinterpret_cast<const u32&>(from);
-    ScaleRun run;
-    #pragma unroll
-    for (int i = 0; i < W_RUN; ++i) run.values[i] = bits >> 16 * i;
-    return run;
+// The scale of that same place, in both halves.
+__device__ __forceinline__ u32 load_scale(const Worker& me, int stage, int down, int k) {
+    const int column = k / 32, run = me.way * (W_RUNS / WAYS) + column / W_RUN;
+    return twice(scales(stage).w[run][me.first_row + me.row + down] >> column % W_RUN * 16);
 }
 
 // Decodes the weights as stored, straight into wgmma's register layout. Every step is exact.
 __device__ __forceinline__ void take_left(Left& left, const Worker& me, int stage, int slab, int k) {
+    const auto down = [&](int i) { return 64 * slab + i % 2 * 8; };
     #pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const int down = 64 * slab + i % 2 * 8, along = k + step * STEP + i / 2 * 8;
-            const u32 codes = load_pair(me, stage, down, along);
-            left[step][i] = e4m3_pair_to_bf16(codes);
-            const int column = along / 32, run = me.way * (W_RUNS / WAYS) + column / W_RUN;
-            const ScaleRun scale = read_run(scales(stage).w[run][me.first_row + me.row + down]);
-            left[step][i] = mul_bf16x2(left[step][i], twice(scale.values[column % W_RUN]));
-        }
+    for (int i = 0; i < 4 * STEPS; ++i) {
+        const u32 codes = load_pair(me, stage, down(i), k + i / 2 * 8);
+        left[i / 4][i % 4] = e4m3_pair_to_bf16(codes);
+    }
+    #pragma unroll
+    for (int i = 0; i < 4 * STEPS; ++i) {
+        left[i / 4][i % 4] = mul_bf16x2(left[i / 4][i % 4], load_scale(me, stage, down(i), k + i / 2 * 8));
     }
 }
 

@@ -147,9 +147,7 @@ def copy_rows(program: Program, matrix: Matrix, stride: int) -> Matrix:
         "row_bytes": matrix.row_bytes,
         "words_per_row": stride // 16,
     }
-    program.launch(
-        "align_rows", "kernels/gemm_align.cu.j2", None, args, grid=ceil_div(words, THREADS), threads=THREADS
-    )
+    program.launch("align_rows", "kernels/gemm_align.cu.j2", None, args, grid=ceil_div(words, THREADS), threads=THREADS)
     return copy
 
 
@@ -162,7 +160,9 @@ def partial_sums(program: Program, problem: Problem, splits: int) -> Problem:
 
 def add_up(program: Program, problem: Problem, sums: Output, splits: int) -> None:
     """Finishes `problem` from its partial sums, in a fixed order."""
-    args = output_args(problem) | {"sums": sums.data.to("const float4"), "splits": splits}
-    args |= {"m": problem.m, "n": problem.n}
+    args = output_args(problem)
+    args |= {"sums": sums.data.to("const float4"), "splits": splits, "m": problem.m, "n": problem.n}
     out, blocks = problem.out.number, ceil_div(sums.batch_stride // 4, THREADS)
-    program.launch(f"add_splits_to_{out.name}", "kernels/gemm_add_splits.cu.j2", out, args, grid=blocks, threads=THREADS)
+    program.launch(
+        f"add_splits_to_{out.name}", "kernels/gemm_add_splits.cu.j2", out, args, grid=blocks, threads=THREADS
+    )

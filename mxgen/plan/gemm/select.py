@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import ceil_div
+from mxgen.formats import FP32, ceil_div
 from mxgen.plan.gemm import cost, passes, tuned
 from mxgen.plan.gemm.families import FAMILIES, NATIVE, PORTABLE
 from mxgen.plan.gemm.problem import Problem
@@ -45,6 +45,13 @@ def _refusal(problem: Problem, machine: Machine, families: list[Family], tile: t
     )
 
 
+def _may_split(problem: Problem, machine: Machine, tiling: Tiling) -> bool:
+    """Split kernels write fp32, which may need more shared memory than the caller's output type."""
+    if tiling.splits == 1 or problem.groups > 1 or problem.grouping != "batch":
+        return False
+    return not FAMILIES[tiling.family].misfit(replace(problem, out=replace(problem.out, number=FP32)), machine, tiling)
+
+
 def possible_tilings(problem: Problem, machine: Machine, *, wide: bool = False) -> Iterator[list[Tiling]]:
     """Tier by tier, the tilings that some size of this recipe may use. Split ones stand for any number of splits."""
     for rank, families in enumerate(_tiers(problem, machine)):
@@ -57,9 +64,7 @@ def possible_tilings(problem: Problem, machine: Machine, *, wide: bool = False) 
             first = whole[0]
             same = [t for t in whole if (t.family, t.k_ways) == (first.family, first.k_ways)]
             tilings = [replace(tiling, splits=1) for tiling in same]
-        if problem.groups > 1 or problem.grouping != "batch":
-            tilings = [replace(tiling, splits=1) for tiling in tilings]
-        yield list(dict.fromkeys(tilings))
+        yield list(dict.fromkeys(t if _may_split(problem, machine, t) else replace(t, splits=1) for t in tilings))
 
 
 def _with_splits(problem: Problem, machine: Machine, tiling: Tiling) -> Iterator[Tiling]:

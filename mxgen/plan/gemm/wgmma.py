@@ -192,7 +192,9 @@ class Shifted(Direct):
 
     def takes(self, problem: Problem) -> bool:
         converted = self.converted(problem)
-        return bool(converted) and all(name in converted or _runs_as_fp8(getattr(problem, name).format) for name in "aw")
+        return bool(converted) and all(
+            name in converted or _runs_as_fp8(getattr(problem, name).format) for name in "aw"
+        )
 
     def converted(self, problem: Problem) -> dict[str, Format]:
         formats = {"a": problem.a.format, "w": problem.w.format}

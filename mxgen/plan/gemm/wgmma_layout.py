@@ -247,7 +247,13 @@ class Layout:
         return 4 * (self.tiling.m + 2 * self.tiling.n)
 
     def _stages_beside(self, chunk_bytes: int) -> int:
-        room = (115000 if self.has('half') else self.shared_limit) - 2 * self.row_groups * chunk_bytes - self._way_bytes - self._factor_bytes - 16
+        room = (
+            (115000 if self.has("half") else self.shared_limit)
+            - 2 * self.row_groups * chunk_bytes
+            - self._way_bytes
+            - self._factor_bytes
+            - 16
+        )
         return min(MAX_STAGES, room // (self.stage_bytes + self.stage_scale_bytes + 16))
 
     @property
@@ -289,6 +295,8 @@ class Layout:
             return "it needs more than four warpgroups"
         if any(operand.rows % (8 * operand.sharers) for operand in self.operands):
             return "each block of the cluster must fetch a multiple of 8 rows"
+        if any(operand.scale_columns > 32 * operand.scale_run for operand in self.operands):
+            return "its K spans more scales than a warp fetches for one row"
         if self.fragments == "loaded" and not self.promoted:
             return "only promoted sums gain from a left operand in registers"
         if self.registers_needed > self.registers[1]:
