@@ -1,0 +1,100 @@
+"""What is particular to the Hopper matmul: unusual tiles and formats, its resources, and its machine code."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mxgen
+from mxgen.codegen import render
+from mxgen.compiler import compile_source
+from mxgen.formats import BF16, E4M3, FP32, get_format
+from mxgen.ops.dispatch import device_for
+from mxgen.ops.matmul_call import forced
+from mxgen.plan.gemm.catalogue import example_problem
+from mxgen.plan.gemm.select import plan_gemm, possible_tilings
+from mxgen.plan.gemm.tiling import Tiling
+from mxgen.targets import TARGETS, Machine
+from tests.emulator import emulated
+from tests.multiplying import RECIPES, UNUSUAL_RECIPES, check_integers, gaussian, placed, same_bits
+
+HOPPER = Machine.typical(TARGETS["sm_90"])
+
+
+@pytest.fixture
+def hopper(device):
+    machine = device_for(device).machine
+    if machine.target.wgmma and not machine.portable:
+        yield device
+    else:
+        with emulated("sm_90") as place:
+            yield place
+
+
+def problem_for(a, w, **options):
+    return example_problem(get_format(a), get_format(w), 512, 512, 4096, **options)
+
+
+def matmul_kernel(problem, tiling):
+    return next(kernel for kernel in plan_gemm(problem, HOPPER, tiling).kernels if kernel.name.startswith("wgmma"))
+
+
+@pytest.mark.parametrize(
+    ("a", "w", "tile", "dtype"),
+    [
+        ("fp8_row", "e5m2_fp32_row", (192, 80, 128), torch.float8_e5m2),  # three warpgroups, chunks of 16
+        ("fp8_1x128", "fp8_128x128", (64, 224, 128), torch.bfloat16),  # parts that straddle blocks of scales
+        ("e4m3_fp32_32", "e4m3_e8m0_128", (256, 48, 128), torch.float16),  # four warpgroups
+        ("bf16", "mxfp6_e3m2", (24, 192, 64), torch.float16),  # chunks of 8
+        ("fp16", "nvfp4", (200, 64, 128), torch.float8_e4m3fn),
+        ("bf16", "e2m1_e4m3_128x128", (40, 128, 64), torch.float32),  # a tile shorter than a group
+    ],
+)
+def test_unusual_tiles(hopper, a, w, tile, dtype):
+    check_integers(hopper, a, w, 203, 272, 1168, tile=tile, dtype=dtype)
+
+
+@pytest.mark.parametrize("k", [128, 256, 640, 896])
+def test_loaders_keep_their_turns_from_tile_to_tile(hopper, k):
+    """Three warps load in turn, and tiles have fewer or more stages than the ring. Some blocks have no rows."""
+    with forced(Tiling("wgmma", 128, 128, 128, cluster_m=2)):
+        check_integers(hopper, "fp8_1x128", "fp8_128x128", 260, 400, k)
+
+
+@pytest.mark.parametrize(("a", "w"), [("fp8_128x128", "fp8_1x128"), ("bf16", "nvfp4")])
+def test_every_batch_invariant_tiling_gives_the_same_bits(hopper, a, w):
+    operands = placed(gaussian(a, 70, 672), hopper), placed(gaussian(w, 136, 672, seed=1), hopper)
+    results = []
+    for tiling in next(possible_tilings(problem_for(a, w, out=FP32, batch_invariant=True), HOPPER)):
+        with forced(tiling):
+            results.append(mxgen.gemm(*operands, out_dtype=torch.float32, batch_invariant=True))
+    assert len(results) > 2 and all(same_bits(result, results[0]) for result in results)
+
+
+def test_every_offered_kernel_fits_as_it_is_built():
+    """A split kernel writes fp32 whatever the call's output is, and so has a layout of its own."""
+    for (a, w), out in itertools.product([*RECIPES, *UNUSUAL_RECIPES, ("bf16", "e2m1_e8m0_128")], (BF16, E4M3)):
+        problem = problem_for(a, w, out=out)
+        for tiling in next(possible_tilings(problem, HOPPER, wide=True)):
+            if tiling.family.startswith("wgmma"):
+                for splits in {1, tiling.splits}:
+                    kernel = matmul_kernel(problem, replace(tiling, splits=splits))
+                    assert kernel.config.misfit() is None, kernel.name
+                    assert kernel.shared_bytes <= HOPPER.target.shared_bytes, kernel.name
+
+
+@pytest.mark.parametrize(
+    ("a", "w", "tiling"),
+    [
+        ("bf16", "mxfp4", Tiling("wgmma_packed", 16, 64, 512, k_ways=4)),
+        ("fp8_1x128", "fp8_128x128", Tiling("wgmma", 256, 128, 128, cluster_n=2)),
+    ],
+)
+def test_kernels_that_trade_registers_start_with_enough(a, w, tiling):
+    """A warpgroup that asks for more registers than its block holds waits for ever."""
+    kernel = matmul_kernel(problem_for(a, w), tiling)
+    binary, (loader, worker) = compile_source(render(kernel), HOPPER.target.arch), kernel.config.registers
+    assert loader < worker
+    assert 128 * (loader + worker * kernel.config.warpgroups) <= binary.registers * kernel.threads <= 65536
+    assert (binary.spill_bytes, binary.stack_bytes, binary.notes) == (0, 0, [])
