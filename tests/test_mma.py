@@ -126,10 +126,10 @@ def test_fp8_sums_move_to_fp32_unless_told_not_to():
         assert check(place, NARROW, q, q, precision="fast_accum").item() < 69000
 
 
-@pytest.mark.parametrize(("target", "name"), [("sm_80", "mxfp4"), ("sm_120", "mxfp8")])
+@pytest.mark.parametrize(("target", "name"), [("sm_90", "mxfp4"), ("sm_120", "mxfp8")])
 def test_default_tilings_are_right_and_give_the_same_bits(target, name):
     a, w = operand(name, 133, 352), operand(name, 261, 352)
-    format, machine = get_format(name), Machine(TARGETS[target], 4)
+    format, machine = get_format(name), Machine(TARGETS[target], 4, portable=not TARGETS[target].scaled_mma)
     problem = example_problem(format, format, 4096, 4096, 4096)
     invariant = candidates(replace(problem, batch_invariant=True), machine)
     others = {replace(tiling, splits=1) for tiling in candidates(problem, machine)} - set(invariant)

@@ -19,6 +19,7 @@ DECODES = {"decoded": "aw", "a_decoded": "a"}
 """The variants that first decode operands to 16 bits, in a pass of their own."""
 
 ROW_BYTES = 128  # of a tile's rows, where they fit: a whole cache line
+CHEAP_WORK = 2.0  # the `fragment_work` of one hardware conversion
 
 
 def _launch(program: Program, problem: Problem, tiling: Tiling, block: Block, grid: int, **more: Argument) -> None:
@@ -53,17 +54,26 @@ class Portable:
         return portable_route(problem, machine.target)
 
     def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
-        streaming_k = 8 * ROW_BYTES // (problem.w.format.element.bits & 0b11100)
-        yield self._deepest(problem, machine, Tiling(self.name, 16, 128, streaming_k, splits=2))
-        yield self._deepest(problem, machine, Tiling(self.name, 64, 128, 128, splits=2))
-        yield self._deepest(problem, machine, Tiling(self.name, 128, 128, 128, splits=2))
-        variants = ["", "decoded"] if self._may_decode(problem, machine) else [""]
-        for n in (256, 128):
-            largest = self._deepest(problem, machine, Tiling(self.name, 128, n, 64, variant=variants[-1]))
-            if not self.misfit(problem, machine, largest):
-                if n > 128 or largest.variant:
-                    yield largest
-                break
+        def tile(m: int, n: int, k: int, variant: str = "") -> Tiling:
+            splits = 1 if variant == "decoded" else 2
+            return self._deepest(problem, machine, Tiling(self.name, m, n, k, splits=splits, variant=variant))
+
+        def fits(tiling: Tiling) -> bool:
+            return not self.misfit(problem, machine, tiling)
+
+        route, may_decode = self.route(problem, machine), self._may_decode(problem, machine)
+        variants = ["", "decoded"] if may_decode else [""]
+        # Every warp of the narrowest tile reads all of A, and would decode it again.
+        narrow = "a_decoded" if may_decode and fragment_work(route, route.a) > CHEAP_WORK else ""
+        yield tile(16, 128, 8 * ROW_BYTES // (route.w.format.element.bits & ~3), narrow)
+        yield tile(64, 128, 128)
+        if not route.direct:
+            yield next(filter(fits, [tile(128, 256, 128)]), tile(128, 128, 128))
+        # With scales on the sums, decoding beforehand gains nothing: the fragments then fill shared memory's bandwidth.
+        if route.direct or (may_decode and not route.span):
+            square, oblong = (tile(128, n, 64 * 16 // route.bits, variants[-1]) for n in (128, 256))
+            paired = self._block(problem, machine, square).blocks_per_sm == 2
+            yield square if paired or not fits(oblong) else oblong
         if wide:
             for m, n, k, variant in itertools.product((16, 32, 64, 128, 256), (64, 128, 256), (64, 128, 256), variants):
                 if m >= 128 or not variant:
@@ -83,7 +93,7 @@ class Portable:
         copied = _decoded(problem, tiling.variant)
         matrices = [getattr(problem, name) for name in copied]
         return Cost(
-            step_cycles=1.6 * multiplies + 0.3 * others + 150,
+            step_cycles=1.9 * multiplies + 0.24 * others + 350 / block.blocks_per_sm**2,  # fitted on an H200
             tile_cycles=2500 + tiling.m * tiling.n / 8,
             a_bits=route.a.format.element.bits,
             w_bits=route.w.format.element.bits,

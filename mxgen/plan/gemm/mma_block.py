@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mxgen.formats import ceil_div
 from mxgen.plan.gemm.mma_route import Feed, Route
@@ -185,12 +185,16 @@ def plan_block(recipe: Recipe, route: Route, tiling: Tiling, target: Target, mar
         work = tiling.m / warps[0] * fragment_work(route, route.a) + tiling.n / warps[1] * fragment_work(route, route.w)
         return warps[0] * warps[1], -work
 
-    most = 4 if "4warps" in tiling.variant else 8
-    grids = [(down, across) for down in (1, 2, 4, 8) for across in (1, 2, 4, 8) if down * across <= most]
-    down, across = max(
-        (g for g in grids if tiling.m % (FRAGMENT * g[0]) == 0 and tiling.n % (FRAGMENT * g[1]) == 0), key=merit
-    )
-    a = Panel(recipe.a, route.a, tiling.m, tiling.k, route.slice, down, 0)
-    w = Panel(recipe.w, route.w, tiling.n, tiling.k, route.slice, across, a.end)
-    shape = Tiling(tiling.family, tiling.m, tiling.n, tiling.k, variant="4warps" * (most == 4))
-    return Block(recipe, route, shape, a, w, target.shared_bytes, marked)
+    def arranged(most: int) -> Block:
+        grids = [(down, across) for down in (1, 2, 4, 8) for across in (1, 2, 4, 8) if down * across <= most]
+        down, across = max(
+            (g for g in grids if tiling.m % (FRAGMENT * g[0]) == 0 and tiling.n % (FRAGMENT * g[1]) == 0), key=merit
+        )
+        a = Panel(recipe.a, route.a, tiling.m, tiling.k, route.slice, down, 0)
+        w = Panel(recipe.w, route.w, tiling.n, tiling.k, route.slice, across, a.end)
+        return Block(recipe, route, replace(tiling, splits=1, variant=""), a, w, target.shared_bytes, marked)
+
+    # Two blocks of four full warps are better still: one multiplies while the other waits at its barrier.
+    half = arranged(4)
+    paired = route.direct and not route.span and half.sum_registers == MAX_SUMS and half.blocks_per_sm == 2
+    return half if paired else arranged(8)
