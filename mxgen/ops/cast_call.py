@@ -30,7 +30,7 @@ Call = Callable[[torch.Tensor, Extras], list[torch.Tensor]]
 def run(options: tuple, x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
     """The tensors of `allocations`, filled in. `options` holds the fields of a `Recipe`."""
     try:
-        signature = options, layout_of(x), extras and tuple(map(layout_of, extras))
+        signature = options, layout_of(x), tuple(map(layout_of, extras)) if extras else ()
         call = PREPARED.get(signature)
     except (TypeError, RuntimeError):  # an option that cannot be hashed, or a tensor with no address
         check(Recipe(*options), _inputs(x, extras))

@@ -47,13 +47,13 @@ def swiglu(gate: ArrayLike, up: ArrayLike) -> np.ndarray:
     """gate / (1 + exp(-gate)) * up in fp32. The exponential is a polynomial, so that every machine agrees on it."""
     gate = np.asarray(gate, np.float32)
     with np.errstate(all="ignore"):
-        exponent = np.fmin(np.fmax(gate * np.float32(-math.log2(math.e)), np.float32(-126)), np.float32(128))
+        exponent = np.fmin(np.fmax(gate * np.float32(-math.log2(math.e)), np.float32(-126)), np.float32(125))
         whole = np.rint(exponent)
         series = np.zeros_like(gate)
         for degree in range(6, -1, -1):
             series = _fma(series, exponent - whole, np.float32(math.log(2) ** degree / math.factorial(degree)))
         denominator = _fma(series, np.ldexp(np.float32(1), whole.astype(np.int32)), np.float32(1))
-        return gate * (np.float32(1) / denominator) * np.asarray(up, np.float32)
+        return gate * np.where(exponent < 125, np.float32(1) / denominator, np.float32(0)) * np.asarray(up, np.float32)
 
 
 def _fma(a: np.ndarray, b: np.ndarray, c: np.float32) -> np.ndarray:

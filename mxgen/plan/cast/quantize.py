@@ -22,11 +22,8 @@ THREADS = 256
 TILE = 128
 MAX_GRID_Y = 65535
 TEAM_BYTES = 128  # shared memory in which warps combine their values; it keeps a tile behind it aligned
-RUNS = 2  # for each thread of the row kernel
-LANES = 32  # threads of the row kernel that share a row
-BAND = 16  # tiles down a column that start one after another, so that transposed writes are neighbours too
-INTERLEAVE = 1
-PAIRS = 1
+RUNS = 4  # of bf16 for each thread of the row kernel: eight 16-byte loads in flight
+BANDS = {("along",): 1, ("across",): 128, ("along", "across"): 4}
 
 
 @dataclass(frozen=True)
@@ -137,7 +134,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
         square_blocks=cast.square_blocks,
         prologue=cast.prologue,
         converts=converts,
-        rounds_pairs=bool(PAIRS) and exact_in_bf16 and not converts,
+        rounds_pairs=exact_in_bf16 and not converts,
         measured=measured,
     )
     add_pass = _add_tiles if tiled else _add_rows
@@ -175,18 +172,21 @@ def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], c
     whole_rows = cast.prologue == "rmsnorm" or (
         format.group_k == WHOLE and not config.measured and not config.measuring
     )
-    # Counted in 16-bit runs, of which an fp32 run takes two, and SwiGLU reads two inputs.
-    weight = x.number.bits // 16 * (2 if cast.prologue == "swiglu" else 1)
-    runs = max((4 if whole_rows or config.measuring else RUNS) // weight, 1)
+    runs = RUNS * 16 // x.number.bits
+    if cast.prologue == "swiglu":  # two inputs, and enough arithmetic to hide their latency
+        runs = runs // 2 if whole_rows else 1
     row_runs = ceil_div(x.k, RUN)
-    wanted = 1 << (ceil_div(row_runs, runs) - 1).bit_length()
-    lanes = max(min(wanted, THREADS if whole_rows or x.rows < THREADS // LANES else LANES), format.group_k // RUN, 2)
+    # With 8 threads to a row, a warp has four rows whose swizzled scales lie together. Few rows need wider teams.
+    widest = 8 if config.swizzled else 32
+    if whole_rows or x.rows < THREADS // widest:
+        widest = THREADS
+    lanes = max(min(1 << (ceil_div(row_runs, runs) - 1).bit_length(), widest), format.group_k // RUN, 2)
     chunks = ceil_div(row_runs, lanes * runs)
     row_tiles = ceil_div(round_up(x.rows, 128) if config.swizzled else x.rows, THREADS // lanes)
 
     config = replace(config, runs=runs, whole_rows=whole_rows)
     args = _common_args(cast, x, outputs, config)
-    args |= {"lane_bits": lanes.bit_length() - 1, "chunks": chunks, "row_tiles": row_tiles, "interleave": INTERLEAVE}
+    args |= {"lane_bits": lanes.bit_length() - 1, "chunks": chunks, "row_tiles": row_tiles}
     if cast.other:
         args |= _source_args("other", cast.other)
     if cast.prologue == "rmsnorm":
@@ -204,7 +204,9 @@ def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], c
 
 def _add_tiles(program: Program, cast: Cast, x: Source, outputs: list[_Output], config: CastConfig) -> None:
     row_tiles, k_tiles = ceil_div(x.rows, TILE), ceil_div(x.k, TILE)
-    band_bits = min(BAND, row_tiles).bit_length() - 1
+    # Blocks that start one after another go down a band of tiles. Long contiguous writes matter more than reads.
+    band = BANDS[tuple(side.name for side in config.sides)]
+    band_bits = min(band, row_tiles).bit_length() - 1
     bands = ceil_div(row_tiles, 1 << band_bits)
     args = _common_args(cast, x, outputs, config)
     args |= {"rows": Long(x.rows), "k": Long(x.k), "bands": bands, "band_bits": band_bits}
@@ -275,7 +277,7 @@ def _output_args(output: _Output, config: CastConfig) -> dict[str, Argument]:
 def _inner_runs(matrix: Matrix) -> int:
     """How many runs at the start of each row are whole and aligned, and have no padding behind their scale."""
     run_bytes = matrix.format.element.bytes_for(RUN)
-    if not matrix.data.aligned(run_bytes & -run_bytes, matrix.row_bytes * (matrix.batch * matrix.rows > 1)):
+    if not matrix.data.aligned(1 << (run_bytes - 1).bit_length(), matrix.row_bytes * (matrix.batch * matrix.rows > 1)):
         return 0
     if matrix.swizzled and matrix.scale_columns % 4:
         return (matrix.scale_columns - 1) * matrix.format.group_k // RUN
