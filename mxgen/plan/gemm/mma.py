@@ -68,7 +68,8 @@ class Portable:
         yield tile(16, 128, 8 * ROW_BYTES // (route.w.format.element.bits & ~3), narrow)
         yield tile(64, 128, 128)
         if not route.direct:
-            yield next(filter(fits, [tile(128, 256, 128)]), tile(128, 128, 128))
+            oblong = tile(128, 256, 128)  # it leaves no registers for walking over groups
+            yield oblong if problem.grouping == "batch" and fits(oblong) else tile(128, 128, 128)
         # With scales on the sums, decoding beforehand gains nothing: the fragments then fill shared memory's bandwidth.
         if route.direct or (may_decode and not route.span):
             square, oblong = (tile(128, n, 64 * 16 // route.bits, variants[-1]) for n in (128, 256))
