@@ -87,9 +87,8 @@ def rmsnorm_quantize(
     global_scale: GlobalScale = None,
 ) -> QTensor:
     """`quantize` of x / sqrt(mean(x * x) + eps) * weight, computed in fp32 along the last axis in the same kernel."""
-    check_tensor("weight", weight)
     options = format_name(format), scale_rounding, scale_layout, False, None, False, "rmsnorm", eps, 0
-    return _cast(options, x, weight, global_scale, None, None)[0]
+    return _cast(options, x, _detached("weight", weight), global_scale, None, None)[0]
 
 
 def swiglu_quantize(
@@ -104,26 +103,27 @@ def swiglu_quantize(
 ) -> QTensor:
     """`quantize` of silu(gate) * up, computed in fp32 in the same kernel. Both may be views of one tensor."""
     check_tensor("gate", gate)
-    check_tensor("up", up)
     options = format_name(format), scale_rounding, scale_layout, False, None, False, "swiglu", 0.0, 0
-    return _cast(options, gate, up, global_scale, None, offs)[0]
+    return _cast(options, gate, _detached("up", up), global_scale, None, offs)[0]
 
 
 def _cast(
     options: tuple, x: torch.Tensor, other: torch.Tensor | None, global_scale: Any, seed: Any, offs: torch.Tensor | None
 ) -> list[QTensor]:
     """`options` holds the fields of a `Recipe` but the last. It stays a plain tuple, which is cheaper to build."""
-    check_tensor("x", x)
-    if x.requires_grad:
-        x = x.detach()
-    per_matrix = isinstance(global_scale, str) and global_scale == "per_matrix"
+    if type(x) is not torch.Tensor or x.requires_grad:
+        x = _detached("x", x)
+    per_matrix = type(global_scale) is str and global_scale == "per_matrix"
     options += (per_matrix,)
     if per_matrix:
         global_scale = None
+    elif global_scale is not None:
+        global_scale = _global_scale_tensor(global_scale, x)
     extras: Extras = ()
     if other is not None or global_scale is not None or seed is not None or offs is not None:
-        global_scale = _global_scale_tensor(global_scale, x)
-        extras = _detached("other", other), global_scale, _seed_tensor(seed, x), _detached("offs", offs)
+        if offs is not None:
+            check_tensor("offs", offs)
+        extras = other, global_scale, None if seed is None else _seed_tensor(seed, x), offs
 
     if can_skip_dispatcher(x, *extras):
         parts = run(options, x, extras)
@@ -143,21 +143,21 @@ def _cast(
     return [q, QTensor._wrap(rest[0], rest[1], name, rest[2] if derived else global_scale, layout, x.shape[-2])]
 
 
-def _detached(argument: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
-    if tensor is None:
-        return None
+def _detached(argument: str, tensor: torch.Tensor) -> torch.Tensor:
     check_tensor(argument, tensor)
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _global_scale_tensor(value: GlobalScale, x: torch.Tensor) -> torch.Tensor | None:
-    if isinstance(value, str) or (isinstance(value, int | float) and not 0 < value < 3.4e38):
+def _global_scale_tensor(value: Any, x: torch.Tensor) -> torch.Tensor | None:
+    if isinstance(value, torch.Tensor):
+        return value.detach() if value.requires_grad else value
+    if not (isinstance(value, int | float) and 0 < value < 3.4e38):
         raise ArgumentError(f"global_scale: got {value!r}, expected a positive number, a tensor, 'per_matrix' or None")
-    return checked_global_scale(value, x) if isinstance(value, int | float) else _detached("global_scale", value)
+    return checked_global_scale(value, x)
 
 
-def _seed_tensor(seed: Seed, x: torch.Tensor) -> torch.Tensor | None:
-    if seed is None or isinstance(seed, torch.Tensor):
+def _seed_tensor(seed: Seed, x: torch.Tensor) -> torch.Tensor:
+    if isinstance(seed, torch.Tensor):
         return seed
     if not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
         raise ArgumentError(f"seed: got {seed!r}, expected a 64-bit int or one torch.int64")

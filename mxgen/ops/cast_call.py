@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from mxgen import reference
-from mxgen.ops.cast_layout import address_of, global_strides, layout_of, stack_axes
+from mxgen.ops.cast_layout import global_strides, layout_of, stack_axes
 from mxgen.ops.cast_recipe import Allocation, Inputs, Recipe, allocations, check, derives_global_scale
 from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
 from mxgen.ops.proving import proven_quantize
@@ -30,7 +31,9 @@ Call = Callable[[torch.Tensor, Extras], list[torch.Tensor]]
 def run(options: tuple, x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
     """The tensors of `allocations`, filled in. `options` holds the fields of a `Recipe`."""
     try:
-        signature = options, layout_of(x), tuple(map(layout_of, extras)) if extras else ()
+        signature: tuple = options, layout_of(x)
+        for tensor in extras:
+            signature += (None if tensor is None else layout_of(tensor),)
         call = PREPARED.get(signature)
     except (TypeError, RuntimeError):  # an option that cannot be hashed, or a tensor with no address
         check(Recipe(*options), _inputs(x, extras))
@@ -75,24 +78,19 @@ def _prepare_kernels(device: Device, recipe: Recipe, inputs: Inputs, parts: list
     suffixes = ("", "_scale", "_global") if derive else ("", "_scale")
     outputs = [name + suffix for name in ("q", "qt")[: 1 + recipe.both] for suffix in suffixes]
     program = proven_quantize(device, _describe(recipe, inputs, parts))
-    given = Inputs._fields if any(tensor is not None for tensor in inputs[1:]) else ("x",)
-    runner = Runner(device, place, program, (*given, *outputs))
+    present = [index for index, tensor in enumerate(inputs[1:]) if tensor is not None]
+    runner = Runner(device, place, program, ("x", *(Inputs._fields[1 + index] for index in present), *outputs))
+    # torch.empty is quicker with its sizes spread out than in a tuple.
+    sizes: list[tuple[Any, torch.dtype]] = [(shape or ((),), dtype) for shape, dtype in parts]
 
-    if len(given) == 1 and len(parts) == 2:
-        (data_shape, data_dtype), (scale_shape, scale_dtype) = parts
-
-        # The usual cast, spelt out: loops would add a tenth to its host time.
-        def simple_call(x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
-            data = torch.empty(*data_shape, dtype=data_dtype, device=place)
-            scale = torch.empty(*scale_shape, dtype=scale_dtype, device=place)
-            runner(x.data_ptr(), data.data_ptr(), scale.data_ptr())
-            return [data, scale]
-
-        return simple_call
-
-    def call(x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
-        made = [torch.empty(shape, dtype=dtype, device=place) for shape, dtype in parts]
-        runner(*map(address_of, (x, *extras, *made)))
+    def call(x: torch.Tensor, extras: Any) -> list[torch.Tensor]:
+        made, addresses = [], [x.data_ptr()]
+        for index in present:
+            addresses.append(extras[index].data_ptr())
+        for size, dtype in sizes:
+            made.append(tensor := torch.empty(*size, dtype=dtype, device=place))
+            addresses.append(tensor.data_ptr())
+        runner(*addresses)
         return made
 
     return call
