@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from mxgen.plan.gemm import passes
-from mxgen.plan.gemm.mma_block import Block, fragment_work, least_k, plan_block, shape_misfit
+from mxgen.plan.gemm.mma_block import CHEAP_WORK, Block, fragment_work, least_k, plan_block, shape_misfit
 from mxgen.plan.gemm.mma_route import Route, has_scaled_route, portable_route, scaled_route
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.recipe import Recipe, data_args, matmul_args
@@ -19,7 +19,6 @@ DECODES = {"decoded": "aw", "a_decoded": "a"}
 """The variants that first decode operands to 16 bits, in a pass of their own."""
 
 ROW_BYTES = 128  # of a tile's rows, where they fit: a whole cache line
-CHEAP_WORK = 2.0  # the `fragment_work` of one hardware conversion
 
 
 def _launch(program: Program, problem: Problem, tiling: Tiling, block: Block, grid: int, **more: Argument) -> None:
@@ -68,9 +67,9 @@ class Portable:
         yield tile(16, 128, 8 * ROW_BYTES // (route.w.format.element.bits & ~3), narrow)
         yield tile(64, 128, 128)
         if not route.direct:
-            oblong = tile(128, 256, 128)  # it leaves no registers for walking over groups
-            yield oblong if problem.grouping == "batch" and fits(oblong) else tile(128, 128, 128)
-        # With scales on the sums, decoding beforehand gains nothing: the fragments then fill shared memory's bandwidth.
+            oblong = tile(128, 256, 128)
+            yield oblong if self._block(problem, machine, oblong).lean and fits(oblong) else tile(128, 128, 128)
+        # With scales on the sums, warps take smaller tiles, and decoding beforehand is slower than not.
         if route.direct or (may_decode and not route.span):
             square, oblong = (tile(128, n, 64 * 16 // route.bits, variants[-1]) for n in (128, 256))
             paired = self._block(problem, machine, square).blocks_per_sm == 2

@@ -14,6 +14,7 @@ FRAGMENT = 16  # rows
 MAX_SUMS = 128  # registers that a thread may give to sums
 MAX_STAGES = 4
 BANKS_BYTES = 128
+CHEAP_WORK = 2.0  # the `fragment_work` of one hardware conversion
 RESERVED_BYTES = 1024  # that the driver keeps for each block
 
 
@@ -124,11 +125,16 @@ class Block:
         return 4 * self.tiling.m * (self.tiling.n + 4)
 
     @property
+    def lean(self) -> bool:
+        """Whether few registers go to anything but sums. Walking over groups and decoding both operands take many."""
+        return self.recipe.grouping == "batch" and fragment_work(self.route, self.route.a) <= CHEAP_WORK
+
+    @property
     def blocks_per_sm(self) -> int:
-        """Two blocks of eight warps leave a thread 128 registers, and walking over groups takes some of those."""
-        lean = self.threads <= 128 or self.sum_registers <= (32 if self.recipe.grouping == "batch" else 16)
+        """Two blocks of eight warps leave a thread 128 registers."""
+        spare = self.threads <= 128 or self.sum_registers <= (32 if self.lean else 16)
         fits = max(3 * self.stage_bytes, self.staging_bytes) <= self._share(2)
-        return 2 if lean and fits and not self.marked else 1
+        return 2 if spare and fits and not self.marked else 1
 
     @property
     def stages(self) -> int:
