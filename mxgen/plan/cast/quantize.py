@@ -47,6 +47,7 @@ class CastConfig:
     converts: bool  # an instruction of the target rounds to the element type
     rounds_pairs: bool  # else, bf16 arithmetic may round two elements at a time
     measured: bool  # the groups' largest magnitudes come from a pass of their own
+    thrifty: bool  # lets ptxas save registers to fit more blocks. Outside the cases tuned on Hopper, that can spill
     measuring: bool = False  # this is that pass, or the one for a global scale
     runs: int = 0  # for each thread of the row kernel
     whole_rows: bool = False  # a block of the row kernel goes through its rows from end to end
@@ -136,6 +137,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
         converts=converts,
         rounds_pairs=exact_in_bf16 and not converts,
         measured=measured,
+        thrifty=program.machine.target.wgmma and x.number.bits == 16 and (format.scaled_along_k or not cast.prologue),
     )
     add_pass = _add_tiles if tiled else _add_rows
     if measured or cast.result.derive:
