@@ -34,7 +34,6 @@ struct Params {
     int groups;
     int splits;
     int k_per_split;
-    int band;
     const u32* a_scale;
     i64 a_scale_batch_stride;
     i64 a_scale_row_stride;
@@ -253,6 +252,10 @@ constexpr int TILE_K = 128;
 constexpr int CLUSTER_M = 1;
 constexpr int CLUSTER_N = 2;
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
+constexpr int BAND = 2048 / (TILE_M * CLUSTER_M);  // rows of tiles that are taken together
+
+// The tensor cores idle while the next tile is found, and most of these divisions are trivial.
+__device__ __forceinline__ int quotient(u32 a, u32 b) { return a < b ? 0 : b == 1 ? a : a / b; }
 
 struct Group {
     int index;  // of the matrix in the batch
@@ -273,22 +276,23 @@ struct Schedule {
 __device__ __forceinline__ bool next_tile(const Params& p, Schedule& schedule, Tile& tile) {
     const int tiles_m = ceil_div(p.m, TILE_M * CLUSTER_M);
     const int tiles_n = ceil_div(p.n, TILE_N * CLUSTER_N);
-    const int matrix = schedule.turn / (tiles_m * tiles_n);
+    const int matrix = quotient(schedule.turn, tiles_m * tiles_n);
     if (matrix >= p.groups * p.splits) return false;
     const int index = schedule.turn - matrix * tiles_m * tiles_n;
-    tile.group.index = matrix / p.splits;
+    tile.group.index = quotient(matrix, p.splits);
     tile.out_batch = matrix;
-    tile.k = matrix % p.splits * p.k_per_split;
+    tile.k = (matrix - tile.group.index * p.splits) * p.k_per_split;
     tile.k_end = min(tile.k + p.k_per_split, p.k);
     schedule.turn += gridDim.x / CLUSTER;
 
     // Down a band of rows, then across: tiles that run together share operands in L2.
-    const int band = index / (p.band * tiles_n);
-    const int within = index - band * p.band * tiles_n;
-    const int height = min(p.band, tiles_m - band * p.band);
+    const int band = quotient(index, BAND * tiles_n);
+    const int within = index - band * BAND * tiles_n;
+    const int height = min(BAND, tiles_m - band * BAND);
+    const int across = height == BAND ? u32(within) / BAND : quotient(within, height);
     const int rank = blockIdx.x % CLUSTER;
-    tile.m = ((band * p.band + within % height) * CLUSTER_M + rank % CLUSTER_M) * TILE_M;
-    tile.n = (within / height * CLUSTER_N + rank / CLUSTER_M) * TILE_N;
+    tile.m = ((band * BAND + within - across * height) * CLUSTER_M + rank % CLUSTER_M) * TILE_M;
+    tile.n = (across * CLUSTER_N + rank / CLUSTER_M) * TILE_N;
     tile.m_end = p.m;
     tile.n_end = p.n;
     return true;
@@ -422,6 +426,9 @@ __device__ __forceinline__ Worker make_worker(int warpgroup) {
     return {row_group, way, lane, row_group * SLABS * 64, thread / 32 * 16 + lane / 4, lane % 4 * 2, thread == 0};
 }
 
+__device__ __forceinline__ void take_turn(const Worker& me) {}
+__device__ __forceinline__ void pass_turn(const Worker& me) {}
+
 using Sums = float[SLABS][PARTS][PART / 2];
 
 // wgmma's description of rows in 128-byte swizzled boxes, at element `k` of this warpgroup's share of K.
@@ -490,14 +497,14 @@ __device__ __forceinline__ void fetch_a_scales(u32 (&codes)[A_FETCHES], const Pa
     }
 }
 
-__device__ __forceinline__ void stage_a_scales(const u32 (&codes)[A_FETCHES], int stage) {
+__device__ __forceinline__ void stage_a_scales(const u32 (&codes)[A_FETCHES], int stage, float other) {
     #pragma unroll
     for (int i = 0; i < A_FETCHES; ++i) {
         const int item = threadIdx.x % 32 + 32 * i, row = item / A_RUNS, run = item % A_RUNS;
         if (row >= A_SCALE_ROWS) break;
         #pragma unroll
         for (int j = 0; j < A_RUN; ++j) {
-            scales(stage).a[run * A_RUN + j][row] = fp32_value(codes[i]);
+            scales(stage).a[run * A_RUN + j][row] = fp32_value(codes[i]) * other;
         }
     }
 }
@@ -512,18 +519,6 @@ __device__ __forceinline__ void fetch_w_scales(u32 (&codes)[W_FETCHES], const Pa
         codes[i] = 0;
         #pragma unroll
         for (int j = 0; j < W_RUN; ++j) codes[i] |= w_scale_code(p, tile.group, row(i), column + j) << 8 * j;
-    }
-}
-
-__device__ __forceinline__ void stage_w_scales(const u32 (&codes)[W_FETCHES], int stage) {
-    #pragma unroll
-    for (int i = 0; i < W_FETCHES; ++i) {
-        const int item = threadIdx.x % 32 + 32 * i, row = item / W_RUNS, run = item % W_RUNS;
-        if (row >= W_SCALE_ROWS) break;
-        #pragma unroll
-        for (int j = 0; j < W_RUN; ++j) {
-            scales(stage).w[run * W_RUN + j][row] = fp32_value(codes[i]);
-        }
     }
 }
 
@@ -581,8 +576,8 @@ __device__ __forceinline__ void load_stages(const Params& p, int loader) {
                 copy_w(p, tile, k, ring.stage);
                 copy_a(p, tile, k, ring.stage);
             }
-            stage_a_scales(a_codes, ring.stage);
-            stage_w_scales(w_codes, ring.stage);
+            // The multiplying warps then have nothing to compute between their wgmmas.
+            stage_a_scales(a_codes, ring.stage, fp32_value(__shfl_sync(0xFFFFFFFFu, w_codes[0], 0)));
             __syncwarp();
             if (leads) barrier_arrive(filled(ring.stage));
         }
@@ -621,23 +616,20 @@ __device__ __forceinline__ void release(const Worker& me, int stage) {
 
 using Left = u64[STEPS];
 
-// The tensor cores read the left operand from shared memory themselves.
-__device__ __forceinline__ void take_left(Left& left, const Worker& me, int stage, int slab, int k) {
-    #pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-        left[step] = describe<LEFT_ROWS>(left_offset(stage), me, me.first_row + 64 * slab, k + step * STEP);
-    }
+struct Fetched {
+    int stage, row, k;
+};
+
+// The tensor cores read the left operand from shared memory themselves, so all they need is its place.
+__device__ __forceinline__ Fetched fetch_left(const Worker& me, int stage, int slab, int k) {
+    return {stage, me.first_row + 64 * slab, k};
 }
 
-constexpr int AHEAD = 0;  // parts that run while an earlier one is being added
-
-__device__ __forceinline__ void start_product(float (&product)[PART / 2], const Left& left, const Worker& me, int stage, int part, int k) {
-    wgmma_fence();
+__device__ __forceinline__ void make_left(Left& left, const Worker& me, const Fetched& from) {
     #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
-        wgmma(product, left[step], describe<RIGHT_ROWS>(right_offset(stage), me, part * PART, k + step * STEP), step > 0);
+        left[step] = describe<LEFT_ROWS>(left_offset(from.stage), me, from.row, from.k + step * STEP);
     }
-    wgmma_commit();
 }
 
 // Each slice's product starts from zero and is then added in fp32, times its scales.
@@ -648,30 +640,31 @@ __device__ __forceinline__ void sum_tile(Sums& sums, const Worker& me, Ring& rin
         await_filled(ring);
         #pragma unroll
         for (int k = 0; k < WAY_K; k += SLICE) {
+            float row_scales[SLABS][2];
+            #pragma unroll
+            for (int i = 0; i < 2 * SLABS; ++i) row_scales[i / 2][i % 2] = scales(ring.stage).a[(me.way * WAY_K + k) / 128][me.first_row + me.row + i / 2 * 64 + i % 2 * 8];
             #pragma unroll
             for (int slab = 0; slab < SLABS; ++slab) {
                 Left left;
-                take_left(left, me, ring.stage, slab, k);
-                float products[1 + AHEAD][PART / 2];
-                if (AHEAD) start_product(products[0], left, me, ring.stage, 0, k);
+                make_left(left, me, fetch_left(me, ring.stage, slab, k));
                 #pragma unroll
                 for (int part = 0; part < PARTS; ++part) {
-                    if (part + AHEAD < PARTS) start_product(products[(part + AHEAD) % (1 + AHEAD)], left, me, ring.stage, part + AHEAD, k);
-                    auto& product = products[part % (1 + AHEAD)];
-                    float row_scale[2] = {1.0f, 1.0f};
+                    float product[PART / 2];
+                    take_turn(me);
+                    wgmma_fence();
                     #pragma unroll
-                    for (int half = 0; half < 2; ++half) {
-                        row_scale[half] = scales(ring.stage).a[(me.way * WAY_K + k) / 128][me.first_row + 64 * slab + me.row + 8 * half];
-                        row_scale[half] *= scales(ring.stage).w[(me.way * WAY_K + k) / 128][part];
+                    for (int step = 0; step < STEPS; ++step) {
+                        const u64 right = describe<RIGHT_ROWS>(right_offset(ring.stage), me, part * PART, k + step * STEP);
+                        wgmma(product, left[step], right, step > 0);
                     }
-                    if (part + 1 < PARTS) wgmma_wait<AHEAD>();
-                    else wgmma_wait<0>();
+                    wgmma_commit();
+                    pass_turn(me);
+                    wgmma_wait<0>();
                     pin(product);
                     if (k + SLICE == WAY_K && slab == SLABS - 1 && part == PARTS - 1) release(me, ring.stage);
                     #pragma unroll
                     for (int i = 0; i < PART / 2; ++i) {
-                        const float scale = row_scale[i / 2 % 2];
-                        sums[slab][part][i] = fmaf(product[i], scale, sums[slab][part][i]);
+                        sums[slab][part][i] = fmaf(product[i], row_scales[slab][i / 2 % 2], sums[slab][part][i]);
                     }
                     pin(sums[slab][part]);
                 }
@@ -680,18 +673,14 @@ __device__ __forceinline__ void sum_tile(Sums& sums, const Worker& me, Ring& rin
     }
 }
 
-// Each warpgroup sends its outputs through two buffers in shared memory, one chunk at a time.
+// Each warpgroup sends its outputs through a few buffers in shared memory, one chunk at a time.
 constexpr int CHUNK = 32;  // right rows; a chunk has all 64 left rows of a slab
 constexpr int CHUNK_M = 64;
 constexpr int CHUNK_N = CHUNK;
+constexpr int BUFFERS = 2;
 constexpr int CHUNK_BYTES = 4096;
 constexpr int OUT_SPAN = 64;  // bytes in a row of one stored box
 constexpr int BOX_N = OUT_SPAN / sizeof(Output);
-
-struct Epilogue {
-    u32 parity = 0;  // of the factors
-    int buffer = 0;
-};
 
 __device__ __forceinline__ u32 place_in_chunk(int m, int n) {
     return swizzled<OUT_SPAN>((u32(n) / BOX_N * CHUNK_M + m) * OUT_SPAN + u32(n) % BOX_N * sizeof(Output));
@@ -710,7 +699,6 @@ __device__ __forceinline__ void store_chunk_by_hand(const Params& p, const Tile&
 
 __device__ __forceinline__ void store_chunk(const Params& p, const Worker& me, const Tile& tile, u32 chunk, int m, int n) {
     fence_async_proxy();
-    if (me.leads) tma_store_wait<0>();  // past the barrier, the other buffer is free
     sync_threads(1 + me.row_group, 128);
     if (!p.out_has_map) {
         store_chunk_by_hand(p, tile, chunk, m, n);
@@ -719,8 +707,8 @@ __device__ __forceinline__ void store_chunk(const Params& p, const Worker& me, c
         for (int column = 0; column < CHUNK_N; column += BOX_N) {
             tma_store(p.out_map, n + column, m, tile.out_batch, shared_address(shared) + chunk + place_in_chunk(0, column));
         }
-        tma_store_commit();
     }
+    if (me.leads) tma_store_commit();
 }
 
 // The finished values of a thread's four sums among 8 right rows.
@@ -735,20 +723,23 @@ __device__ __forceinline__ void finish_four(float* values, const float* sums, co
     }
 }
 
-__device__ __forceinline__ void store_tile(const Params& p, const Sums& sums, const Worker& me, const Tile& tile, Epilogue& state) {
-    barrier_wait(factors_filled(), state.parity);
-    state.parity ^= 1;
+__device__ __forceinline__ void store_tile(const Params& p, const Sums& sums, const Worker& me, const Tile& tile, u32 parity) {
+    barrier_wait(factors_filled(), parity);
     #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
         const int left = me.first_row + 64 * slab;
         #pragma unroll
         for (int right = 0; right < RIGHT_ROWS; right += CHUNK) {
-            const u32 chunk = 196608 + (2 * me.row_group + state.buffer) * CHUNK_BYTES;
-            state.buffer ^= 1;
+            const int index = (slab * RIGHT_ROWS + right) / CHUNK;
+            const u32 chunk = 196608 + (BUFFERS * me.row_group + index % BUFFERS) * CHUNK_BYTES;
             float values[CHUNK / 2];
             #pragma unroll
             for (int j = 0; j < CHUNK; j += 8) {
                 finish_four(values + j / 2, sums[slab][right / PART] + (right % PART + j) / 2, p, left + me.row, right + j + me.column);
+            }
+            if (index == 0 || index >= BUFFERS) {  // wait until the buffer's last contents have left
+                if (me.leads) index == 0 ? tma_store_wait<0>() : tma_store_wait<BUFFERS - 1>();
+                sync_threads(1 + me.row_group, 128);
             }
             // Lane 8i + r gives the address of row r of the i-th of four 8x8 matrices.
             const int lane_left = me.row / 16 * 16 + me.lane / 8 % 2 * 8 + me.lane % 8;
@@ -771,11 +762,13 @@ __device__ __forceinline__ void multiply_tiles(const Params& p, int warpgroup) {
     const Worker me = make_worker(warpgroup);
     Schedule schedule;
     Ring ring;
-    Epilogue epilogue;
+    u32 parity = 0;  // of the factors
+    if (warpgroup == WARPGROUPS - 1) pass_turn(me);
     for (Tile tile; next_tile(p, schedule, tile);) {
         Sums sums = {};
         sum_tile(sums, me, ring, tile.k_end - tile.k);
-        store_tile(p, sums, me, tile, epilogue);
+        store_tile(p, sums, me, tile, parity);
+        parity ^= 1;
     }
     if (me.leads) tma_store_wait<0>();  // shared memory must outlive the stores that read it
 }

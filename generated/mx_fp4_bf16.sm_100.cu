@@ -34,7 +34,6 @@ struct Params {
     int groups;
     int splits;
     int k_per_split;
-    int band;
     const u8* a_scale;
     i64 a_scale_batch_stride;
     int a_scale_in_words;
@@ -211,6 +210,10 @@ constexpr int TILE_K = 256;
 constexpr int CLUSTER_M = 1;
 constexpr int CLUSTER_N = 1;
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
+constexpr int BAND = 2048 / (TILE_M * CLUSTER_M);  // rows of tiles that are taken together
+
+// The tensor cores idle while the next tile is found, and most of these divisions are trivial.
+__device__ __forceinline__ int quotient(u32 a, u32 b) { return a < b ? 0 : b == 1 ? a : a / b; }
 
 struct Group {
     int index;  // of the matrix in the batch
@@ -231,22 +234,23 @@ struct Schedule {
 __device__ __forceinline__ bool next_tile(const Params& p, Schedule& schedule, Tile& tile) {
     const int tiles_m = ceil_div(p.m, TILE_M * CLUSTER_M);
     const int tiles_n = ceil_div(p.n, TILE_N * CLUSTER_N);
-    const int matrix = schedule.turn / (tiles_m * tiles_n);
+    const int matrix = quotient(schedule.turn, tiles_m * tiles_n);
     if (matrix >= p.groups * p.splits) return false;
     const int index = schedule.turn - matrix * tiles_m * tiles_n;
-    tile.group.index = matrix / p.splits;
+    tile.group.index = quotient(matrix, p.splits);
     tile.out_batch = matrix;
-    tile.k = matrix % p.splits * p.k_per_split;
+    tile.k = (matrix - tile.group.index * p.splits) * p.k_per_split;
     tile.k_end = min(tile.k + p.k_per_split, p.k);
     schedule.turn += gridDim.x / CLUSTER;
 
     // Down a band of rows, then across: tiles that run together share operands in L2.
-    const int band = index / (p.band * tiles_n);
-    const int within = index - band * p.band * tiles_n;
-    const int height = min(p.band, tiles_m - band * p.band);
+    const int band = quotient(index, BAND * tiles_n);
+    const int within = index - band * BAND * tiles_n;
+    const int height = min(BAND, tiles_m - band * BAND);
+    const int across = height == BAND ? u32(within) / BAND : quotient(within, height);
     const int rank = blockIdx.x % CLUSTER;
-    tile.m = ((band * p.band + within % height) * CLUSTER_M + rank % CLUSTER_M) * TILE_M;
-    tile.n = (within / height * CLUSTER_N + rank / CLUSTER_M) * TILE_N;
+    tile.m = ((band * BAND + within - across * height) * CLUSTER_M + rank % CLUSTER_M) * TILE_M;
+    tile.n = (across * CLUSTER_N + rank / CLUSTER_M) * TILE_N;
     tile.m_end = p.m;
     tile.n_end = p.n;
     return true;

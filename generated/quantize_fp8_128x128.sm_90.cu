@@ -83,6 +83,13 @@ __device__ __forceinline__ u16 cvt_e4m3x2(float low, float high) {
     return pair;
 }
 
+// Within one unit in the last place.
+__device__ __forceinline__ float approximate_reciprocal(float value) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+    return result;
+}
+
 // The larger magnitude in each half, or NaN. The signs of the result mean nothing.
 __device__ __forceinline__ u32 max_magnitude_bf16x2(u32 a, u32 b) {
     u32 larger;
@@ -145,6 +152,12 @@ __device__ __forceinline__ T combine_in_team(T value, int size, Combine combine)
 
 __device__ __forceinline__ u32 largest_in_team(u32 largest, int size) {
     return combine_in_team(largest, size, [](u32 a, u32 b) { return max(a, b); });
+}
+
+// The correctly rounded 1 / value, from 2^-126 to below 2^126. It has no branch, unlike a division.
+__device__ __forceinline__ float reciprocal(float value) {
+    const float rough = approximate_reciprocal(value);
+    return __fmaf_rn(__fmaf_rn(rough, -value, 1.0f), rough, rough);
 }
 
 // Where matrix `batch` of a stack with two axes starts.
@@ -233,7 +246,7 @@ __device__ __forceinline__ float over_element_max(u32 magnitude) {
 __device__ __forceinline__ Scale choose_scale(u32 largest) {
     const float scale = fmaxf(over_element_max(largest), 0x1p-126f);
     const bool finite = largest < INFINITY_BITS;
-    return {finite ? __float_as_uint(scale) : 0x7FC00000u, __frcp_rn(scale), finite};
+    return {finite ? __float_as_uint(scale) : 0x7FC00000u, reciprocal(scale), finite};
 }
 
 // Where one row goes. A row past the end may still have swizzled scales, which are padding.
@@ -288,7 +301,7 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     }
 }
 
-// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the run is not at an edge.
+// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the warp is not at an edge.
 template <bool INNER = false, typename Elements>
 __device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, Scale scale) {
     Codes codes = encode(elements, scale.multiplier);

@@ -41,7 +41,6 @@ struct Params {
     int lane_bits;
     int chunks;
     int row_tiles;
-    int interleave;
     const u16* other;
     i64 other_outer_stride;
     i64 other_inner_stride;
@@ -282,7 +281,7 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     }
 }
 
-// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the run is not at an edge.
+// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the warp is not at an edge.
 template <bool INNER = false, typename Elements>
 __device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, Scale scale) {
     Codes codes = encode(elements, scale.multiplier);
@@ -361,7 +360,7 @@ quantize_rmsnorm_bf16_to_mxfp8_floor_swizzled_rows(const __grid_constant__ Param
     if (p.batch > 1) batch = row_tile / p.row_tiles, row_tile %= p.row_tiles;
     // Rows 32 apart are neighbours in the swizzle. Taking them in that order makes a block write whole sectors of scales.
     const u32 slot = row_tile * (THREADS >> p.lane_bits) + (threadIdx.x >> p.lane_bits);
-    const u32 row = p.interleave ? slot / 128 * 128 + slot % 4 * 32 + slot % 128 / 4 : slot;
+    const u32 row = slot / 128 * 128 + slot % 4 * 32 + slot % 128 / 4;
     const Input x = open_x(p, batch, row), other = open_other(p, batch, row);
     const Output out = along_output(p);
     Run runs[RUNS];

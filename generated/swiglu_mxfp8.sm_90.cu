@@ -41,7 +41,6 @@ struct Params {
     int lane_bits;
     int chunks;
     int row_tiles;
-    int interleave;
     const u16* other;
     i64 other_outer_stride;
     i64 other_inner_stride;
@@ -67,6 +66,13 @@ __device__ __forceinline__ u16 cvt_e4m3x2(float low, float high) {
     u16 pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+// Within one unit in the last place.
+__device__ __forceinline__ float approximate_reciprocal(float value) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+    return result;
 }
 
 __device__ __forceinline__ float max_or_nan(float a, float b) {
@@ -121,6 +127,12 @@ __device__ __forceinline__ u32 largest_among_lanes(u32 largest) {
     return largest;
 }
 
+// The correctly rounded 1 / value, from 2^-126 to below 2^126. It has no branch, unlike a division.
+__device__ __forceinline__ float reciprocal(float value) {
+    const float rough = approximate_reciprocal(value);
+    return __fmaf_rn(__fmaf_rn(rough, -value, 1.0f), rough, rough);
+}
+
 // Where matrix `batch` of a stack with two axes starts.
 __device__ __forceinline__ i64 matrix_offset(const Params& p, u32 batch, i64 outer_stride, i64 inner_stride) {
     return p.batch == 1 ? 0 : batch / p.inner_batch * outer_stride + batch % p.inner_batch * inner_stride;
@@ -128,7 +140,7 @@ __device__ __forceinline__ i64 matrix_offset(const Params& p, u32 batch, i64 out
 
 // gate / (1 + 2^t) with t = -gate * log2(e). The hardware's exp2 differs between chips, so this is a Taylor series.
 __device__ __forceinline__ float silu(float gate) {
-    const float t = fminf(fmaxf(__fmul_rn(gate, -1.4426950408889634f), -126.0f), 128.0f);
+    const float t = fmaxf(__fmul_rn(gate, -1.4426950408889634f), -126.0f);
     constexpr float ROUNDER = 0x1.8p23f + 128;  // leaves the nearest integer, plus 128, in the low bits of a sum
     const float shifted = __fadd_rn(t, ROUNDER);
     const float fraction = __fsub_rn(t, __fsub_rn(shifted, ROUNDER));
@@ -140,7 +152,7 @@ __device__ __forceinline__ float silu(float gate) {
     series = __fmaf_rn(series, fraction, 0.6931471805599453f);
     series = __fmaf_rn(series, fraction, 1.0f);
     const float power = __uint_as_float((__float_as_uint(shifted) - 1) << 23);
-    return __fmul_rn(gate, __frcp_rn(__fmaf_rn(series, power, 1.0f)));
+    return __fmul_rn(gate, t < 125 ? reciprocal(__fmaf_rn(series, power, 1.0f)) : 0.0f);
 }
 
 __device__ __forceinline__ Values swiglu(Values gates, const Values& ups) {
@@ -275,7 +287,7 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     }
 }
 
-// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the run is not at an edge.
+// `elements` is a Run as it was loaded, or Values computed from one. INNER promises that the warp is not at an edge.
 template <bool INNER = false, typename Elements>
 __device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, Scale scale) {
     Codes codes = encode(elements, scale.multiplier);
@@ -355,7 +367,7 @@ quantize_swiglu_bf16_to_mxfp8_floor_swizzled_rows(const __grid_constant__ Params
     if (p.batch > 1) batch = row_tile / p.row_tiles, row_tile %= p.row_tiles;
     // Rows 32 apart are neighbours in the swizzle. Taking them in that order makes a block write whole sectors of scales.
     const u32 slot = row_tile * (THREADS >> p.lane_bits) + (threadIdx.x >> p.lane_bits);
-    const u32 row = p.interleave ? slot / 128 * 128 + slot % 4 * 32 + slot % 128 / 4 : slot;
+    const u32 row = slot / 128 * 128 + slot % 4 * 32 + slot % 128 / 4;
     const Input x = open_x(p, batch, row), other = open_other(p, batch, row);
     const Output out = along_output(p);
     Run runs[RUNS], ups[RUNS];

@@ -49,6 +49,7 @@ def matmul_kernel(problem, tiling):
         ("bf16", "mxfp6_e3m2", (24, 192, 64), torch.float16),  # chunks of 8
         ("fp16", "nvfp4", (200, 64, 128), torch.float8_e4m3fn),
         ("bf16", "e2m1_e4m3_128x128", (40, 128, 64), torch.float32),  # a tile shorter than a group
+        ("bf16", "e2m1_fp32_16", (8, 64, 1024), torch.float32),  # more scales in a row than lanes in a warp
     ],
 )
 def test_unusual_tiles(hopper, a, w, tile, dtype):
@@ -72,6 +73,11 @@ def test_every_batch_invariant_tiling_gives_the_same_bits(hopper, a, w):
     assert len(results) > 2 and all(same_bits(result, results[0]) for result in results)
 
 
+def test_a_tile_whose_wgmma_cannot_be_assembled_is_refused():
+    with pytest.raises(mxgen.ArgumentError, match="registers that a thread starts with"):
+        plan_gemm(problem_for("bf16", "bf16", tile=(192, 208, 64)), HOPPER)
+
+
 def test_every_offered_kernel_fits_as_it_is_built():
     """A split kernel writes fp32 whatever the call's output is, and so has a layout of its own."""
     for (a, w), out in itertools.product([*RECIPES, *UNUSUAL_RECIPES, ("bf16", "e2m1_e8m0_128")], (BF16, E4M3)):
@@ -89,6 +95,8 @@ def test_every_offered_kernel_fits_as_it_is_built():
     [
         ("bf16", "mxfp4", Tiling("wgmma_packed", 16, 64, 512, k_ways=4)),
         ("fp8_1x128", "fp8_128x128", Tiling("wgmma", 256, 128, 128, cluster_n=2)),
+        ("fp16", "mxfp4", Tiling("wgmma_decoded", 128, 256, 64, cluster_m=2)),
+        ("bf16", "e4m3_fp32_32", Tiling("wgmma_packed", 128, 128, 128, cluster_n=2)),
     ],
 )
 def test_kernels_that_trade_registers_start_with_enough(a, w, tiling):

@@ -47,7 +47,7 @@ class Matrix:
         scale_rows, columns = format.scale_shape(rows, k)
         entries = swizzled_size(scale_rows, columns) if swizzled else scale_rows * columns
         scale = Pointer(Buffer(f"{name}_scale", format.scale.bytes_for(batch * entries)))
-        strides = (entries, 0, 0) if swizzled else (entries, columns, 1)
+        strides = (entries * (batch > 1), 0, 0) if swizzled else (entries * (batch > 1), columns, 1)
         return cls(format, batch, rows, k, data, row_bytes, rows * row_bytes, scale, swizzled, strides)
 
     @property

@@ -9,8 +9,8 @@ from mxgen.targets import Machine
 
 # Rates are bytes an SM clock, taken from an H100; other chips have similar ratios.
 DRAM_PER_SM = 13.0  # all SMs together reach this times their number
-L2_PER_SM = 26.0  # likewise
-ONE_SM = 48.0  # what one SM can draw when the others are idle
+L2_PER_SM = 48.0  # likewise
+ONE_SM = 64.0  # what one SM can draw when the others are idle
 LAUNCH_CYCLES = 3000.0
 
 
@@ -34,5 +34,5 @@ def cycles(problem: Problem, machine: Machine, tiling: Tiling, cost: Cost) -> fl
     total = main_loop + ceil_div(rounds, cost.blocks_per_sm) * cost.tile_cycles
     total += cost.passes * LAUNCH_CYCLES + cost.pass_bytes / (DRAM_PER_SM * machine.sms)
     if tiling.splits > 1:
-        total += LAUNCH_CYCLES + 8 * tiling.splits * problem.m * problem.n / (L2_PER_SM * machine.sms)
+        total += LAUNCH_CYCLES + 8 * tiling.splits * problem.m * problem.n / (DRAM_PER_SM * machine.sms)
     return total

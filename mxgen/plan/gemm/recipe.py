@@ -10,9 +10,6 @@ from mxgen.plan.gemm.tiling import Tiling
 from mxgen.plan.matrix import Matrix
 from mxgen.plan.program import Argument, Long
 
-BAND_ELEMENTS = 2048
-"""Tiles are taken in bands of this many rows of A, so that those running together share operands in L2."""
-
 
 @dataclass(frozen=True)
 class Side:
@@ -83,7 +80,6 @@ def schedule_args(problem: Problem, tiling: Tiling) -> dict[str, Argument]:
     return group_args(problem) | {
         "splits": tiling.splits,
         "k_per_split": ceil_div(ceil_div(problem.k, tiling.k), tiling.splits) * tiling.k,
-        "band": max(1, BAND_ELEMENTS // (tiling.m * tiling.cluster_m)),
     }
 
 

@@ -19,8 +19,9 @@ from mxgen.plan.program import Program
 from mxgen.targets import Machine
 
 MACS_PER_CYCLE = {8: 4096, 16: 2048}
-DECODED_PER_CYCLE = {4: 27.0, 6: 18.0, 8: 30.0}  # weights that an SM decodes in registers, by their bits
+DECODED_PER_CYCLE = {4: 25.0, 6: 12.0, 8: 25.0}  # weights that an SM decodes in registers, by their bits
 MAY_SPLIT = 2
+PREFETCH_K = 1024  # of the weights, at small M; more gets in the way of the kernel before
 
 _layout = functools.lru_cache(maxsize=4096)(Layout)
 
@@ -73,14 +74,15 @@ class Direct:
         side = "transposed" if problem.a.format.group_rows > 1 and problem.w.format.group_rows == 1 else ""
         yield tiling(256, 128, k, cluster_n=2, variant=side)
         yield tiling(128, 256, k, cluster_m=2, variant=side)
+        yield tiling(192, 128, k, cluster_n=2, variant=side)
         yield tiling(128, 128, k, cluster_m=2, variant=side, splits=MAY_SPLIT)
         if "w" not in self.converted(problem):
             yield tiling(64, 128, k, splits=MAY_SPLIT)
-            yield tiling(64, 64, 2 * k, cluster_n=2, variant="transposed", splits=MAY_SPLIT)
+            yield tiling(64, 64, 2 * k, splits=MAY_SPLIT)
             yield tiling(16, 64, 2 * k, variant="transposed", splits=MAY_SPLIT)
         if wide:
             clusters = ((1, 1), (2, 1), (1, 2))
-            for m, n, cluster in itertools.product((64, 128, 256), (64, 128, 192, 256), clusters):
+            for m, n, cluster in itertools.product((64, 128, 192, 256), (64, 128, 192, 256), clusters):
                 yield tiling(m, n, k, *cluster, variant=side)
             for m, n in itertools.product((8, 32), (64, 128)):
                 yield tiling(m, n, 2 * k, variant="transposed", splits=MAY_SPLIT)
@@ -95,7 +97,7 @@ class Direct:
             cycles *= 1.05 if layout.warpgroups > 1 else 1.6
         if self.packed:
             decoding = tiling.n * tiling.k / DECODED_PER_CYCLE[w_bits]
-            cycles = (cycles**2 + decoding**2) ** 0.5
+            cycles = (cycles**1.3 + decoding**1.3) ** (1 / 1.3)
 
         moved, launches, copies = 0, 0, False
         converted = self.converted(problem)
@@ -104,7 +106,7 @@ class Direct:
                 written = converted.get(name, matrix.format).element.bytes_for(matrix.k)
                 moved += matrix.batch * matrix.rows * (matrix.row_bytes + written)
                 launches, copies = launches + 1, name == "w"
-        epilogue = 1200 + tiling.m * tiling.n / 24
+        epilogue = 1200 + tiling.m * tiling.n / 12
         return Cost(cycles, epilogue, a_bits, w_bits, passes=launches, pass_bytes=moved, copies_weights=copies)
 
     def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
@@ -120,7 +122,7 @@ class Direct:
         columns = layout.chunk_span * 8 // problem.out.number.bits
         args["out_map"] = out_map = output_map(problem, tiling.splits, columns, layout.chunk_shape[0])
         args["out_has_map"] = int(bool(out_map.base))
-        args["prefetch_k"] = 0
+        args["prefetch_k"] = PREFETCH_K if problem.m <= 64 and tiling.splits == 1 else 0
         clusters = min(tiling.work_items(problem), max(1, program.machine.sms // tiling.cluster))
         program.launch(
             f"wgmma_{layout.recipe.label}_{tiling.label}" + "_fast_sums" * layout.fast_sums,
@@ -174,10 +176,12 @@ class Packed(Decoded):
         deep = 512 if problem.w.format.element.bits < 8 else 256
         yield tiling(256, 128, 64, cluster_n=2, splits=MAY_SPLIT)
         yield tiling(128, 128, 128, cluster_n=2, splits=MAY_SPLIT)
-        yield tiling(64, 256, 128, splits=MAY_SPLIT)
-        yield tiling(32, 128, 256, k_ways=2, splits=MAY_SPLIT)
-        yield tiling(16, 256, 128, splits=MAY_SPLIT)
+        yield tiling(64, 256, 128)
+        yield tiling(64, 64, 256, cluster_n=2, k_ways=2, splits=MAY_SPLIT)
+        yield tiling(32, 64, 256, k_ways=4, splits=MAY_SPLIT)
+        yield tiling(16, 256, deep // 2)
         yield tiling(16, 64, deep, k_ways=4, splits=MAY_SPLIT)
+        yield tiling(8, 64, deep, k_ways=4, splits=MAY_SPLIT)
         if wide:
             for m, n, k, cluster in itertools.product((64, 128, 256), (128, 256), (64, 128), (1, 2)):
                 yield tiling(m, n, k, cluster_n=cluster, splits=MAY_SPLIT)

@@ -15,6 +15,7 @@ from mxgen.plan.gemm.recipe import Recipe, Side, folds_into
 from mxgen.plan.gemm.tiling import Tiling
 from mxgen.plan.gemm.tma import swizzle_for
 
+PICK = dict(p16="", p64="", p256="", prom="", kept="")
 WARPGROUP = 128
 MAX_STAGES = 12
 SCALE_LOADERS = 3  # warps that take turns at filling stages, when stages hold scales
@@ -62,6 +63,11 @@ class Staged:
         return math.gcd(self.scale_columns, 4) if scale and scale.bits == 8 else 1
 
     @property
+    def fetched_early(self) -> bool:
+        """Whether a loading warp has the registers to hold a stage's scales while it waits for the stage."""
+        return self.folded or self.rows // self.rows_per_scale * self.scale_columns <= 8 * 32 * self.scale_run
+
+    @property
     def scale_bytes(self) -> int:
         return round_up(self.rows // self.rows_per_scale * self.scale_columns * (2 if self.folded else 4), 16)
 
@@ -75,7 +81,17 @@ class Layout:
     shared_limit: int
 
     def has(self, option: str) -> bool:
-        return option in self.tiling.variant.split("_")
+        if option in self.tiling.variant.split("_"):
+            return True
+        if option == "transposed":
+            return False
+        m = self.tiling.m
+        kind = ("p16" if m <= 32 else "p64" if m <= 64 else "p256") if self.packed else "prom" if self.promoted else "kept"
+        if option == "turns" and self.warpgroups < 2:
+            return False
+        if option == "deep" and (self.recipe.out.bits != 16 or self.recipe.a.format.element.bits != 8):
+            return False
+        return option in PICK[kind].split("_")
 
     # Which operand goes where.
 
@@ -86,7 +102,7 @@ class Layout:
     @property
     def fragments(self) -> str:
         """The part that hands the left operand to wgmma."""
-        return "decoded" if self.packed else "loaded" if self.has("registers") else "described"
+        return "decoded" if self.packed else "described"
 
     def _staged(self, name: str, *, left: bool) -> Staged:
         side: Side = getattr(self.recipe, name)
@@ -122,10 +138,10 @@ class Layout:
         return 0
 
     @property
-    def raises_scales(self) -> bool:
-        """e8m0 scales have no room to spare in general, but a stage whose scales are all small can do the same."""
-        format = self.left.side.format
-        return self.left.folded and format.scale == E8M0 and format.element.specials == "none" and not self.has("twice")
+    def merges_scales(self) -> bool:
+        """Whether the loader multiplies the two operands' scales, which it can when a stage has one for the right."""
+        single = self.right.rows == self.right.rows_per_scale and self.right.scale_columns == 1
+        return single and self.left.scale_columns == 1 and not self.left.folded
 
     # The main loop.
 
@@ -154,7 +170,16 @@ class Layout:
         """K between waits. Decoded fragments need two slices, as one is read while the next is written."""
         if self.promoted or not self.packed:
             return self.promoted or self.way_k
-        return 64 if self.way_k % 128 == 0 and self.slabs == 1 else 32
+        roomy = self.slabs == 1 and (self.warpgroups <= 2 or self._sizes[1] <= 32)
+        if self.has('s16') or self.has('s32'):
+            return 16 if self.has('s16') else 32
+        return 64 if self.way_k % 128 == 0 and roomy else 32
+
+    @property
+    def unrolls_slices(self) -> bool:
+        """Unrolled, promoted slices load their scales ahead, which takes registers."""
+        slices = self.way_k // self.slice
+        return slices == 1 or (slices <= 4 and self.registers_needed + 24 <= self.registers[1])
 
     @property
     def _sizes(self) -> tuple[int, int]:
@@ -179,8 +204,6 @@ class Layout:
     def part(self) -> int:
         """Right rows in one wgmma. Promotion needs a second set of sums, so it takes a wide tile in halves."""
         right = self._sizes[1]
-        if self.has("ahead"):
-            return 64
         return right // 2 if self.promoted and right > 192 else right
 
     @property
@@ -193,9 +216,9 @@ class Layout:
 
     @property
     def registers_needed(self) -> int:
-        sums = self.slabs * self._sizes[1] // 2 + self.part // 2 * (bool(self.promoted) + self.has("ahead"))
-        fragments = self.slabs * self.slice // self.step * 4 * (1 if self.promoted else 2)
-        return sums + fragments * (self.fragments != "described") + (40 if self.packed else 22)
+        sums = self.slabs * self._sizes[1] // 2 + self.part // 2 * bool(self.promoted)
+        fragments = self.slabs * self.slice // self.step * 4 * (1 if self.promoted else 3)
+        return sums + fragments * (self.fragments != "described") + (32 if self.packed else 22)
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -213,6 +236,12 @@ class Layout:
     @property
     def chunk(self) -> int:
         return math.gcd(self.part, min(64, 1024 // self.recipe.out.bits) // (2 if self._tight else 1))
+
+    @property
+    def buffers(self) -> int:
+        """For chunks, in each warpgroup."""
+        chunks = self.slabs * self._sizes[1] // self.chunk
+        return chunks if self.has("deep") else min(chunks, 2)
 
     @property
     def chunk_shape(self) -> tuple[int, int]:
@@ -236,7 +265,7 @@ class Layout:
 
     @property
     def stage_scale_bytes(self) -> int:
-        return sum(operand.scale_bytes for operand in self.operands) + 16 * self.raises_scales
+        return sum(operand.scale_bytes for operand in self.operands)
 
     @property
     def _way_bytes(self) -> int:
@@ -247,30 +276,24 @@ class Layout:
         return 4 * (self.tiling.m + 2 * self.tiling.n)
 
     def _stages_beside(self, chunk_bytes: int) -> int:
-        room = (
-            (115000 if self.has("half") else self.shared_limit)
-            - 2 * self.row_groups * chunk_bytes
-            - self._way_bytes
-            - self._factor_bytes
-            - 16
-        )
+        room = self.shared_limit - self.row_groups * chunk_bytes - self._way_bytes - self._factor_bytes - 16
         return min(MAX_STAGES, room // (self.stage_bytes + self.stage_scale_bytes + 16))
 
     @property
     def _tight(self) -> bool:
         """Whether half-size chunks make room for a stage that the ring needs."""
         full = self.recipe.out.bytes_for(64 * math.gcd(self.part, min(64, 1024 // self.recipe.out.bits)))
-        return self._stages_beside(full) < min(self._stages_beside(full // 2), 5)
+        return self._stages_beside(2 * full) < min(self._stages_beside(full), 5) and not self.has("deep")
 
     @cached_property
     def stages(self) -> int:
-        return self._stages_beside(self.chunk_bytes)
+        return min(self._stages_beside(self.buffers * self.chunk_bytes), 4 if self.has("short") else 99)
 
     @cached_property
     def offsets(self) -> dict[str, int]:
         sizes = {
             "stages": self.stages * self.stage_bytes,
-            "chunks": 2 * self.row_groups * self.chunk_bytes,
+            "chunks": self.buffers * self.row_groups * self.chunk_bytes,
             "ways": self._way_bytes,
             "scales": self.stages * self.stage_scale_bytes,
             "factors": self._factor_bytes,
@@ -295,10 +318,8 @@ class Layout:
             return "it needs more than four warpgroups"
         if any(operand.rows % (8 * operand.sharers) for operand in self.operands):
             return "each block of the cluster must fetch a multiple of 8 rows"
-        if any(operand.scale_columns > 32 * operand.scale_run for operand in self.operands):
-            return "its K spans more scales than a warp fetches for one row"
-        if self.fragments == "loaded" and not self.promoted:
-            return "only promoted sums gain from a left operand in registers"
+        if self.part // 2 + 32 > 65536 // self.threads // 8 * 8:
+            return "one wgmma's sums must fit in the registers that a thread starts with"
         if self.registers_needed > self.registers[1]:
             return f"it needs {self.registers_needed} registers a thread, and there are {self.registers[1]}"
         if self.stages < max(2, self.loaders):
