@@ -17,7 +17,7 @@ from mxgen.ops.scaled_mm import scaled_mm
 __all__ = ["executor"]
 
 _NAMED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
-_INSTALL = "install it with: pip install 'mxgen[thunder]'"
+_INSTALL = "install it with: pip install '.[thunder]' in a clone of mxgen"
 
 
 def _import_thunder() -> ModuleType:
