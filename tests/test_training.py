@@ -139,3 +139,9 @@ def test_a_captured_step_follows_the_weight_and_draws_new_seeds(recipe):
     same = [torch.equal(*pair) for pair in zip(first, results, strict=True)]
     assert same == [True, recipe != "nvfp4", recipe != "nvfp4"]
     assert torch.equal(results[0], run()[0])
+
+
+def test_a_second_derivative_is_refused_rather_than_dropped():
+    layer, x = TrainingLinear(32, 16), torch.randn(4, 32, requires_grad=True)
+    with pytest.raises(mxgen.MxgenError, match="create_graph: got True"):
+        torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)

@@ -12,6 +12,7 @@ from mxgen.nn.options import checked_precision
 from mxgen.nn.products import check_features, output_dtype
 from mxgen.ops.cast import quantize, quantize_both
 from mxgen.ops.gemm import gemm
+from mxgen.ops.library import NoDerivativeError
 from mxgen.ops.qtensor import QTensor
 
 HADAMARD_SIGNS = 0xD7E8
@@ -117,6 +118,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            raise NoDerivativeError("create_graph: got True, expected False: a training layer has no second derivative")
         recipe = RECIPES[ctx.recipe]
         seed, x_data, x_scale, x_global, w_data, w_scale, w_global = ctx.saved_tensors
         grad_x = grad_weight = None
