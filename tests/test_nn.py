@@ -267,3 +267,10 @@ def test_inductor_equals_eager():
         return [layer(x) for layer in layers]
 
     torch.testing.assert_close(torch.compile(run, fullgraph=True)(X.cuda()), run(X.cuda()), rtol=0, atol=0)
+
+
+def test_assigning_to_a_packed_weight_is_refused():
+    layer, dense = Linear(64, 8), torch.nn.Parameter(torch.zeros(8, 64))
+    for owner, name in ((layer, "weight"), (layer.weight, "data"), (layer.weight, "global_scale")):
+        with pytest.raises(mxgen.ArgumentTypeError, match=f"{name}: .*load_state_dict"):
+            setattr(owner, name, dense)

@@ -20,10 +20,19 @@ _STORED_TYPES = {
 }
 
 
+def _refuse_assignment(name: str) -> NoReturn:
+    raise ArgumentTypeError(f"{name}: got an assignment to a packed weight, expected a call of load_state_dict")
+
+
 class PackedWeight(QTensor):
     """A layer's `weight`. Like the tensor that it replaces, it tells other libraries the dtype the layer works in."""
 
     dtype: torch.dtype
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in QTensor.__annotations__:  # each access makes a new view, so the layer would never see it
+            _refuse_assignment(f"weight.{name}")
+        super().__setattr__(name, value)
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
@@ -47,6 +56,11 @@ class PackedModule(torch.nn.Module):
     compute_dtype: torch.dtype
     _packed: dict[str, tuple[str, int]]  # each weight's format and K
     _views: dict[str, tuple[object, QTensor]]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_packed", ()):
+            _refuse_assignment(name)
+        super().__setattr__(name, value)
 
     def _start_packing(self, activation: str | None, precision: str, dtype: torch.dtype) -> None:
         self.activation, self.precision, self.compute_dtype = activation, precision, dtype
