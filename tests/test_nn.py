@@ -274,3 +274,11 @@ def test_assigning_to_a_packed_weight_is_refused():
     for owner, name in ((layer, "weight"), (layer.weight, "data"), (layer.weight, "global_scale")):
         with pytest.raises(mxgen.ArgumentTypeError, match=f"{name}: .*load_state_dict"):
             setattr(owner, name, dense)
+
+
+@each_recipe
+def test_module_type_leaves_codes_and_scales_alone(weight, activation):
+    layer = convert(mlp()[0], weight, activation)
+    before = values(layer.weight)
+    assert layer.type(torch.float16).bias.dtype == torch.float16
+    assert torch.equal(values(layer.weight), before)

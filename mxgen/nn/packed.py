@@ -103,7 +103,12 @@ class PackedModule(torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self._views.clear()
         self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device="cpu")).dtype
-        return super()._apply(fn, recurse)
+
+        def keeping_bits(tensor: torch.Tensor) -> torch.Tensor:
+            changed = fn(tensor)  # Module.type converts integers too
+            return changed if tensor.is_floating_point() or changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        return super()._apply(keeping_bits, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_views": {}}
