@@ -282,3 +282,19 @@ def test_module_type_leaves_codes_and_scales_alone(weight, activation):
     before = values(layer.weight)
     assert layer.type(torch.float16).bias.dtype == torch.float16
     assert torch.equal(values(layer.weight), before)
+
+
+@pytest.mark.parametrize("change", [convert, mxgen.nn.convert_for_training])
+def test_a_refused_conversion_changes_no_layer(change):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8).double())
+    with pytest.raises(mxgen.ArgumentTypeError, match=r"1\.weight: got torch\.float64"):
+        change(model)
+    with pytest.raises(mxgen.ArgumentTypeError, match="skip: got int"):
+        change(model, skip=0)
+    assert type(model[0]) is torch.nn.Linear
+    assert type(change(model, skip="1")[0]) is not torch.nn.Linear
+
+
+def test_a_bias_must_be_a_tensor():
+    with pytest.raises(mxgen.ArgumentTypeError, match="bias: got bool"):
+        Linear.from_qtensor(mxgen.quantize(X[0], "mxfp4"), True)

@@ -19,6 +19,7 @@ from mxgen.nn.linear import Linear
 from mxgen.nn.options import activation_format, checked_precision, weight_format
 from mxgen.nn.packed import quantize_weight
 from mxgen.nn.training import TrainingLinear, checked_recipe
+from mxgen.ops.cast_recipe import WIDE_DTYPES
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Skip = str | Iterable[str] | Callable[[str, torch.nn.Module], bool] | None
@@ -43,7 +44,7 @@ def convert(
     chosen = set(map(id, layers))
     kept = {id(p) for module in model.modules() if id(module) not in chosen for p in module.parameters(recurse=False)}
     layers = [layer for layer in layers if id(layer._parameters.get("weight")) not in kept]
-    _warn_if_empty(layers)
+    _check_layers(model, layers)
     for layer in layers:
         if is_experts(layer):
             Experts.take_over(layer, format, activation, precision)
@@ -62,7 +63,7 @@ def convert_for_training(model: Model, recipe: str = "mxfp8", *, skip: Skip = No
     """
     recipe, precision = checked_recipe(recipe), checked_precision(precision)
     layers = _chosen(model, skip, _is_plain_linear)
-    _warn_if_empty(layers)
+    _check_layers(model, layers)
     for layer in layers:
         layer.__class__ = TrainingLinear
         layer.recipe, layer.precision = recipe, precision
@@ -82,7 +83,8 @@ def _chosen(model: torch.nn.Module, skip: Skip, eligible: Callable[[torch.nn.Mod
         skipped = {id(layer) for name, layer in layers if skip(name, layer)}
     else:
         skipped = set()
-        for pattern in [skip] if isinstance(skip, str) else skip or ():
+        skip = () if skip is None else skip
+        for pattern in [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else skip:
             if not isinstance(pattern, str):
                 raise ArgumentTypeError(f"skip: got {type(pattern).__name__}, expected layers' names or a function")
             # A pattern matches any run of whole parts of a name, so a block's name covers the layers inside it.
@@ -94,6 +96,11 @@ def _chosen(model: torch.nn.Module, skip: Skip, eligible: Callable[[torch.nn.Mod
     return list({id(layer): layer for _, layer in layers if id(layer) not in skipped}.values())
 
 
-def _warn_if_empty(layers: list[Any]) -> None:
+def _check_layers(model: torch.nn.Module, layers: list[Any]) -> None:
+    """Runs before any layer is changed, so that an error leaves the model as it was."""
+    weights = {id(p) for layer in layers for p in layer.parameters(recurse=False)}
+    for name, parameter in model.named_parameters():
+        if id(parameter) in weights and parameter.dtype not in WIDE_DTYPES:
+            raise ArgumentTypeError(f"{name}: got {parameter.dtype}, expected bf16, fp16 or fp32, or its layer in skip")
     if not layers:
         warnings.warn("the model is unchanged: it has no torch.nn.Linear left to convert", MxgenWarning, stacklevel=3)

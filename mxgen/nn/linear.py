@@ -12,7 +12,7 @@ from mxgen.formats import E4M3, FormatLike
 from mxgen.nn.options import activation_format, checked_precision, weight_format
 from mxgen.nn.packed import PackedModule, PackedWeight, quantize_weight
 from mxgen.nn.products import packed_product
-from mxgen.ops.qtensor import FORMATS, QTensor
+from mxgen.ops.qtensor import FORMATS, QTensor, check_tensor
 
 
 class Linear(PackedModule, torch.nn.Linear):
@@ -53,8 +53,10 @@ class Linear(PackedModule, torch.nn.Linear):
             raise ArgumentTypeError(f"weight: got {type(weight).__name__}, expected a QTensor")
         if weight.ndim != 2:
             raise ArgumentError(f"weight: got shape {tuple(weight.shape)}, expected (N, K)")
-        if bias is not None and bias.shape != weight.shape[:1]:
-            raise ArgumentError(f"bias: got shape {tuple(bias.shape)}, expected ({weight.shape[0]},)")
+        if bias is not None:
+            check_tensor("bias", bias)
+            if bias.shape != weight.shape[:1]:
+                raise ArgumentError(f"bias: got shape {tuple(bias.shape)}, expected ({weight.shape[0]},)")
         layer = cls.__new__(cls)
         torch.nn.Module.__init__(layer)
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
