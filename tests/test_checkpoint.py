@@ -220,3 +220,28 @@ def test_missing_pieces_are_named(tmp_path):
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
         with pytest.raises(mxgen.ArgumentError, match=message):
             mxgen.load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["experts.w1", "experts.gate_up_proj"])
+def test_fp8_codes_never_come_back_without_their_scales(tmp_path, name):
+    tensors = {name: torch.ones(2, 8, 8).to(torch.float8_e4m3fn), f"{name}.factor": torch.ones(2, 8, 1)}
+    with pytest.raises(mxgen.ArgumentError, match=f"{name}: got an unknown layout"):
+        mxgen.load_checkpoint(written(tmp_path, tensors))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"text_config": {"quantization_config": {"weight_block_size": [96, 96]}}}, r"blocks of \[96, 96\]"),
+        (
+            {"quantization_config": {"config_groups": {"a": ["Linear"], "b": {"weights": {"block_structure": 96}}}}},
+            "96",
+        ),
+        ({"quantization_config": "fp8"}, "expected a JSON object"),
+    ],
+)
+def test_settings_are_checked_wherever_the_config_keeps_them(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tensors = {"l.weight": torch.ones(160, 160).to(torch.float8_e4m3fn), "l.weight_scale_inv": torch.ones(2, 2)}
+    with pytest.raises(mxgen.ArgumentError, match=f"config.json: .*{message}"):
+        mxgen.load_checkpoint(written(tmp_path, tensors))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,13 +88,29 @@ def find_entries(stored: Tensors) -> dict[str, Reader]:
 
 def check_config(file: str, config: Mapping[str, Any]) -> None:
     """Refuses what a checkpoint's tensors alone would not show to be unreadable."""
-    settings = config.get("quantization_config") or {}
+    for key, value in config.items():
+        if key == "quantization_config" and value:
+            _check_settings(file, value)
+        elif isinstance(value, dict):  # a multimodal model has a config for each part
+            check_config(file, value)
+
+
+def _check_settings(file: str, settings: object) -> None:
+    if not isinstance(settings, dict):
+        raise ArgumentError(f"{file}: got the quantization_config {settings!r}, expected a JSON object")
     if settings.get("transform_config"):
         raise ArgumentError(f"{file}: got a transform_config, expected weights that need no transform at run time")
-    weights = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
-    for block in [settings.get("weight_block_size"), *(entry.get("block_structure") for entry in weights)]:
+    for block in _block_sizes(settings):
         if block not in (None, [128, 128], [1, 128]):
             raise ArgumentError(f"{file}: got weights in blocks of {block}, expected [128, 128] or [1, 128]")
+
+
+def _block_sizes(settings: dict[str, Any]) -> Iterator[object]:
+    for key, value in settings.items():
+        if key in ("weight_block_size", "block_structure"):
+            yield value
+        elif isinstance(value, dict) and not key.endswith("_activations"):
+            yield from _block_sizes(value)
 
 
 def _refuse(name: str, what: str) -> Any:
@@ -107,7 +123,8 @@ def _refuse(name: str, what: str) -> Any:
 def _read_plain(stored: Tensors, name: str) -> torch.Tensor:
     tensor = stored[name]
     weight_like = name.endswith(("weight", "_blocks", ".blocks", "_scales", ".scales"))
-    if weight_like and (tensor.element_size() == 1 or not tensor.is_floating_point()):
+    narrow, floating = tensor.element_size() == 1, tensor.is_floating_point()
+    if (weight_like and (narrow or not floating)) or (narrow and floating and tensor.dim() > 1):
         _refuse(name, f"{tensor.dtype} with no scales or data to go with it")
     return tensor
 
