@@ -245,3 +245,24 @@ def test_settings_are_checked_wherever_the_config_keeps_them(tmp_path, config, m
     tensors = {"l.weight": torch.ones(160, 160).to(torch.float8_e4m3fn), "l.weight_scale_inv": torch.ones(2, 2)}
     with pytest.raises(mxgen.ArgumentError, match=f"config.json: .*{message}"):
         mxgen.load_checkpoint(written(tmp_path, tensors))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": torch.float16}, "device: got torch.float16"),
+        ({"device": "gpu"}, "device: got 'gpu'"),
+        ({"names": 0}, "names: got int"),
+        ({"names": [None]}, "names: got NoneType"),
+        ({"fuse": ["q", "k"]}, "fuse: got list"),
+        ({"fuse": {"qk": 2}}, "fuse: got 2"),
+        ({"fuse": {"qk": ["q", "k"]}}, "fuse: got l.k.bias"),
+        ({"fuse": {"qv": ["q", "v"]}}, "l.qv.weight: got shards"),
+        ({"fuse": {"st": ["s", "t"]}}, "l.st.gain: got a scalar"),
+    ],
+)
+def test_wrong_options_are_named(tmp_path, options, message):
+    shapes = {"q.weight": (8, 8), "k.weight": (8, 8), "k.bias": (8,), "v.weight": (8, 4), "s.gain": (), "t.gain": ()}
+    file = written(tmp_path, {f"l.{name}": torch.ones(shape) for name, shape in shapes.items()})
+    with pytest.raises(mxgen.MxgenError, match=message):
+        mxgen.load_checkpoint(file, **options)

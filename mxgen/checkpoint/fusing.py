@@ -6,17 +6,20 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from mxgen.errors import ArgumentError
+from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import FP32, Format
 from mxgen.ops.qtensor import FORMATS, QTensor
 
 
 def fused_names(names: Sequence[str], fuse: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     """Each name of the result, and the stored names that it joins."""
+    if not isinstance(fuse, Mapping):
+        raise ArgumentTypeError(f"fuse: got {type(fuse).__name__}, expected a dict from new names to lists of layers")
     sources = {name: [name] for name in names}
     for target, shards in fuse.items():
-        firsts = [name for name in names if shards and name.split(".")[-2:-1] == [shards[0]]]
-        if isinstance(shards, str) or not firsts:
+        listed = isinstance(shards, list | tuple) and all(isinstance(name, str) for name in (target, *shards))
+        firsts = [name for name in names if listed and shards and name.split(".")[-2:-1] == [shards[0]]]
+        if not firsts:
             raise ArgumentError(f"fuse: got {shards!r} for {target!r}, expected a list of the checkpoint's layers")
         for first in firsts:
             *block, _, last = first.split(".")
@@ -25,6 +28,12 @@ def fused_names(names: Sequence[str], fuse: Mapping[str, Sequence[str]]) -> dict
                 if sources.pop(part, None) is None:
                     raise ArgumentError(f"fuse: got no {part} in the checkpoint, expected it beside {first}")
             sources[".".join((*block, target, last))] = parts
+        for first in firsts:
+            for bias in (".".join((*first.split(".")[:-2], shard, "bias")) for shard in shards if shard != target):
+                if bias in sources:
+                    raise ArgumentError(
+                        f"fuse: got {bias} in the checkpoint, expected a bias in all of {shards} or none"
+                    )
     return sources
 
 
@@ -34,8 +43,15 @@ def join(name: str, parts: Sequence[QTensor | torch.Tensor]) -> QTensor | torch.
         return parts[0]
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
     if len(tensors) == len(parts):
+        if any((t.dtype, t.shape[1:]) != (tensors[0].dtype, tensors[0].shape[1:]) for t in tensors):
+            got = ", ".join(f"{t.dtype} {tuple(t.shape)}" for t in tensors)
+            raise ArgumentError(f"{name}: got shards of {got}, expected one dtype, and shapes that differ only in rows")
         # The shards read the same input, so the largest calibrated range covers them all.
-        return torch.stack(tensors).amax(0) if name.endswith("input_global_scale") else torch.cat(tensors)
+        if name.endswith("input_global_scale"):
+            return torch.stack(tensors).amax(0)
+        if not all(t.dim() for t in tensors):
+            raise ArgumentError(f"{name}: got a scalar in each shard, expected rows to join; leave it out with names")
+        return torch.cat(tensors)
     shards = [part for part in parts if isinstance(part, QTensor)]
     first = shards[0]
     if tensors or any((q.format, q.ndim, q.k) != (first.format, 2, first.k) for q in shards):

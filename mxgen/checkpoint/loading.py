@@ -14,7 +14,7 @@ from mxgen.checkpoint.files import Files, read_json
 from mxgen.checkpoint.fusing import fused_names, join
 from mxgen.checkpoint.layouts import check_config, find_entries
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.ops.qtensor import QTensor
+from mxgen.ops.qtensor import QTensor, checked_device
 
 
 def load_checkpoint(
@@ -34,15 +34,15 @@ def load_checkpoint(
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path: got {type(path).__name__}, expected the path of a file or a folder")
-    path = Path(path).expanduser()
+    path, place = Path(path).expanduser(), checked_device(device)
     with ExitStack() as stack:
         entries = find_entries(Files(path, stack))
         config = (path if path.is_dir() else path.parent) / "config.json"
         if config.is_file():
             check_config(str(config), read_json(config))
-        sources = fused_names(list(entries), fuse or {})
+        sources = fused_names(list(entries), {} if fuse is None else fuse)
         return {
-            name: join(name, [entries[part]() for part in sources[name]]).to(device)
+            name: join(name, [entries[part]() for part in sources[name]]).to(place)
             for name in _selected(list(sources), names)
         }
 
@@ -51,7 +51,9 @@ def _selected(available: list[str], patterns: str | Iterable[str] | None) -> lis
     if patterns is None:
         return available
     selected: dict[str, None] = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentTypeError(f"names: got {type(pattern).__name__}, expected a pattern or a list of them")
         found = fnmatch.filter(available, pattern)
         if not found:
             examples = ", ".join(available[:3])

@@ -136,11 +136,10 @@ class QTensor:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
         """The same values on `device`."""
-        if not isinstance(device, torch.device | str | int):
-            raise ArgumentTypeError(f"device: got {device!r}, expected a device; mxgen.dequantize changes the dtype")
+        place = checked_device(device)
 
         def move(part: Any) -> Any:
-            return None if part is None else part.to(device, non_blocking=non_blocking)
+            return None if part is None else part.to(place, non_blocking=non_blocking)
 
         moved = QTensor._wrap(
             move(self.data), move(self.scale), self.format, move(self.global_scale), self.scale_layout, self.k
@@ -175,6 +174,15 @@ class QTensor:
 def check_tensor(argument: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise ArgumentTypeError(f"{argument}: got {type(value).__name__}, expected a torch.Tensor")
+
+
+def checked_device(device: object) -> torch.device:
+    if not isinstance(device, torch.device | str | int):
+        raise ArgumentTypeError(f"device: got {device!r}, expected a device; mxgen.dequantize changes the dtype")
+    try:
+        return torch.device(device)
+    except RuntimeError as error:
+        raise ArgumentError(f"device: got {device!r}, expected one such as 'cpu' or 'cuda:0' ({error})") from None
 
 
 def check_device(argument: str, tensor: torch.Tensor, device: torch.device) -> None:
