@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from mxgen.catalogue import check_tile, default_target, spec_kernels
 from mxgen.codegen import render
-from mxgen.errors import ArgumentError
+from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.plan.program import Kernel
 from mxgen.spec import Spec, get_target, load_spec
 from mxgen.spec.files import SpecLike
@@ -26,7 +28,12 @@ class Op:
     def __call__(self, *args: Any, **options: Any) -> Any:
         from mxgen.ops.loaded import CALLS
 
-        return CALLS[self.spec.prologue or self.spec.op](self.spec, *args, **options)
+        function = CALLS[self.spec.prologue or self.spec.op]
+        try:
+            return function(self.spec, *args, **options)
+        except TypeError:
+            _check_call(self.spec, function, args, options)
+            raise
 
     def kernels(self, target: object = None) -> list[str]:
         """The names of all the kernels that a call may launch on `target`, such as "sm_90"."""
@@ -37,13 +44,23 @@ class Op:
         return "\n\n".join(map(render, select_kernels(self.spec, target, kernel)))
 
 
+def _check_call(spec: Spec, function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(spec, *args, **options)
+    except TypeError as error:
+        parameters = list(signature.parameters.values())[1:]
+        usage = ", ".join(p.name + "=..." * (p.kind == p.KEYWORD_ONLY) for p in parameters)
+        raise ArgumentTypeError(f"{spec.name}: {error}, expected op({usage}); the spec fixes the rest") from None
+
+
 def select_kernels(spec: Spec, target: object = None, name: str | None = None) -> list[Kernel]:
     """A spec's kernels for a target as a user spells it: all of them, or the one named."""
     kernels = spec_kernels(spec, default_target(spec) if target is None else get_target(target))
     if name is None:
         return kernels
     by_name = {kernel.name: kernel for kernel in kernels}
-    if name not in by_name:
+    if not isinstance(name, str) or name not in by_name:
         close = difflib.get_close_matches(str(name)[:200], by_name, n=1)
         hint = f" (did you mean {close[0]!r}?)" if close else ""
         raise ArgumentError(f"kernel: got {name!r}{hint}, expected one of {', '.join(by_name)}")

@@ -185,3 +185,12 @@ def test_the_listed_kernels_serve_every_size(spec):
         for m in (1, 9, 16, 17, 33, 64, 100, 129, 256, 257, 1000, 2048, 4096, 8192, 16384):
             problem = example_problem(spec.a.format, spec.b.format, m, n, k, **options)
             assert {kernel.name for kernel in set(plan_gemm(problem, Machine(target, sms)).kernels) - listed} == set()
+
+
+def test_a_wrong_call_says_what_the_op_takes():
+    op, x = mxgen.load("quantize_mxfp8"), randn(4, 32)
+    for args, options in (((), {}), ((x, "mxfp8"), {}), ((x,), {"scale_layout": "plain"})):
+        with pytest.raises(mxgen.ArgumentTypeError, match=r"quantize_mxfp8: .*op\(x, global_scale=\.\.\.\)"):
+            op(*args, **options)
+    with pytest.raises(mxgen.ArgumentError, match="kernel: got"):
+        op.source(kernel=op.kernels())

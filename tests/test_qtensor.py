@@ -116,3 +116,9 @@ def test_from_torchao_casts():
         QTensor.from_torchao(MXTensor.to_mx(x, torch.float8_e4m3fn, 32).t())
     with pytest.raises(mxgen.ArgumentError, match="expected NVFP4"):
         mxgen.quantize(x, "fp8_row").to_torchao()
+
+
+def test_torchao_stands_in_only_for_a_wide_dtype():
+    pytest.importorskip("torchao")
+    with pytest.raises(mxgen.ArgumentTypeError, match=r"dtype: got torch\.int8"):
+        mxgen.quantize(torch.ones(4, 32), "mxfp8").to_torchao(dtype=torch.int8)

@@ -59,7 +59,10 @@ def _one_for_each_axis(index: Any, shape: torch.Size) -> list[Any]:
 
 
 def _bounds(part: slice, size: int, unit: int, axis: str) -> tuple[int, int]:
-    start, stop, step = part.indices(size)
+    try:
+        start, stop, step = part.indices(size)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"index: got {part} along {axis}, expected integer bounds and step 1") from None
     if step != 1 or any(bound % unit and bound != size for bound in (start, stop)):
         raise ArgumentError(
             f"index: got {start}:{stop}:{step} along {axis}, expected step 1, cut at multiples of {unit} or the end"
