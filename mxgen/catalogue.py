@@ -64,14 +64,21 @@ def _matmul_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kerne
 
 
 def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
-    """Where offsets cut an operand whose scales were swizzled as one matrix, the call makes them plain first."""
+    """Where offsets cut an operand whose scales were swizzled as one matrix, the call makes them plain first.
+
+    A stack of `a` with swizzled scales is made plain and swizzled again, as one tall matrix.
+    """
+    program, anywhere = Program(machine), Pointer(Buffer("scales", LARGE))
+    scales = PlainScales(anywhere, 1, 1, 1, (0, 0, 1))
+    add_swizzle(program, scales, anywhere, inverse=True)
+    if spec.grouping == "batch":
+        add_swizzle(program, scales, anywhere)
+        return program.kernels if spec.a.swizzled else []
     a_choices = (spec.a, Operand(spec.a.format)) if spec.grouping in ("m", "k") else (spec.a,)
     b_choices = (spec.b, Operand(spec.b.format)) if spec.grouping in ("n", "k") else (spec.b,)
     others = [replace(spec, a=a, b=b) for a in a_choices for b in b_choices if (a, b) != (spec.a, spec.b)]
     if not others:
         return []
-    program, anywhere = Program(machine), Pointer(Buffer("scales", LARGE))
-    add_swizzle(program, PlainScales(anywhere, 1, 1, 1, (0, 0, 1)), anywhere, inverse=True)
     return program.kernels + [
         k for other in others for k in gemm_kernels(large_problem(other, machine.target), machine)
     ]

@@ -194,3 +194,11 @@ def test_a_wrong_call_says_what_the_op_takes():
             op(*args, **options)
     with pytest.raises(mxgen.ArgumentError, match="kernel: got"):
         op.source(kernel=op.kernels())
+
+
+def test_the_listed_kernels_serve_a_stack_with_swizzled_scales(device, launched):
+    op = mxgen.load("mx_fp8_bf16")
+    a, w = (mxgen.quantize(x, "mxfp8", scale_layout="swizzled").to(device) for x in (randn(2, 5, 64), randn(8, 64)))
+    launched.clear()
+    op(a, w)
+    assert "swizzle_scales" in launched and set(launched) <= set(op.kernels(device_for(device).machine.target))

@@ -176,7 +176,8 @@ def test_padded_operands_are_copied_only_when_tma_cannot_read_them():
     assert launches(4096, 4096, 32) == ["kernels/gemm_tcgen05.cu.j2"]
     copied = ["kernels/gemm_align.cu.j2", "kernels/gemm_tcgen05.cu.j2"]
     assert launches(4096, 4096, 16) == launches(4096, 2880, 32) == copied
-    assert launches(16, 2880, 32)[0] == "kernels/gemm_mma.cu.j2"
+    small = launches(16, 2880, 32)
+    assert "kernels/gemm_mma.cu.j2" in small and not set(small) & set(copied)
 
 
 def test_what_it_does_not_serve():

@@ -11,7 +11,7 @@ from mxgen.formats import FP32, ceil_div
 from mxgen.plan.gemm import cost, passes, tuned
 from mxgen.plan.gemm.families import FAMILIES, NATIVE, PORTABLE
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.tiling import Family, Tiling
+from mxgen.plan.gemm.tiling import Cost, Family, Tiling
 from mxgen.plan.program import Program
 from mxgen.targets import Machine
 
@@ -67,16 +67,16 @@ def possible_tilings(problem: Problem, machine: Machine, *, wide: bool = False) 
         yield list(dict.fromkeys(t if _may_split(problem, machine, t) else replace(t, splits=1) for t in tilings))
 
 
-def _with_splits(problem: Problem, machine: Machine, tiling: Tiling) -> Iterator[Tiling]:
+def _with_splits(problem: Problem, machine: Machine, tiling: Tiling, figures: Cost) -> Iterator[Tiling]:
     whole = replace(tiling, splits=1)
     yield whole
     if tiling.splits > 1 and whole.work_items(problem) * whole.cluster < 4 * machine.sms:
         steps = ceil_div(problem.k, tiling.k)
+        room = 2 * (problem.m + problem.n) * problem.k - figures.pass_bytes  # no more than the operands in bf16
         for splits in SPLITS:
-            if steps >= 2 * splits and (splits - 1) * ceil_div(steps, splits) < steps:
-                sums_fit = 2 * splits * problem.m * problem.n <= (problem.m + problem.n) * problem.k
-                if sums_fit:
-                    yield replace(tiling, splits=splits)
+            all_busy = steps >= 2 * splits and (splits - 1) * ceil_div(steps, splits) < steps
+            if all_busy and 4 * splits * problem.m * problem.n <= room:
+                yield replace(tiling, splits=splits)
 
 
 def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> list[Tiling]:
@@ -88,7 +88,7 @@ def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> lis
         for tiling in tilings:
             figures = FAMILIES[tiling.family].cost(problem, machine, tiling)
             if not (keep_packed and figures.copies_weights):
-                for split in _with_splits(problem, machine, tiling):
+                for split in _with_splits(problem, machine, tiling, figures):
                     timed[split] = cost.cycles(problem, machine, split, figures)
         if timed:
             return sorted(timed, key=timed.__getitem__)
