@@ -459,9 +459,6 @@ __device__ __forceinline__ Worker make_worker(int warpgroup) {
     return {row_group, way, lane, row_group * SLABS * 64, thread / 32 * 16 + lane / 4, lane % 4 * 2, thread == 0};
 }
 
-__device__ __forceinline__ void take_turn(const Worker& me) {}
-__device__ __forceinline__ void pass_turn(const Worker& me) {}
-
 using Sums = float[SLABS][PARTS][PART / 2];
 
 // wgmma's description of rows in 128-byte swizzled boxes, at element `k` of this warpgroup's share of K.
@@ -524,6 +521,14 @@ __device__ __forceinline__ void fetch_w_scales(u32 (&codes)[W_FETCHES], const Pa
     const int item = threadIdx.x % 32;
     const int column = u32(k) / 32 + item % W_RUNS * W_RUN;
     const auto row = [&](int i) { return min(tile.n + (item + 32 * i) / W_RUNS, tile.n_end - 1); };
+    // Loading warps get few issue slots beside the multiplying ones, so a whole tile takes one addition a load.
+    if (p.w_scale_in_words && k + TILE_K <= p.k && tile.n + W_SCALE_ROWS <= tile.n_end) {
+        auto from = p.w_scale + w_scale_index(p, tile.group, tile.n + item / W_RUNS, column);
+        const i64 step = 32 / W_RUNS * p.w_scale_row_stride;
+        #pragma unroll
+        for (int i = 0; i < W_FETCHES; ++i, from += step) codes[i] = *reinterpret_cast<const u16*>(from);
+        return;
+    }
     if (p.w_scale_in_words && k + TILE_K <= p.k) {
         #pragma unroll
         for (int i = 0; i < W_FETCHES; ++i) {
@@ -711,7 +716,6 @@ __device__ __forceinline__ void sum_tile(Sums& sums, const Worker& me, Ring& rin
             if (k + SLICE == WAY_K) advance(ring);
             // Starting a wgmma can block the warp, so the next slice's loads go first.
             if (k + SLICE < WAY_K || depth > 0) fetch((k + SLICE) % WAY_K);
-            take_turn(me);
             wgmma_fence();
             #pragma unroll
             for (int step = 0; step < STEPS; ++step) {
@@ -720,7 +724,6 @@ __device__ __forceinline__ void sum_tile(Sums& sums, const Worker& me, Ring& rin
                 for (int slab = 0; slab < SLABS; ++slab) wgmma(sums[slab][0], left[slab][step], right, true);
             }
             wgmma_commit();
-            pass_turn(me);
             wgmma_wait<1>();
             if (k == 0 && previous >= 0) release(me, previous);
         }
@@ -821,7 +824,6 @@ __device__ __forceinline__ void multiply_tiles(const Params& p, int warpgroup) {
     Schedule schedule;
     Ring ring;
     u32 parity = 0;  // of the factors
-    if (warpgroup == WARPGROUPS - 1) pass_turn(me);
     for (Tile tile; next_tile(p, schedule, tile);) {
         Sums sums = {};
         sum_tile(sums, me, ring, tile.k_end - tile.k);

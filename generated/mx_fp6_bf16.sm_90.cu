@@ -731,9 +731,6 @@ __device__ __forceinline__ Worker make_worker(int warpgroup) {
     return {row_group, way, lane, row_group * SLABS * 64, thread / 32 * 16 + lane / 4, lane % 4 * 2, thread == 0};
 }
 
-__device__ __forceinline__ void take_turn(const Worker& me) {}
-__device__ __forceinline__ void pass_turn(const Worker& me) {}
-
 using Sums = float[SLABS][PARTS][PART / 2];
 
 // wgmma's description of rows in 128-byte swizzled boxes, at element `k` of this warpgroup's share of K.
@@ -891,7 +888,6 @@ __device__ __forceinline__ void sum_tile(Sums& sums, const Worker& me, Ring& rin
             #pragma unroll
             for (int slab = 0; slab < SLABS; ++slab) make_left(left[slab], me, fetched[slab]);
             if (k + SLICE == WAY_K) advance(ring);
-            take_turn(me);
             wgmma_fence();
             #pragma unroll
             for (int step = 0; step < STEPS; ++step) {
@@ -900,7 +896,6 @@ __device__ __forceinline__ void sum_tile(Sums& sums, const Worker& me, Ring& rin
                 for (int slab = 0; slab < SLABS; ++slab) wgmma(sums[slab][0], left[slab][step], right, true);
             }
             wgmma_commit();
-            pass_turn(me);
             wgmma_wait<1>();
             if (k == 0 && previous >= 0) release(me, previous);
         }
@@ -1002,7 +997,6 @@ __device__ __forceinline__ void multiply_tiles(const Params& p, int warpgroup) {
     Schedule schedule;
     Ring ring;
     u32 parity = 0;  // of the factors
-    if (warpgroup == WARPGROUPS - 1) pass_turn(me);
     for (Tile tile; next_tile(p, schedule, tile);) {
         Sums sums = {};
         sum_tile(sums, me, ring, tile.k_end - tile.k);

@@ -19,7 +19,7 @@ from mxgen.runtime.driver import failure
 # Values of the driver's enumerations.
 _MAP_TYPES = {"u8": 0, "u16": 1, "u32": 2, "u4_padded": 14, "u6_padded": 15}
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_L2_PROMOTION_256B = 3
+_L2_PROMOTION_128B = 2
 _CLUSTER_DIMENSION = 4
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
@@ -70,7 +70,7 @@ class _MapSlot:
                 (c_uint * rank)(*[1] * rank),
                 0,  # no interleave
                 _MAP_SWIZZLES[map.swizzle],
-                _L2_PROMOTION_256B,
+                _L2_PROMOTION_128B,
                 0,  # zeros out of bounds
             )
         if status:

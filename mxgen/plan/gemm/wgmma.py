@@ -75,10 +75,12 @@ class Direct:
         yield tiling(256, 128, k, cluster_n=2, variant=side)
         yield tiling(128, 256, k, cluster_m=2, variant=side)
         yield tiling(192, 128, k, cluster_n=2, variant=side)
-        yield tiling(128, 128, k, cluster_m=2, variant=side, splits=MAY_SPLIT)
+        yield tiling(128, 128, k, variant=side, splits=MAY_SPLIT)
         if "w" not in self.converted(problem):
+            yield tiling(128, 64, k, cluster_n=2)
             yield tiling(64, 128, k, splits=MAY_SPLIT)
             yield tiling(64, 64, 2 * k, splits=MAY_SPLIT)
+            yield tiling(32, 64, 2 * k, variant="transposed", splits=MAY_SPLIT)
             yield tiling(16, 64, 2 * k, variant="transposed", splits=MAY_SPLIT)
         if wide:
             clusters = ((1, 1), (2, 1), (1, 2))
@@ -175,11 +177,11 @@ class Packed(Decoded):
         tiling = functools.partial(Tiling, self.name)
         deep = 512 if problem.w.format.element.bits < 8 else 256
         yield tiling(256, 128, 64, cluster_n=2, splits=MAY_SPLIT)
-        yield tiling(128, 128, 128, cluster_n=2, splits=MAY_SPLIT)
+        yield tiling(128, 128, 128, splits=MAY_SPLIT)
         yield tiling(64, 256, 128)
-        yield tiling(64, 64, 256, cluster_n=2, k_ways=2, splits=MAY_SPLIT)
+        yield tiling(64, 64, 256, k_ways=2, splits=MAY_SPLIT)
         yield tiling(32, 64, 256, k_ways=4, splits=MAY_SPLIT)
-        yield tiling(16, 256, deep // 2)
+        yield tiling(16, 128, deep // 2, k_ways=2)
         yield tiling(16, 64, deep, k_ways=4, splits=MAY_SPLIT)
         yield tiling(8, 64, deep, k_ways=4, splits=MAY_SPLIT)
         if wide:

@@ -15,7 +15,6 @@ from mxgen.plan.gemm.recipe import Recipe, Side, folds_into
 from mxgen.plan.gemm.tiling import Tiling
 from mxgen.plan.gemm.tma import swizzle_for
 
-PICK = dict(p16="", p64="", p256="", prom="", kept="")
 WARPGROUP = 128
 MAX_STAGES = 12
 SCALE_LOADERS = 3  # warps that take turns at filling stages, when stages hold scales
@@ -80,24 +79,11 @@ class Layout:
     fast_sums: bool
     shared_limit: int
 
-    def has(self, option: str) -> bool:
-        if option in self.tiling.variant.split("_"):
-            return True
-        if option == "transposed":
-            return False
-        m = self.tiling.m
-        kind = ("p16" if m <= 32 else "p64" if m <= 64 else "p256") if self.packed else "prom" if self.promoted else "kept"
-        if option == "turns" and self.warpgroups < 2:
-            return False
-        if option == "deep" and (self.recipe.out.bits != 16 or self.recipe.a.format.element.bits != 8):
-            return False
-        return option in PICK[kind].split("_")
-
     # Which operand goes where.
 
     @property
     def transposed(self) -> bool:
-        return self.packed or self.has("transposed")
+        return self.packed or self.tiling.variant == "transposed"
 
     @property
     def fragments(self) -> str:
@@ -171,9 +157,12 @@ class Layout:
         if self.promoted or not self.packed:
             return self.promoted or self.way_k
         roomy = self.slabs == 1 and (self.warpgroups <= 2 or self._sizes[1] <= 32)
-        if self.has('s16') or self.has('s32'):
-            return 16 if self.has('s16') else 32
         return 64 if self.way_k % 128 == 0 and roomy else 32
+
+    @property
+    def fetches_ahead(self) -> bool:
+        """Whether a slice's codes are loaded before the last slice's wgmmas start. K ways hide that wait anyway."""
+        return self.packed and self.tiling.k_ways == 1
 
     @property
     def unrolls_slices(self) -> bool:
@@ -238,10 +227,16 @@ class Layout:
         return math.gcd(self.part, min(64, 1024 // self.recipe.out.bits) // (2 if self._tight else 1))
 
     @property
+    def _buffers_whole_tile(self) -> bool:
+        """Large promoted tiles gain more from never waiting for a store than from another stage."""
+        large = self.tiling.m * self.tiling.n >= 192 * 128
+        return large and self.promoted == 128 and not self.packed and self.recipe.out.bits == 16
+
+    @property
     def buffers(self) -> int:
         """For chunks, in each warpgroup."""
         chunks = self.slabs * self._sizes[1] // self.chunk
-        return chunks if self.has("deep") else min(chunks, 2)
+        return chunks if self._buffers_whole_tile else min(chunks, 2)
 
     @property
     def chunk_shape(self) -> tuple[int, int]:
@@ -283,11 +278,11 @@ class Layout:
     def _tight(self) -> bool:
         """Whether half-size chunks make room for a stage that the ring needs."""
         full = self.recipe.out.bytes_for(64 * math.gcd(self.part, min(64, 1024 // self.recipe.out.bits)))
-        return self._stages_beside(2 * full) < min(self._stages_beside(full), 5) and not self.has("deep")
+        return self._stages_beside(2 * full) < min(self._stages_beside(full), 5) and not self._buffers_whole_tile
 
     @cached_property
     def stages(self) -> int:
-        return min(self._stages_beside(self.buffers * self.chunk_bytes), 4 if self.has("short") else 99)
+        return self._stages_beside(self.buffers * self.chunk_bytes)
 
     @cached_property
     def offsets(self) -> dict[str, int]:
