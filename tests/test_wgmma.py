@@ -3,21 +3,34 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 import mxgen
+from mxgen import reference
 from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.formats import BF16, E4M3, FP32, get_format
-from mxgen.ops.dispatch import device_for
+from mxgen.ops.dispatch import device_for, substituted
 from mxgen.ops.matmul_call import forced
 from mxgen.plan.gemm.catalogue import example_problem
 from mxgen.plan.gemm.select import plan_gemm, possible_tilings
+from mxgen.plan.gemm.streaming import Stream
 from mxgen.plan.gemm.tiling import Tiling
 from mxgen.targets import TARGETS, Machine
 from tests.emulator import emulated
-from tests.multiplying import RECIPES, UNUSUAL_RECIPES, check_integers, gaussian, placed, same_bits
+from tests.multiplying import (
+    HAS_GPU,
+    RECIPES,
+    UNUSUAL_RECIPES,
+    assert_exact,
+    check_integers,
+    gaussian,
+    integers,
+    placed,
+    same_bits,
+)
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
 
@@ -30,6 +43,14 @@ def hopper(device):
     else:
         with emulated("sm_90") as place:
             yield place
+
+
+def posing_as(machine, place):
+    if place.type == "cpu":
+        return emulated(machine.target, machine.sms)
+    from mxgen.runtime.gpu import Gpu
+
+    return substituted(place, Gpu(place.index, machine))
 
 
 def problem_for(a, w, **options):
@@ -61,6 +82,39 @@ def test_loaders_keep_their_turns_from_tile_to_tile(hopper, k):
     """Three warps load in turn, and tiles have fewer or more stages than the ring. Some blocks have no rows."""
     with forced(Tiling("wgmma", 128, 128, 128, cluster_m=2)):
         check_integers(hopper, "fp8_1x128", "fp8_128x128", 260, 400, k)
+
+
+STREAMING = [
+    ("bf16", "mxfp4", Tiling("wgmma_packed", 16, 64, 512, k_ways=4, streams=True)),
+    ("bf16", "nvfp4", Tiling("wgmma_packed", 64, 256, 128, streams=True)),
+    ("fp8_row", "fp8_row", Tiling("wgmma", 16, 64, 256, variant="transposed", streams=True)),
+    ("fp8_1x128", "fp8_128x128", Tiling("wgmma", 256, 128, 128, cluster_n=2, streams=True)),
+]
+
+
+@pytest.mark.parametrize(("a", "w", "tiling"), STREAMING)
+@pytest.mark.parametrize(
+    ("rows", "columns", "clusters"),
+    [(1, 1, 4), (1, 3, 4), (1, 5, 3), (2, 2, 3)],
+    ids=["one tile for all", "runs across tiles", "after whole tiles", "two rows of tiles"],
+)
+def test_blocks_share_the_last_tiles(hopper, a, w, tiling, rows, columns, clusters):
+    m, n, k = (rows - 1) * tiling.m + 11, columns * tiling.n * tiling.cluster_n - 8, 10 * tiling.k + 32
+    machine = replace(HOPPER, sms=clusters * tiling.cluster)
+    assert Stream.of(example_problem(get_format(a), get_format(w), m, n, k), machine, tiling).shared_steps
+    with posing_as(machine, hopper), forced(tiling):
+        check_integers(hopper, a, w, m, n, k, dtype=torch.bfloat16)
+
+
+def test_a_call_never_takes_the_sums_that_the_last_one_handed_on(hopper):
+    """torch gives each call the workspace of the one before."""
+    a, w, tiling = STREAMING[0]
+    weights, inputs = integers(w, 64, 4096), [integers(a, 5, 4096, seed=seed) for seed in range(3)]
+    operands, qw = [placed(x, hopper) for x in inputs], placed(weights, hopper)
+    with forced(tiling):
+        results = [mxgen.gemm(operands[i % 3], qw, out_dtype=torch.float32) for i in range(300 if HAS_GPU else 3)]
+    exact = np.concatenate([reference.matmul(x, weights) for x in inputs])
+    assert_exact(torch.cat(results), np.tile(exact, (len(results) // 3, 1)))
 
 
 @pytest.mark.parametrize(("a", "w"), [("fp8_128x128", "fp8_1x128"), ("bf16", "nvfp4")])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mxgen.formats import ceil_div
 from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.streaming import Stream
 from mxgen.plan.gemm.tiling import Cost, Tiling
 from mxgen.targets import Machine
 
@@ -12,6 +13,7 @@ DRAM_PER_SM = 13.0  # all SMs together reach this times their number
 L2_PER_SM = 48.0  # likewise
 ONE_SM = 64.0  # what one SM can draw when the others are idle
 LAUNCH_CYCLES = 3000.0
+HANDING_CYCLES = 2000.0  # for sums to pass from block to block
 
 
 def cycles(problem: Problem, machine: Machine, tiling: Tiling, cost: Cost) -> float:
@@ -25,13 +27,18 @@ def cycles(problem: Problem, machine: Machine, tiling: Tiling, cost: Cost) -> fl
     a_bytes = min(tiling.m, per_group("m", problem.m)) * tiling.k * cost.a_bits / 8
     w_bytes = min(tiling.n, per_group("n", problem.n)) * tiling.k * cost.w_bits / 8
     from_l2 = (a_bytes / tiling.cluster_n + w_bytes / tiling.cluster_m) * steps * blocks / (L2_PER_SM * machine.sms)
-    in_sm = rounds * steps * max(cost.step_cycles, (a_bytes + w_bytes) / ONE_SM)
+    busiest, handing = rounds * steps, 0.0
+    if tiling.streams:
+        stream = Stream.of(problem, machine, tiling)
+        busiest = stream.whole_tiles // stream.clusters * steps + stream.run
+        handing = HANDING_CYCLES + (ceil_div(steps, stream.run) + 1) * 4 * tiling.m * tiling.n / L2_PER_SM
+    in_sm = busiest * max(cost.step_cycles, (a_bytes + w_bytes) / ONE_SM)
     stored = problem.k * (problem.a.batch * problem.m * cost.a_bits + problem.w.batch * problem.n * cost.w_bits) / 8
     from_dram = stored / (DRAM_PER_SM * machine.sms)
 
     # The slowest resource sets the pace, and the others slow it more the closer they come.
     main_loop = (in_sm**4 + from_l2**4 + from_dram**4) ** 0.25
-    total = main_loop + ceil_div(rounds, cost.blocks_per_sm) * cost.tile_cycles
+    total = main_loop + handing + ceil_div(rounds, cost.blocks_per_sm) * cost.tile_cycles
     total += cost.passes * LAUNCH_CYCLES + cost.pass_bytes / (DRAM_PER_SM * machine.sms)
     if tiling.splits > 1:
         total += LAUNCH_CYCLES + 8 * tiling.splits * problem.m * problem.n / (DRAM_PER_SM * machine.sms)

@@ -11,6 +11,7 @@ from mxgen.formats import FP32, ceil_div
 from mxgen.plan.gemm import cost, passes, tuned
 from mxgen.plan.gemm.families import FAMILIES, NATIVE, PORTABLE
 from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.streaming import Stream
 from mxgen.plan.gemm.tiling import Cost, Family, Tiling
 from mxgen.plan.program import Program
 from mxgen.targets import Machine
@@ -29,6 +30,8 @@ def _tiers(problem: Problem, machine: Machine) -> list[list[Family]]:
 
 def _fitting(problem: Problem, machine: Machine, families: list[Family], wide: bool) -> list[Tiling]:
     offered = [tiling for family in families for tiling in family.tilings(problem, machine, wide)]
+    if problem.grouping != "batch" or problem.batch_invariant:
+        offered = [tiling for tiling in offered if not tiling.streams]
     if problem.tile is not None:
         plain = [Tiling(family.name, *problem.tile) for family in families]
         offered = [tiling for tiling in offered if (tiling.m, tiling.n, tiling.k) == problem.tile] or plain
@@ -69,10 +72,11 @@ def possible_tilings(problem: Problem, machine: Machine, *, wide: bool = False) 
 
 def _with_splits(problem: Problem, machine: Machine, tiling: Tiling, figures: Cost) -> Iterator[Tiling]:
     whole = replace(tiling, splits=1)
-    yield whole
+    room = 2 * (problem.m + problem.n) * problem.k - figures.pass_bytes  # no more than the operands in bf16
+    if not tiling.streams or 0 < Stream.of(problem, machine, tiling).workspace_bytes <= room:
+        yield whole
     if tiling.splits > 1 and whole.work_items(problem) * whole.cluster < 4 * machine.sms:
         steps = ceil_div(problem.k, tiling.k)
-        room = 2 * (problem.m + problem.n) * problem.k - figures.pass_bytes  # no more than the operands in bf16
         for splits in SPLITS:
             all_busy = steps >= 2 * splits and (splits - 1) * ceil_div(steps, splits) < steps
             if all_busy and 4 * splits * problem.m * problem.n <= room:

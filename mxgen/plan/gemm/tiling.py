@@ -25,6 +25,7 @@ class Tiling:
     k_ways: int = 1  # groups of warps in one block that take different parts of each K tile
     splits: int = 1  # blocks that take different ranges of K; a second kernel adds up their sums
     variant: str = ""  # anything else that the family lets vary
+    streams: bool = False  # blocks share the tiles of the last round along K, and add up the sums among themselves
 
     @property
     def cluster(self) -> int:
@@ -36,6 +37,7 @@ class Tiling:
         parts = [f"{self.m}x{self.n}x{self.k}", self.variant]
         parts += [f"cluster{self.cluster_m}x{self.cluster_n}"] * (self.cluster > 1)
         parts += [f"kways{self.k_ways}"] * (self.k_ways > 1)
+        parts += ["stream"] * self.streams
         return "_".join(filter(None, parts))
 
     def work_items(self, problem: Problem, *, typical: bool = False) -> int:

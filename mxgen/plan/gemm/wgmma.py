@@ -12,6 +12,7 @@ from mxgen.plan.gemm import passes
 from mxgen.plan.gemm.mma import redo_marked
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.recipe import Recipe, matmul_args
+from mxgen.plan.gemm.streaming import Stream
 from mxgen.plan.gemm.tiling import Cost, Tiling
 from mxgen.plan.gemm.tma import operand_map, output_map
 from mxgen.plan.gemm.wgmma_layout import Layout
@@ -68,6 +69,12 @@ class Direct:
         return self.layout(problem, machine, tiling).misfit()
 
     def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+        for tiling in self.plain(problem, machine, wide):
+            yield tiling
+            if self.name != "wgmma_decoded":
+                yield replace(tiling, splits=1, streams=True)
+
+    def plain(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
         k = 4 * self.layout(problem, machine, Tiling(self.name, 64, 64, 128)).step
         tiling = functools.partial(Tiling, self.name)
         # Scales for 128x128 blocks cost least on the right, where one serves a whole wgmma.
@@ -126,6 +133,9 @@ class Direct:
         args["out_has_map"] = int(bool(out_map.base))
         args["prefetch_k"] = PREFETCH_K if problem.m <= 64 and tiling.splits == 1 else 0
         clusters = min(tiling.work_items(problem), max(1, program.machine.sms // tiling.cluster))
+        if tiling.streams:
+            stream = Stream.of(problem, program.machine, tiling)
+            args, clusters = args | stream.args(program, tiling), stream.clusters
         program.launch(
             f"wgmma_{layout.recipe.label}_{tiling.label}" + "_fast_sums" * layout.fast_sums,
             "kernels/gemm_wgmma.cu.j2",
@@ -152,9 +162,9 @@ class Decoded(Direct):
         wide = _wide_type(problem) or BF16
         return {name: passes.decoded_format(format, wide) for name, format in formats.items() if format.scale}
 
-    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+    def plain(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
         if wide or problem.w.format.scale is None:
-            return super().tilings(problem, machine, wide)
+            return super().plain(problem, machine, wide)
         return iter([Tiling(self.name, 128, 256, 64, cluster_m=2)])
 
     def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
@@ -173,7 +183,7 @@ class Packed(Decoded):
     def takes(self, problem: Problem) -> bool:
         return problem.w.format.scale is not None and super().takes(problem)
 
-    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+    def plain(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
         tiling = functools.partial(Tiling, self.name)
         deep = 512 if problem.w.format.element.bits < 8 else 256
         yield tiling(256, 128, 64, cluster_n=2, splits=MAY_SPLIT)
@@ -207,8 +217,8 @@ class Shifted(Direct):
         shifted = [name for name, f in formats.items() if passes.shifts(f, problem.precision) and not _runs_as_fp8(f)]
         return dict.fromkeys(shifted, PRESETS["fp8_row"])
 
-    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
-        return (replace(tiling, splits=1) for tiling in super().tilings(problem, machine, wide))
+    def plain(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+        return (replace(tiling, splits=1) for tiling in super().plain(problem, machine, wide))
 
     def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
         shifted, marks = passes.shift(program, problem, "".join(self.converted(problem)))
