@@ -522,8 +522,9 @@ __device__ __forceinline__ void load_factors(const Params& p) {
     const int lane = threadIdx.x % 32;
     Schedule schedule;
     u32 parity = 1;
-    for (Tile tile; next_tile(p, schedule, tile); parity ^= 1) {
+    for (Tile tile; next_tile(p, schedule, tile);) {
         barrier_wait(factors_emptied(), parity);
+        parity ^= 1;
         #pragma unroll 4
         for (int i = lane; i < TILE_M; i += 32) factors().a[i] = a_factor(p, tile.group, min(tile.m + i, tile.m_end - 1));
         #pragma unroll 4

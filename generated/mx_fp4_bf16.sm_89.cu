@@ -667,18 +667,20 @@ __device__ __forceinline__ void add_products(Sums& sums, const u32 (&a)[A_ROWS][
     }
 }
 
-__device__ __forceinline__ void multiply(Sums& sums, const Step& step, int k) {
+struct Slice {
     u32 a[A_ROWS][REGISTERS], w[W_ROWS][REGISTERS];
-    a_fragments(a, step, k);
-    w_fragments(w, step, k);
-    add_products(sums, a, w);
-}
+};
 
+// The last slice is left in `held`, so the tensor cores have work while the next tile's first is read.
 template <class Work>
-__device__ __forceinline__ void multiply_tile(Sums& totals, const Step& step, Work meanwhile) {
+__device__ __forceinline__ void multiply_tile(Sums& totals, Slice& held, const Step& step, Work meanwhile) {
     #pragma unroll
     for (int k = 0; k < TILE_K; k += SLICE) {
-        multiply(totals, step, k);
+        Slice next;
+        a_fragments(next.a, step, k);
+        w_fragments(next.w, step, k);
+        add_products(totals, held.a, held.w);
+        held = next;
         if (k == 0) meanwhile();
     }
 }
@@ -772,6 +774,7 @@ gemm_bf16_to_bf16_mma_128x128x64(const __grid_constant__ Params p) {
     for (Tile tile; next_tile(p, schedule, tile);) {
         const Sources sources = sources_of(p, tile);
         Sums totals = {};
+        Slice held = {};
         int stage = 0;
         // Copies run STAGES - 1 tiles ahead, so the first turns have nothing to multiply.
         for (int k = tile.k - (STAGES - 1) * TILE_K; k < tile.k_end; k += TILE_K) {
@@ -786,10 +789,11 @@ gemm_bf16_to_bf16_mma_128x128x64(const __grid_constant__ Params p) {
             if (!whole && ahead < tile.k_end) fill_ragged(p, tile, sources, vacant, ahead);
             if (k >= tile.k) {
                 const Step step{shared + stage * STAGE_BYTES, depth_of(tile, k)};
-                multiply_tile(totals, step, [&] { fill_whole(p, tile, sources, vacant, ahead, whole); });
+                multiply_tile(totals, held, step, [&] { fill_whole(p, tile, sources, vacant, ahead, whole); });
             }
             cp_async_commit();
         }
+        add_products(totals, held.a, held.w);
         store_tile(p, tile, totals);
     }
 }

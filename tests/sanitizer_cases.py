@@ -33,9 +33,9 @@ from tests.multiplying import (
 )
 
 
-def matmul(a, w, tiling, k, place):
+def matmul(a, w, tiling, k, place, m=131):
     with forced(tiling):
-        check_integers(place, a, w, 131, 139, k)
+        check_integers(place, a, w, m, 139, k)
 
 
 def wide_rows(tiling, place):
@@ -100,6 +100,9 @@ def cases(place):
         found[f"{tiling.family} grouped"] = partial(grouped, tiling)
     split = next(tiling for tiling in tilings(place, "fp8_row", "fp8_row", 16, 64, 8192) if tiling.splits > 1)
     found["split, unaligned"] = partial(matmul, "fp8_row", "fp8_row", replace(split, splits=2), 1027)
+    for a, w in (("fp8_row", "fp8_row"), ("bf16", "mxfp4")):
+        if streaming := [tiling for tiling in tilings(place, a, w, 16, 64, 8192) if tiling.streams]:
+            found[f"stream {w}"] = partial(matmul, a, w, streaming[0], 2080, m=13)
     found |= {f"cast {name}": partial(cast, function) for name, function in CASTS.items()}
     found |= {f"cast {name}": partial(prologue, function) for name, function in PROLOGUES.items()}
     return found | {"cast swizzle": swizzle}

@@ -199,7 +199,7 @@ def test_a_thousand_repeats_beside_a_busy_stream(device, a, w, m):
         torch.cuda.Stream(),
     )
     torch.cuda.synchronize()
-    best = {tiling.family: tiling for tiling in reversed(tilings(device, a, w, m, 4096, 8192))}
+    best = {(tiling.family, tiling.streams): tiling for tiling in reversed(tilings(device, a, w, m, 4096, 8192))}
     for tiling in best.values():
         wrong = torch.zeros((), dtype=torch.bool, device=device)
         with forced(tiling):

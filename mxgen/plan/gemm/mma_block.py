@@ -137,6 +137,12 @@ class Block:
         return 2 if spare and fits and not self.marked else 1
 
     @property
+    def lags(self) -> bool:
+        """Whether each slice is multiplied while the next is read. With one block to an SM, that hides its barrier."""
+        simple = self.route.part == "plain" and self.route.direct and not self.route.span
+        return simple and self.lean and self.blocks_per_sm == 1 and not self.marked
+
+    @property
     def stages(self) -> int:
         most = 2 if self.marked else MAX_STAGES
         return max(2, min(most, self._share(self.blocks_per_sm) // self.stage_bytes))
