@@ -84,6 +84,14 @@ def test_loaders_keep_their_turns_from_tile_to_tile(hopper, k):
         check_integers(hopper, "fp8_1x128", "fp8_128x128", 260, 400, k)
 
 
+@pytest.mark.parametrize("k", [0, 128, 544, 1408])
+def test_warpgroups_that_take_tiles_in_turn(hopper, k):
+    """Tiles have no stages, or fewer or more than the ring. One cluster has an odd number of tiles."""
+    tiling = Tiling("wgmma", 128, 128, 128, cluster_m=2, variant="alternating")
+    with posing_as(replace(HOPPER, sms=4), hopper), forced(tiling):
+        check_integers(hopper, "fp8_row", "fp8_row", 130, 840, k, dtype=torch.bfloat16, precision="fast_accum")
+
+
 STREAMING = [
     ("bf16", "mxfp4", Tiling("wgmma_packed", 16, 64, 512, k_ways=4, streams=True)),
     ("bf16", "nvfp4", Tiling("wgmma_packed", 64, 256, 128, streams=True)),

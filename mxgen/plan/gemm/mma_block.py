@@ -143,6 +143,11 @@ class Block:
         return simple and self.lean and self.blocks_per_sm == 1 and not self.marked
 
     @property
+    def turns(self) -> int:
+        """Copies issued all at once hold up the multiplies behind them. That shows where nothing is decoded."""
+        return min(self.tiling.k // self.route.slice, 4) if self.route.direct and not self.route.span else 1
+
+    @property
     def stages(self) -> int:
         most = 2 if self.marked else MAX_STAGES
         return max(2, min(most, self._share(self.blocks_per_sm) // self.stage_bytes))

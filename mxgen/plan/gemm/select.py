@@ -30,8 +30,9 @@ def _tiers(problem: Problem, machine: Machine) -> list[list[Family]]:
 
 def _fitting(problem: Problem, machine: Machine, families: list[Family], wide: bool) -> list[Tiling]:
     offered = [tiling for family in families for tiling in family.tilings(problem, machine, wide)]
-    if problem.grouping != "batch" or problem.batch_invariant:
-        offered = [tiling for tiling in offered if not tiling.streams]
+    may_stream = problem.grouping == "batch" and not problem.batch_invariant
+    streaming = [replace(tiling, splits=1) for tiling in offered if tiling.streams and may_stream]
+    offered = [replace(tiling, streams=False) for tiling in offered] + streaming
     if problem.tile is not None:
         plain = [Tiling(family.name, *problem.tile) for family in families]
         offered = [tiling for tiling in offered if (tiling.m, tiling.n, tiling.k) == problem.tile] or plain

@@ -81,6 +81,7 @@ class Family(Protocol):
         """The few tilings that cover all sizes, or with `wide` all that are worth a search. Some may not fit.
 
         Sizes do not count. Those with `splits` above 1 say that the tiling may be split, by any number.
+        Likewise, one that `streams` is also used without.
         """
         ...
 

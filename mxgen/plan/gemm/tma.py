@@ -14,12 +14,12 @@ def swizzle_for(row_bytes: int) -> int:
 
 
 def operand_map(matrix: Matrix, box_bytes: int, box_rows: int) -> TensorMap:
-    """An aligned operand. Coordinates along a row count elements of 16 bits, or else bytes."""
+    """An aligned operand. Coordinates along a row count elements of 16 bits, or else bytes. No rows, no map."""
     unit = 2 if matrix.format.element.bits == 16 else 1
     row_stride = matrix.row_stride if matrix.rows > 1 else round_up(matrix.row_bytes, 16)
     batch_stride = matrix.batch_stride if matrix.batch > 1 else row_stride
     return TensorMap(
-        matrix.data if matrix.k else NULL,
+        matrix.data if matrix.k and box_rows else NULL,
         f"u{8 * unit}",
         (matrix.row_bytes // unit, matrix.rows, matrix.batch),
         (row_stride, batch_stride),

@@ -52,9 +52,9 @@ def for_recipe(problem: Problem, machine: Machine) -> list[Tiling]:
 
 
 def _bucket(m: int) -> int:
-    """The next power of two. Past 256 rows the count of tiles decides, so there are also steps half-way between."""
+    """The next power of two. Past 64 rows there are also steps half-way between, as there are tiles."""
     power = 1 << (m - 1).bit_length()
-    return power * 3 // 4 if 256 < m <= power * 3 // 4 else power
+    return power * 3 // 4 if 64 < m <= power * 3 // 4 else power
 
 
 def lookup(problem: Problem, machine: Machine) -> Tiling | None:

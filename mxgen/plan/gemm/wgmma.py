@@ -69,25 +69,20 @@ class Direct:
         return self.layout(problem, machine, tiling).misfit()
 
     def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
-        for tiling in self.plain(problem, machine, wide):
-            yield tiling
-            if self.name != "wgmma_decoded":
-                yield replace(tiling, splits=1, streams=True)
-
-    def plain(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
         k = 4 * self.layout(problem, machine, Tiling(self.name, 64, 64, 128)).step
-        tiling = functools.partial(Tiling, self.name)
+        tiling = functools.partial(Tiling, self.name, streams=True)
         # Scales for 128x128 blocks cost least on the right, where one serves a whole wgmma.
         side = "transposed" if problem.a.format.group_rows > 1 and problem.w.format.group_rows == 1 else ""
         yield tiling(256, 128, k, cluster_n=2, variant=side)
         yield tiling(128, 256, k, cluster_m=2, variant=side)
         yield tiling(192, 128, k, cluster_n=2, variant=side)
         yield tiling(128, 128, k, variant=side, splits=MAY_SPLIT)
+        yield tiling(128, 128, k, cluster_m=2, variant="alternating", streams=False)
         if "w" not in self.converted(problem):
-            yield tiling(128, 64, k, cluster_n=2)
+            yield tiling(128, 64, k, cluster_n=2, streams=False)
             yield tiling(64, 128, k, splits=MAY_SPLIT)
-            yield tiling(64, 64, 2 * k, splits=MAY_SPLIT)
-            yield tiling(32, 64, 2 * k, variant="transposed", splits=MAY_SPLIT)
+            yield tiling(64, 64, 2 * k, splits=MAY_SPLIT, streams=False)
+            yield tiling(32, 64, 2 * k, variant="transposed", splits=MAY_SPLIT, streams=False)
             yield tiling(16, 64, 2 * k, variant="transposed", splits=MAY_SPLIT)
         if wide:
             clusters = ((1, 1), (2, 1), (1, 2))
@@ -127,7 +122,11 @@ class Direct:
         args = matmul_args(problem, tiling)
         for operand in layout.operands:
             name = operand.side.name
-            args[f"{name}_map"] = operand_map(getattr(problem, name), operand.span, operand.rows // operand.sharers)
+            matrix = getattr(problem, name)
+            whole = operand.share * (matrix.rows >= operand.share or not operand.has_edge)
+            args[f"{name}_map"] = operand_map(matrix, operand.span, whole)
+            if operand.has_edge:
+                args[f"{name}_edge_map"] = operand_map(matrix, operand.span, matrix.rows % operand.share)
         columns = layout.chunk_span * 8 // problem.out.number.bits
         args["out_map"] = out_map = output_map(problem, tiling.splits, columns, layout.chunk_shape[0])
         args["out_has_map"] = int(bool(out_map.base))
@@ -162,9 +161,9 @@ class Decoded(Direct):
         wide = _wide_type(problem) or BF16
         return {name: passes.decoded_format(format, wide) for name, format in formats.items() if format.scale}
 
-    def plain(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
         if wide or problem.w.format.scale is None:
-            return super().plain(problem, machine, wide)
+            return super().tilings(problem, machine, wide)
         return iter([Tiling(self.name, 128, 256, 64, cluster_m=2)])
 
     def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
@@ -183,11 +182,13 @@ class Packed(Decoded):
     def takes(self, problem: Problem) -> bool:
         return problem.w.format.scale is not None and super().takes(problem)
 
-    def plain(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
-        tiling = functools.partial(Tiling, self.name)
+    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+        tiling = functools.partial(Tiling, self.name, streams=True)
         deep = 512 if problem.w.format.element.bits < 8 else 256
         yield tiling(256, 128, 64, cluster_n=2, splits=MAY_SPLIT)
+        yield tiling(192, 128, 64, cluster_n=2)
         yield tiling(128, 128, 128, splits=MAY_SPLIT)
+        yield tiling(96, 128, 128)
         yield tiling(64, 256, 128)
         yield tiling(64, 64, 256, k_ways=2, splits=MAY_SPLIT)
         yield tiling(32, 64, 256, k_ways=4, splits=MAY_SPLIT)
@@ -217,8 +218,8 @@ class Shifted(Direct):
         shifted = [name for name, f in formats.items() if passes.shifts(f, problem.precision) and not _runs_as_fp8(f)]
         return dict.fromkeys(shifted, PRESETS["fp8_row"])
 
-    def plain(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
-        return (replace(tiling, splits=1) for tiling in super().plain(problem, machine, wide))
+    def tilings(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[Tiling]:
+        return (replace(tiling, splits=1) for tiling in super().tilings(problem, machine, wide))
 
     def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:
         shifted, marks = passes.shift(program, problem, "".join(self.converted(problem)))

@@ -47,6 +47,16 @@ class Staged:
         return swizzle_for(self.span)
 
     @property
+    def share(self) -> int:
+        """Rows in one box."""
+        return self.rows // self.sharers
+
+    @property
+    def has_edge(self) -> bool:
+        """Whether the matrix's last rows come in a shorter box. Tiles of groups start anywhere, so theirs cannot."""
+        return self.side.cut != "rows"
+
+    @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
@@ -175,9 +185,16 @@ class Layout:
         return (self.tiling.n, self.tiling.m) if self.transposed else (self.tiling.m, self.tiling.n)
 
     @property
+    def teams(self) -> int:
+        """With two, each warpgroup takes every other tile whole, and multiplies while the other stores."""
+        return 2 if self.tiling.variant == "alternating" else 1
+
+    @property
     def row_groups(self) -> int:
-        """Warpgroups side by side along the left operand."""
+        """Warpgroups side by side along the left operand, in all teams."""
         left, right = self._sizes
+        if self.teams > 1:
+            return self.teams
         return 2 if left == 256 and (right > 64 or self.tiling.k_ways > 1) else left // 64
 
     @property
@@ -187,7 +204,7 @@ class Layout:
     @property
     def slabs(self) -> int:
         """Runs of 64 left rows that each warpgroup multiplies."""
-        return self._sizes[0] // 64 // self.row_groups
+        return self._sizes[0] // 64 * self.teams // self.row_groups
 
     @property
     def part(self) -> int:
@@ -233,10 +250,13 @@ class Layout:
         return large and self.promoted == 128 and not self.packed and self.recipe.out.bits == 16
 
     @property
+    def chunks(self) -> int:
+        return self.slabs * self._sizes[1] // self.chunk
+
+    @property
     def buffers(self) -> int:
         """For chunks, in each warpgroup."""
-        chunks = self.slabs * self._sizes[1] // self.chunk
-        return chunks if self._buffers_whole_tile else min(chunks, 2)
+        return self.chunks if self._buffers_whole_tile else min(self.chunks, 2 // self.teams)
 
     @property
     def chunk_shape(self) -> tuple[int, int]:
@@ -268,10 +288,10 @@ class Layout:
 
     @property
     def _factor_bytes(self) -> int:
-        return 4 * (self.tiling.m + 2 * self.tiling.n)
+        return 4 * (self.tiling.m + 2 * self.tiling.n) * self.teams
 
     def _stages_beside(self, chunk_bytes: int) -> int:
-        room = self.shared_limit - self.row_groups * chunk_bytes - self._way_bytes - self._factor_bytes - 16
+        room = self.shared_limit - self.row_groups * chunk_bytes - self._way_bytes - self._factor_bytes - 32 * self.teams
         return min(MAX_STAGES, room // (self.stage_bytes + self.stage_scale_bytes + 16))
 
     @property
@@ -292,7 +312,7 @@ class Layout:
             "ways": self._way_bytes,
             "scales": self.stages * self.stage_scale_bytes,
             "factors": self._factor_bytes,
-            "factor_barriers": 16,
+            "team_barriers": 32 * self.teams,
             "ring": 16 * self.stages,
             "end": 0,
         }
@@ -309,6 +329,8 @@ class Layout:
             return f"its {right_axis} must be a multiple of {least * (right // self.part)}, up to 256"
         if self.way_k % (4 * self.step) or t.k & (t.k - 1):
             return f"its K must be a power of two, at least {4 * self.step * t.k_ways}"
+        if self.teams > 1 and (self.promoted or self.packed or t.streams):
+            return "only sums that stay in the tensor cores let one warpgroup keep them busy"
         if self.warpgroups > 4:
             return "it needs more than four warpgroups"
         if any(operand.rows % (8 * operand.sharers) for operand in self.operands):
