@@ -170,6 +170,7 @@ constexpr int WARPS_N = 4;
 constexpr int A_ROWS = TILE_M / WARPS_M / 8;  // of which a lane holds a part
 constexpr int W_ROWS = TILE_N / WARPS_N / 8;
 constexpr int SLICE = 64;  // K that a warp reads from shared memory at a time
+constexpr int TURNS = 2;  // slices among which the copies of a later tile are spread
 constexpr int REGISTERS = SLICE * 4 / 128;  // that hold a lane's part of one row of a slice
 
 using Sums = float[W_ROWS / 2][A_ROWS][4];
@@ -282,14 +283,14 @@ __device__ __forceinline__ void a_fill_ragged(const Params& p, const Tile& tile,
     }
 }
 
-__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted) {
+__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted, int turn) {
     const int rows = wanted ? source.rows : 0;
     const u8* from = source.first + u32(k - tile.k) / TILE_K * A_ROW_BYTES;
     #pragma unroll
     for (int row = 0; row < TILE_M; row += A_STRIDE, from += A_STRIDE * p.a_row_stride) {
         // The order of a row's pieces repeats every 8 rows.
         const u32 to = a_place(threadIdx.x / A_LANES + row % 8, threadIdx.x % A_LANES * 16) + row / 8 * 8 * 64;
-        if (row < rows) cp_async_16(shared_address(stage) + to, from, 16);
+        if (row * TURNS / TILE_M == turn && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
     }
 }
 
@@ -333,11 +334,11 @@ __device__ __forceinline__ void a_fill_ragged(const Params& p, const Tile& tile,
     }
 }
 
-__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const AScales& source, u8* stage, int k, bool wanted) {
+__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const AScales& source, u8* stage, int k, bool wanted, int turn) {
     const i64 along = i64(depth_of(tile, k) / A_SCALED_K * A_SCALE_WORDS) * 512;
     #pragma unroll
     for (int i = 0; i < A_SCALE_TURNS; ++i) {
-        if (wanted && i * A_SCALE_STRIDE < source.rows) cp_async_4(shared_address(a_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
+        if (turn == 0 && wanted && i * A_SCALE_STRIDE < source.rows) cp_async_4(shared_address(a_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
     }
 }
 
@@ -423,14 +424,14 @@ __device__ __forceinline__ void w_fill_ragged(const Params& p, const Tile& tile,
     }
 }
 
-__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted) {
+__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted, int turn) {
     const int rows = wanted ? source.rows : 0;
     const u8* from = source.first + u32(k - tile.k) / TILE_K * W_ROW_BYTES;
     #pragma unroll
     for (int row = 0; row < TILE_N; row += W_STRIDE, from += W_STRIDE * p.w_row_stride) {
         // The order of a row's pieces repeats every 8 rows.
         const u32 to = w_place(threadIdx.x / W_LANES + row % 8, threadIdx.x % W_LANES * 16) + row / 8 * 8 * 64;
-        if (row < rows) cp_async_16(shared_address(stage) + to, from, 16);
+        if (row * TURNS / TILE_N == turn && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
     }
 }
 
@@ -474,11 +475,11 @@ __device__ __forceinline__ void w_fill_ragged(const Params& p, const Tile& tile,
     }
 }
 
-__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const WScales& source, u8* stage, int k, bool wanted) {
+__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const WScales& source, u8* stage, int k, bool wanted, int turn) {
     const i64 along = i64(depth_of(tile, k) / W_SCALED_K * W_SCALE_WORDS) * 512;
     #pragma unroll
     for (int i = 0; i < W_SCALE_TURNS; ++i) {
-        if (wanted && i * W_SCALE_STRIDE < source.rows) cp_async_4(shared_address(w_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
+        if (turn == 0 && wanted && i * W_SCALE_STRIDE < source.rows) cp_async_4(shared_address(w_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
     }
 }
 
@@ -511,11 +512,11 @@ __device__ __forceinline__ void fill_ragged(const Params& p, const Tile& tile, c
 }
 
 // It has no branch, not even on `wanted`, so that the copies can be issued between multiplies.
-__device__ __forceinline__ void fill_whole(const Params& p, const Tile& tile, const Sources& sources, u8* stage, int k, bool wanted) {
-    w_fill_whole(p, tile, sources.w, stage, k, wanted);
-    a_fill_whole(p, tile, sources.a, stage, k, wanted);
-    a_fill_whole(p, tile, sources.a_scales, stage, k, wanted);
-    w_fill_whole(p, tile, sources.w_scales, stage, k, wanted);
+__device__ __forceinline__ void fill_whole(const Params& p, const Tile& tile, const Sources& sources, u8* stage, int k, bool wanted, int turn) {
+    w_fill_whole(p, tile, sources.w, stage, k, wanted, turn);
+    a_fill_whole(p, tile, sources.a, stage, k, wanted, turn);
+    a_fill_whole(p, tile, sources.a_scales, stage, k, wanted, turn);
+    w_fill_whole(p, tile, sources.w_scales, stage, k, wanted, turn);
 }
 
 __device__ __forceinline__ void a_fragments(u32 (&to)[A_ROWS][REGISTERS], const Step& step, int k) {
@@ -582,7 +583,7 @@ __device__ __forceinline__ void multiply_tile(Sums& totals, const Step& step, Wo
     #pragma unroll
     for (int k = 0; k < TILE_K; k += SLICE) {
         multiply(totals, step, k);
-        if (k == 0) meanwhile();
+        if (k / SLICE < TURNS) meanwhile(k / SLICE);
     }
 }
 
@@ -689,7 +690,7 @@ gemm_mxfp4_swizzled_to_bf16_mma_scaled_64x128x128(const __grid_constant__ Params
             if (!whole && ahead < tile.k_end) fill_ragged(p, tile, sources, vacant, ahead);
             if (k >= tile.k) {
                 const Step step{shared + stage * STAGE_BYTES, depth_of(tile, k)};
-                multiply_tile(totals, step, [&] { fill_whole(p, tile, sources, vacant, ahead, whole); });
+                multiply_tile(totals, step, [&](int turn) { fill_whole(p, tile, sources, vacant, ahead, whole, turn); });
             }
             cp_async_commit();
         }

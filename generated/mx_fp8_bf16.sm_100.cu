@@ -106,6 +106,7 @@ __device__ __forceinline__ void barrier_arrive_expecting(u32 barrier, int bytes)
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }
 
+// Whether the phase with this parity has ended. May wait for a while.
 __device__ __forceinline__ bool barrier_try_wait(u32 barrier, u32 parity) {
     u32 done;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

@@ -1,9 +1,11 @@
 """One small ragged call for each kernel family, checked, to run under compute-sanitizer:
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m tests.sanitizer_cases [WORD...]
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    compute-sanitizer --tool memcheck --report-api-errors no python -m tests.sanitizer_cases [WORD...]
 
-Without torch's caching every tensor is an allocation of its own, so the tool sees its true bounds. Words select
-cases by name. With no GPU the cases run in the emulator.
+Without torch's caching every tensor is an allocation of its own, so the tool sees its true bounds. The API errors
+left out are those of cuda-bindings asking the driver for functions that it may not have. Words select cases by name.
+With no GPU the cases run in the emulator.
 """
 
 import contextlib
@@ -16,7 +18,9 @@ import torch
 
 import mxgen
 from mxgen import reference
+from mxgen.ops.dispatch import device_for
 from mxgen.ops.matmul_call import forced
+from mxgen.plan.gemm.tiling import Tiling
 from tests.multiplying import (
     HAS_GPU,
     assert_exact,
@@ -36,6 +40,13 @@ from tests.multiplying import (
 def matmul(a, w, tiling, k, place, m=131):
     with forced(tiling):
         check_integers(place, a, w, m, 139, k)
+
+
+def alternating(place):
+    """More tiles than two for each cluster of an H100, and more stages than the ring holds."""
+    tiling = Tiling("wgmma", 128, 128, 128, cluster_m=2, variant="alternating")
+    with forced(tiling if device_for(place).machine.target.wgmma else None):
+        check_integers(place, "fp8_row", "fp8_row", 3, 18000 if HAS_GPU else 600, 416, precision="fast_accum")
 
 
 def wide_rows(tiling, place):
@@ -103,6 +114,7 @@ def cases(place):
     for a, w in (("fp8_row", "fp8_row"), ("bf16", "mxfp4")):
         if streaming := [tiling for tiling in tilings(place, a, w, 16, 64, 8192) if tiling.streams]:
             found[f"stream {w}"] = partial(matmul, a, w, streaming[0], 2080, m=13)
+    found["alternating"] = alternating
     found |= {f"cast {name}": partial(cast, function) for name, function in CASTS.items()}
     found |= {f"cast {name}": partial(prologue, function) for name, function in PROLOGUES.items()}
     return found | {"cast swizzle": swizzle}

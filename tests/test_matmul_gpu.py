@@ -262,7 +262,9 @@ def test_workspace_limits(device, a, w):
     assert workspace_bytes(cast(a, 4096, k, device=device), weights) <= 2 * (4096 + n) * k
     for m in (1, 64, 256):
         problem = example_problem(get_format(a), get_format(w), m, n, k)
-        partial_sums = 4 * m * n * choose(problem, dispatch.device_for(device).machine).splits
+        machine = dispatch.device_for(device).machine
+        tiling = choose(problem, machine)
+        partial_sums = 4 * (machine.sms * tiling.m * tiling.n if tiling.streams else tiling.splits * m * n)
         assert workspace_bytes(cast(a, m, k, device=device), weights) <= weights.data.numel() // 4 + partial_sums
 
 

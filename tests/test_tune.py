@@ -49,9 +49,9 @@ def test_a_choice_serves_its_own_calls_only(user_file):
         assert tuned.lookup(replace(TASK.problem, **change), HOPPER) is None
 
 
-def test_rows_are_bucketed_more_finely_past_256():
+def test_rows_are_bucketed_more_finely_past_64():
     keys = [tuned.key_for(with_rows(m).problem, HOPPER) for m in (1, 3, 129, 256, 257, 384, 385, 513, 769)]
-    assert [int(key.partition("m<=")[2]) for key in keys] == [1, 4, 256, 256, 384, 384, 512, 768, 1024]
+    assert [int(key.partition("m<=")[2]) for key in keys] == [1, 4, 192, 256, 384, 384, 512, 768, 1024]
 
 
 def test_the_users_choice_comes_before_the_shipped_one(user_file, tmp_path, monkeypatch):

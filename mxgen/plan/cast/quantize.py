@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import BF16, E4M3, E8M0, WHOLE, Format, Number, ceil_div, round_up
+from mxgen.formats import BF16, E4M3, E8M0, PRESETS, WHOLE, Format, Number, ceil_div, round_up
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.matrix import Matrix
@@ -125,6 +125,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
     outputs = _reserve_maxima(program, [_Output(side, each) for side, each in results.items() if each], measured)
     converts = _converts(program.machine, format.element) and not cast.seed
     exact_in_bf16 = x.number == BF16 and format.scale == E8M0 and format.element.bits < 8 and not cast.seed
+    tuned = program.machine.target.wgmma and x.number.bits == 16 and format in PRESETS.values()
     config = CastConfig(
         x.number,
         format,
@@ -137,7 +138,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
         converts=converts,
         rounds_pairs=exact_in_bf16 and not converts,
         measured=measured,
-        thrifty=program.machine.target.wgmma and x.number.bits == 16 and (format.scaled_along_k or not cast.prologue),
+        thrifty=tuned and (format.scaled_along_k or not cast.prologue),
     )
     add_pass = _add_tiles if tiled else _add_rows
     if measured or cast.result.derive:

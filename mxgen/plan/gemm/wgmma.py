@@ -111,6 +111,8 @@ class Direct:
                 moved += matrix.batch * matrix.rows * (matrix.row_bytes + written)
                 launches, copies = launches + 1, name == "w"
         epilogue = 1200 + tiling.m * tiling.n / 12
+        if layout.teams > 1:  # it takes longer alone, but only what outlasts the other team's tile counts
+            epilogue = max(100, 1.5 * epilogue - cycles * problem.k / tiling.k)
         return Cost(cycles, epilogue, a_bits, w_bits, passes=launches, pass_bytes=moved, copies_weights=copies)
 
     def emit(self, program: Program, problem: Problem, tiling: Tiling) -> None:

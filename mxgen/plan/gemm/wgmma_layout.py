@@ -17,6 +17,7 @@ from mxgen.plan.gemm.tma import swizzle_for
 
 WARPGROUP = 128
 MAX_STAGES = 12
+TEAM_BARRIER_BYTES = 32
 SCALE_LOADERS = 3  # warps that take turns at filling stages, when stages hold scales
 
 LOADER_REGISTERS = {1: 56, 2: 40, 3: 56, 4: 64}
@@ -291,7 +292,8 @@ class Layout:
         return 4 * (self.tiling.m + 2 * self.tiling.n) * self.teams
 
     def _stages_beside(self, chunk_bytes: int) -> int:
-        room = self.shared_limit - self.row_groups * chunk_bytes - self._way_bytes - self._factor_bytes - 32 * self.teams
+        others = self._way_bytes + self._factor_bytes + TEAM_BARRIER_BYTES * self.teams
+        room = self.shared_limit - self.row_groups * chunk_bytes - others
         return min(MAX_STAGES, room // (self.stage_bytes + self.stage_scale_bytes + 16))
 
     @property
@@ -312,7 +314,7 @@ class Layout:
             "ways": self._way_bytes,
             "scales": self.stages * self.stage_scale_bytes,
             "factors": self._factor_bytes,
-            "team_barriers": 32 * self.teams,
+            "team_barriers": TEAM_BARRIER_BYTES * self.teams,
             "ring": 16 * self.stages,
             "end": 0,
         }
