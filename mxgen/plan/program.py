@@ -144,9 +144,9 @@ class Program:
     workspace_bytes: int = 0
 
     def scratch(self, nbytes: int) -> Pointer:
-        """Uninitialised memory that lasts for the call."""
+        """Uninitialised memory that lasts for the call. It has an address even if it is empty."""
         offset = round_up(self.workspace_bytes, 128)
-        self.workspace_bytes = offset + nbytes
+        self.workspace_bytes = offset + max(nbytes, 1)
         return Pointer(Buffer(WORKSPACE, self.workspace_bytes, 128), offset)
 
     def launch(

@@ -37,6 +37,8 @@ class Emulator:
             placed, before = {}, {}
             for region, (name, buffer) in enumerate(used.items(), _FIRST_REGION):
                 scratch = name == WORKSPACE
+                if name not in host:
+                    raise EmulationError(f"{name}: a kernel takes its address, and the call gave none")
                 if not scratch and host[name] % buffer.align:
                     raise EmulationError(f"{name}: got address {host[name]:#x}, expected a multiple of {buffer.align}")
                 # Aligned no better than the plan may assume.

@@ -43,7 +43,7 @@ class Stream:
     def args(self, program: Program, tiling: Tiling) -> dict[str, Argument]:
         """For parts/gemm/schedule and parts/wgmma/partial_sums."""
         blocks = ceil_div(self.shared_steps, self.run) * tiling.cluster
-        flags = program.scratch(max(self.workspace_bytes, FLAG_BYTES))
+        flags = program.scratch(self.workspace_bytes)
         return {
             "whole_tiles": self.whole_tiles,
             "shared_steps": self.shared_steps,
