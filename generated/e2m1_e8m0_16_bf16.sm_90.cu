@@ -1485,7 +1485,7 @@ __device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, 
     #pragma unroll
     for (int row = 0; row < TILE_M; row += A_STRIDE, from += A_STRIDE * p.a_row_stride) {
         // The order of a row's pieces repeats every 8 rows.
-        const u32 to = a_place(threadIdx.x / A_LANES + row % 8, threadIdx.x % A_LANES * 16) + row / 8 * 8 * 64;
+        const u32 to = (a_place(threadIdx.x / A_LANES + row % 8, threadIdx.x % A_LANES * 16)) + row / 8 * 8 * 64;
         if (row * TURNS / TILE_M == turn && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
     }
 }
@@ -1623,7 +1623,7 @@ __device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, 
     #pragma unroll
     for (int row = 0; row < TILE_N; row += W_STRIDE, from += W_STRIDE * p.w_row_stride) {
         // The order of a row's pieces repeats every 8 rows.
-        const u32 to = w_place(threadIdx.x / W_LANES + row % 8, threadIdx.x % W_LANES * 16) + row / 8 * 8 * 64;
+        const u32 to = (w_place(threadIdx.x / W_LANES + row % 8, threadIdx.x % W_LANES * 16)) + row / 8 * 8 * 64;
         if (row * TURNS / TILE_N == turn && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
     }
 }

@@ -614,7 +614,7 @@ __device__ __forceinline__ void load_stages(const Params& p, int loader) {
             // The multiplying warps then have nothing to compute between their wgmmas.
             stage_a_scales(a_codes, ring.stage, fp32_value(__shfl_sync(0xFFFFFFFFu, w_codes[0], 0)));
             __syncwarp();
-            if (leads) barrier_arrive(filled(ring.stage));
+            barrier_arrive(filled(ring.stage));
         }
     }
     // The other blocks signal this one's barriers, so it must stay until they are done with every stage.
@@ -693,9 +693,10 @@ __device__ __forceinline__ void sum_tile(Sums& sums, const Worker& me, Ring& rin
                     }
                     wgmma_commit();
                     // Whatever can be done now costs nothing, since the warpgroup would only wait.
+                    if (k + SLICE == WAY_K && slab == SLABS - 1 && part == PARTS - 1) filled_already = is_filled(next);
+                    __syncwarp();  // or the loads below would come between the wgmmas, and hold them up
                     const int row = me.first_row + me.row + 64 * slab;
                     const float row_scales[] = {scales(ring.stage).a[(me.way * WAY_K + k) / 128][row], scales(ring.stage).a[(me.way * WAY_K + k) / 128][row + 8]};
-                    if (k + SLICE == WAY_K && slab == SLABS - 1 && part == PARTS - 1) filled_already = is_filled(next);
                     wgmma_wait<0>();
                     pin(product);
                     if (k + SLICE == WAY_K && slab == SLABS - 1 && part == PARTS - 1) release(me, ring.stage);
@@ -825,7 +826,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 wgmma_fp8_1x128_by_fp8_128x128_to_bf16_256x128x128_cluster1x2(const __grid_constant__ Params p) {
     const int warp = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 32, 0);  // so that the compiler knows it is uniform
     if (threadIdx.x == 0) {
-        init_ring(2, 4 * WARPGROUPS / TEAMS * CLUSTER);
+        init_ring(1 + 32, 4 * WARPGROUPS / TEAMS * CLUSTER);
         for (int team = 0; team < TEAMS; ++team) {
             barrier_init(factors_filled(team), 32);
             barrier_init(factors_emptied(team), 128 * ROW_GROUPS / TEAMS);

@@ -612,7 +612,7 @@ __device__ __forceinline__ void load_stages(const Params& p, int loader) {
             }
             stage_w_scales(w_codes, ring.stage);
             __syncwarp();
-            if (leads) barrier_arrive(filled(ring.stage));
+            barrier_arrive(filled(ring.stage));
         }
     }
     // The other blocks signal this one's barriers, so it must stay until they are done with every stage.
@@ -862,7 +862,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 wgmma_bf16_by_mxfp4_to_bf16_grouped_m_256x128x64_cluster1x2(const __grid_constant__ Params p) {
     const int warp = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 32, 0);  // so that the compiler knows it is uniform
     if (threadIdx.x == 0) {
-        init_ring(2, 4 * WARPGROUPS / TEAMS * CLUSTER);
+        init_ring(1 + 32, 4 * WARPGROUPS / TEAMS * CLUSTER);
         for (int team = 0; team < TEAMS; ++team) {
             barrier_init(factors_filled(team), 32);
             barrier_init(factors_emptied(team), 128 * ROW_GROUPS / TEAMS);

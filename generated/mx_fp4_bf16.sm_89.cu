@@ -363,6 +363,9 @@ __device__ __forceinline__ int ceil_div(int a, int b) { return (a + b - 1) / b; 
 __device__ __forceinline__ void await_earlier_kernels() {}
 __device__ __forceinline__ void admit_next_kernel() {}
 
+// The same value, which the compiler can now neither compute again later nor move out of a loop. For whole warps.
+__device__ __forceinline__ u32 computed_here(u32 value) { return __shfl_sync(0xFFFFFFFFu, value, threadIdx.x % 32); }
+
 __device__ __forceinline__ u32 shared_address(const void* pointer) {
     return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
@@ -470,6 +473,7 @@ __device__ __forceinline__ u32 w_warp_row() { return threadIdx.x / 32 % WARPS_N 
 struct Step {
     const u8* stage;
     u32 depth;
+    u32 a_place, w_place;  // of this lane's first fragments
 };
 
 // Scale columns count from the start of the group's K.
@@ -480,6 +484,7 @@ struct Source {
     const u8* first;
     int rows;  // from its first row to the tile's edge
     bool aligned;
+    u32 place;  // of its first row in a stage
 };
 
 // What cp_async_16 does, from any address, and at once.
@@ -517,7 +522,7 @@ __device__ __forceinline__ Source a_source(const Params& p, const Tile& tile) {
     const int rows = min(tile.m_end - tile.m, TILE_M) - row;
     const i64 start = i64(tile.k) * 16 >> 3;
     const u8* first = a_row(p, tile.group, tile.m + row) + start + byte;
-    return Source{first, rows, p.a_aligned != 0};
+    return Source{first, rows, p.a_aligned != 0, computed_here(a_place(row, byte))};
 }
 
 // Copies the elements from k on, however they lie. Zeros follow the end of K; rows past the edge stay as they are.
@@ -539,7 +544,7 @@ __device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, 
     #pragma unroll
     for (int row = 0; row < TILE_M; row += A_STRIDE, from += A_STRIDE * p.a_row_stride) {
         // The order of a row's pieces repeats every 8 rows.
-        const u32 to = a_place(threadIdx.x / A_LANES + row % 8, threadIdx.x % A_LANES * 16) + row / 8 * 8 * 128;
+        const u32 to = (row % 8 == 0 ? source.place : a_place(threadIdx.x / A_LANES + row % 8, threadIdx.x % A_LANES * 16)) + row / 8 * 8 * 128;
         if (row * TURNS / TILE_M == turn && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
     }
 }
@@ -571,7 +576,7 @@ __device__ __forceinline__ Source w_source(const Params& p, const Tile& tile) {
     const int rows = min(tile.n_end - tile.n, TILE_N) - row;
     const i64 start = i64(tile.k) * 16 >> 3;
     const u8* first = w_row(p, tile.group, tile.n + row) + start + byte;
-    return Source{first, rows, p.w_aligned != 0};
+    return Source{first, rows, p.w_aligned != 0, computed_here(w_place(row, byte))};
 }
 
 // Copies the elements from k on, however they lie. Zeros follow the end of K; rows past the edge stay as they are.
@@ -593,7 +598,7 @@ __device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, 
     #pragma unroll
     for (int row = 0; row < TILE_N; row += W_STRIDE, from += W_STRIDE * p.w_row_stride) {
         // The order of a row's pieces repeats every 8 rows.
-        const u32 to = w_place(threadIdx.x / W_LANES + row % 8, threadIdx.x % W_LANES * 16) + row / 8 * 8 * 128;
+        const u32 to = (row % 8 == 0 ? source.place : w_place(threadIdx.x / W_LANES + row % 8, threadIdx.x % W_LANES * 16)) + row / 8 * 8 * 128;
         if (row * TURNS / TILE_N == turn && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
     }
 }
@@ -622,11 +627,16 @@ __device__ __forceinline__ void fill_whole(const Params& p, const Tile& tile, co
     a_fill_whole(p, tile, sources.a, stage, k, wanted, turn);
 }
 
-__device__ __forceinline__ void a_fragments(u32 (&to)[A_ROWS][REGISTERS], const Step& step, int k) {
-    // The four matrices come in the order of the instruction's operands, so that no register has to move.
+// The four matrices come in the order of the instruction's operands, so that no register has to move.
+__device__ __forceinline__ u32 a_fragment_place() {
     const u32 lane = threadIdx.x % 32;
     const u32 row = a_warp_row() + lane % 8 + lane / 16 * 8, half = lane / 8 % 2;
-    const u32 first = shared_address(step.stage) + a_place(row, k / SLICE * 32 + half * 16);
+    return computed_here(a_place(row, half * 16));
+}
+
+__device__ __forceinline__ void a_fragments(u32 (&to)[A_ROWS][REGISTERS], const Step& step, int k) {
+    const u32 byte = k / SLICE * 32;
+    const u32 first = (shared_address(step.stage) + step.a_place ^ byte % 128) + byte / 128 * 128;
     #pragma unroll
     for (int i = 0; i < A_ROWS; i += 2) {
         u32 r[4];
@@ -635,11 +645,16 @@ __device__ __forceinline__ void a_fragments(u32 (&to)[A_ROWS][REGISTERS], const 
     }
 }
 
-__device__ __forceinline__ void w_fragments(u32 (&to)[W_ROWS][REGISTERS], const Step& step, int k) {
-    // The four matrices come in the order of the instruction's operands, so that no register has to move.
+// The four matrices come in the order of the instruction's operands, so that no register has to move.
+__device__ __forceinline__ u32 w_fragment_place() {
     const u32 lane = threadIdx.x % 32;
     const u32 row = w_warp_row() + lane % 16, half = lane / 16;
-    const u32 first = shared_address(step.stage) + w_place(row, k / SLICE * 32 + half * 16);
+    return computed_here(w_place(row, half * 16));
+}
+
+__device__ __forceinline__ void w_fragments(u32 (&to)[W_ROWS][REGISTERS], const Step& step, int k) {
+    const u32 byte = k / SLICE * 32;
+    const u32 first = (shared_address(step.stage) + step.w_place ^ byte % 128) + byte / 128 * 128;
     #pragma unroll
     for (int i = 0; i < W_ROWS; i += 2) {
         u32 r[4];
@@ -668,20 +683,18 @@ __device__ __forceinline__ void add_products(Sums& sums, const u32 (&a)[A_ROWS][
     }
 }
 
-struct Slice {
+__device__ __forceinline__ void multiply(Sums& sums, const Step& step, int k) {
     u32 a[A_ROWS][REGISTERS], w[W_ROWS][REGISTERS];
-};
+    a_fragments(a, step, k);
+    w_fragments(w, step, k);
+    add_products(sums, a, w);
+}
 
-// The last slice is left in `held`, so the tensor cores have work while the next tile's first is read.
 template <class Work>
-__device__ __forceinline__ void multiply_tile(Sums& totals, Slice& held, const Step& step, Work meanwhile) {
+__device__ __forceinline__ void multiply_tile(Sums& totals, const Step& step, Work meanwhile) {
     #pragma unroll
     for (int k = 0; k < TILE_K; k += SLICE) {
-        Slice next;
-        a_fragments(next.a, step, k);
-        w_fragments(next.w, step, k);
-        add_products(totals, held.a, held.w);
-        held = next;
+        multiply(totals, step, k);
         if (k / SLICE < TURNS) meanwhile(k / SLICE);
     }
 }
@@ -774,8 +787,8 @@ gemm_bf16_to_bf16_mma_128x128x64(const __grid_constant__ Params p) {
     Schedule schedule;
     for (Tile tile; next_tile(p, schedule, tile);) {
         const Sources sources = sources_of(p, tile);
+        const u32 a_first = a_fragment_place(), w_first = w_fragment_place();
         Sums totals = {};
-        Slice held = {};
         int stage = 0;
         // Copies run STAGES - 1 tiles ahead, so the first turns have nothing to multiply.
         for (int k = tile.k - (STAGES - 1) * TILE_K; k < tile.k_end; k += TILE_K) {
@@ -789,12 +802,11 @@ gemm_bf16_to_bf16_mma_128x128x64(const __grid_constant__ Params p) {
             const bool whole = k >= tile.k && is_whole(tile, sources, ahead);
             if (!whole && ahead < tile.k_end) fill_ragged(p, tile, sources, vacant, ahead);
             if (k >= tile.k) {
-                const Step step{shared + stage * STAGE_BYTES, depth_of(tile, k)};
-                multiply_tile(totals, held, step, [&](int turn) { fill_whole(p, tile, sources, vacant, ahead, whole, turn); });
+                const Step step{shared + stage * STAGE_BYTES, depth_of(tile, k), a_first, w_first};
+                multiply_tile(totals, step, [&](int turn) { fill_whole(p, tile, sources, vacant, ahead, whole, turn); });
             }
             cp_async_commit();
         }
-        add_products(totals, held.a, held.w);
         store_tile(p, tile, totals);
     }
 }

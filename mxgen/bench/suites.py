@@ -160,6 +160,7 @@ RAGGED = _shapes((1000, 3024, 5008), (4100, 4112, 4112), (332, 2880, 2880))
 SHORT_K = _shapes((8192, 8192, 512), (4096, 32768, 512))
 LLAMA_8B = _shapes((2048, 6144, 4096), (2048, 28672, 4096), (2048, 4096, 14336), (32, 6144, 4096), (32, 4096, 14336))
 DEEPSEEK_V3 = _shapes((4096, 2112, 7168), (4096, 24576, 1536), (4096, 7168, 2048), (128, 576, 7168), (128, 7168, 2048))
+LLAMA_TOKEN = _shapes((1, 6144, 4096), (1, 4096, 4096), (1, 28672, 4096), (1, 4096, 14336), (1, 128256, 4096))
 OTHER = RAGGED + SHORT_K + LLAMA_8B + DEEPSEEK_V3
 CAST = _shapes((16384, 0, 16384))
 TINY = _shapes((16, 256, 256))
@@ -202,6 +203,7 @@ _SUITES = (
             _beside_torch(FP8_ROW, LARGE, 1.08),
             _beside_torch(FP8_ROW_FAST, LARGE, 1.08),
             _beside_torch(FP8_BLOCK, LARGE, 1.12),
+            _beside_torch(replace(FP8_BLOCK, w="fp8_1x128"), LARGE),
         ),
     ),
     Suite(
@@ -218,6 +220,7 @@ _SUITES = (
         ),
     ),
     Suite("packed", "Packed weights at small M", tuple(_beside_humming(w, SMALL, 1.1, 0.85) for w in PACKED)),
+    Suite("decode", "One token through Llama 3 8B", (Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, LLAMA_TOKEN),)),
     Suite(
         "prefill",
         "Packed weights at large M",

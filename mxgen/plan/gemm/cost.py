@@ -8,12 +8,14 @@ from mxgen.plan.gemm.streaming import Stream
 from mxgen.plan.gemm.tiling import Cost, Tiling
 from mxgen.targets import Machine
 
-# Rates are bytes an SM clock, taken from an H100; other chips have similar ratios.
-DRAM_PER_SM = 13.0  # all SMs together reach this times their number
-L2_PER_SM = 48.0  # likewise
-ONE_SM = 64.0  # what one SM can draw when the others are idle
-LAUNCH_CYCLES = 3000.0
-HANDING_CYCLES = 2000.0  # for sums to pass from block to block
+# Fitted to races of tilings on an H200, mostly on random shapes. Rates are bytes an SM clock.
+DRAM_PER_SM = 20.0  # all SMs together reach this times their number
+L2_PER_SM = 74.0  # likewise
+ONE_SM = 105.0  # what one SM can draw when the others are idle
+HANDED_PER_SM = 52.0  # of sums that pass from block to block
+HANDING_CYCLES = 2250.0
+LAUNCH_CYCLES = 2300.0
+CLUSTER_CYCLES = 300.0
 
 
 def cycles(problem: Problem, machine: Machine, tiling: Tiling, cost: Cost) -> float:
@@ -31,7 +33,9 @@ def cycles(problem: Problem, machine: Machine, tiling: Tiling, cost: Cost) -> fl
     if tiling.streams:
         stream = Stream.of(problem, machine, tiling)
         busiest = stream.whole_tiles // stream.clusters * steps + stream.run
-        handing = HANDING_CYCLES + (ceil_div(steps, stream.run) + 1) * 4 * tiling.m * tiling.n / L2_PER_SM
+        handing = HANDING_CYCLES + (ceil_div(steps, stream.run) + 1) * 4 * tiling.m * tiling.n / HANDED_PER_SM
+        if problem.m > tiling.m * tiling.cluster_m:  # blocks at different depths miss L2 about one time in 16
+            handing += stream.shared_steps * tiling.cluster * (a_bytes + w_bytes) / (16 * DRAM_PER_SM * machine.sms)
     in_sm = busiest * max(cost.step_cycles, (a_bytes + w_bytes) / ONE_SM)
     stored = problem.k * (problem.a.batch * problem.m * cost.a_bits + problem.w.batch * problem.n * cost.w_bits) / 8
     from_dram = stored / (DRAM_PER_SM * machine.sms)
@@ -39,6 +43,7 @@ def cycles(problem: Problem, machine: Machine, tiling: Tiling, cost: Cost) -> fl
     # The slowest resource sets the pace, and the others slow it more the closer they come.
     main_loop = (in_sm**4 + from_l2**4 + from_dram**4) ** 0.25
     total = main_loop + handing + ceil_div(rounds, cost.blocks_per_sm) * cost.tile_cycles
+    total += CLUSTER_CYCLES * (tiling.cluster > 1)
     total += cost.passes * LAUNCH_CYCLES + cost.pass_bytes / (DRAM_PER_SM * machine.sms)
     if tiling.splits > 1:
         total += LAUNCH_CYCLES + 8 * tiling.splits * problem.m * problem.n / (DRAM_PER_SM * machine.sms)

@@ -72,9 +72,8 @@ class Portable:
         # With scales on the sums, warps take smaller tiles, and decoding beforehand is slower than not.
         if route.direct or (may_decode and not route.span):
             square, oblong = (tile(128, n, 64 * 16 // route.bits, variants[-1]) for n in (128, 256))
-            if self._block(problem, machine, square).blocks_per_sm == 2 or not fits(oblong):
-                yield square
-            yield oblong
+            paired = self._block(problem, machine, square).blocks_per_sm == 2
+            yield square if paired or not fits(oblong) else oblong
         if wide:
             for m, n, k, variant in itertools.product((16, 32, 64, 128, 256), (64, 128, 256), (64, 128, 256), variants):
                 if m >= 128 or not variant:

@@ -137,15 +137,10 @@ class Block:
         return 2 if spare and fits and not self.marked else 1
 
     @property
-    def lags(self) -> bool:
-        """Whether each slice is multiplied while the next is read. With one block to an SM, that hides its barrier."""
-        simple = self.route.part == "plain" and self.route.direct and not self.route.span
-        return simple and self.lean and self.blocks_per_sm == 1 and not self.marked
-
-    @property
     def turns(self) -> int:
-        """Copies issued all at once hold up the multiplies behind them. That shows where nothing is decoded."""
-        return min(self.tiling.k // self.route.slice, 4) if self.route.direct and not self.route.span else 1
+        """Copies issued all at once hold up the multiplies behind them. A second block on the SM hides that."""
+        alone = self.route.direct and not self.route.span and self.blocks_per_sm == 1
+        return min(self.tiling.k // self.route.slice, 4) if alone else 1
 
     @property
     def stages(self) -> int:

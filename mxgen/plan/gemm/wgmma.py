@@ -78,6 +78,8 @@ class Direct:
         yield tiling(192, 128, k, cluster_n=2, variant=side)
         yield tiling(128, 128, k, variant=side, splits=MAY_SPLIT)
         yield tiling(128, 128, k, cluster_m=2, variant="alternating", streams=False)
+        if self.layout(problem, machine, Tiling(self.name, 128, 128, k, variant=side)).prepares_scales:
+            yield tiling(128, 128, k, cluster_m=2, variant=side)
         if "w" not in self.converted(problem):
             yield tiling(128, 64, k, cluster_n=2, streams=False)
             yield tiling(64, 128, k, splits=MAY_SPLIT)
@@ -95,10 +97,12 @@ class Direct:
         layout = self.layout(problem, machine, tiling)
         a_bits, w_bits = (side.format.element.bits for side in layout.recipe.sides)
         # Narrow wgmmas wait for their left operand, and promotion needs a second warpgroup to hide behind.
-        width = max(layout.part, 16 if self.packed else 64 + layout.part // 3)
+        width = max(layout.part, 16 if self.packed else 57 + layout.part // 3)
         cycles = tiling.m * tiling.n * tiling.k / MACS_PER_CYCLE[a_bits] * width / layout.part
         if layout.promoted:
-            cycles *= 1.05 if layout.warpgroups > 1 else 1.6
+            cycles *= {1: 1.47, 2: 1.09}.get(layout.warpgroups, 1.04)
+            cycles *= 1.2 if layout.loaders > 1 else 1.0
+            cycles *= 1.45 if layout.scales_by_column and not layout.prepares_scales else 1.0
         if self.packed:
             decoding = tiling.n * tiling.k / DECODED_PER_CYCLE[w_bits]
             cycles = (cycles**1.3 + decoding**1.3) ** (1 / 1.3)
@@ -110,7 +114,7 @@ class Direct:
                 written = converted.get(name, matrix.format).element.bytes_for(matrix.k)
                 moved += matrix.batch * matrix.rows * (matrix.row_bytes + written)
                 launches, copies = launches + 1, name == "w"
-        epilogue = 1200 + tiling.m * tiling.n / 12
+        epilogue = 700 + tiling.m * tiling.n / 20
         if layout.teams > 1:  # it takes longer alone, but only what outlasts the other team's tile counts
             epilogue = max(100, 1.5 * epilogue - cycles * problem.k / tiling.k)
         return Cost(cycles, epilogue, a_bits, w_bits, passes=launches, pass_bytes=moved, copies_weights=copies)

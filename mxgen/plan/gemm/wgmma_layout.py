@@ -222,8 +222,23 @@ class Layout:
         return SCALE_LOADERS if any(operand.scale_columns for operand in self.operands) else 1
 
     @property
+    def releasing_lanes(self) -> int:
+        """In each warp. Where all of them read a stage's scales, all signal, unless that means 32 remote signals."""
+        return 32 if self.loaders > 1 and self.tiling.cluster == 1 else 1
+
+    @property
+    def scales_by_column(self) -> bool:
+        """Whether each right row has scales of its own, so that a thread needs many for one product."""
+        return bool(self.right.scale_columns) and self.right.rows_per_scale == 1
+
+    @property
+    def prepares_scales(self) -> bool:
+        """Whether there are the registers to have each sum's scale ready before its product is."""
+        return self.scales_by_column and not self.packed and self.warpgroups <= 2 and self.slabs * self._sizes[1] <= 128
+
+    @property
     def registers_needed(self) -> int:
-        sums = self.slabs * self._sizes[1] // 2 + self.part // 2 * bool(self.promoted)
+        sums = self.slabs * self._sizes[1] // 2 + self.part // 2 * (bool(self.promoted) + self.prepares_scales)
         fragments = self.slabs * self.slice // self.step * 4 * (1 if self.promoted else 3)
         return sums + fragments * (self.fragments != "described") + (32 if self.packed else 22)
 
