@@ -67,6 +67,8 @@ def matmul_kernel(problem, tiling):
         ("fp8_row", "e5m2_fp32_row", (192, 80, 128), torch.float8_e5m2),  # three warpgroups, chunks of 16
         ("fp8_1x128", "fp8_128x128", (64, 224, 128), torch.bfloat16),  # parts that straddle blocks of scales
         ("e4m3_fp32_32", "e4m3_e8m0_128", (256, 48, 128), torch.float16),  # four warpgroups
+        ("fp8_row", "fp8_row", (256, 128, 256), torch.bfloat16),  # no room to buffer the whole output
+        ("bf16", "fp8_128x128", (192, 128, 64), torch.float32),  # too wide for the family that offers it
         ("bf16", "mxfp6_e3m2", (24, 192, 64), torch.float16),  # chunks of 8
         ("fp16", "nvfp4", (200, 64, 128), torch.float8_e4m3fn),
         ("bf16", "e2m1_e4m3_128x128", (40, 128, 64), torch.float32),  # a tile shorter than a group

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError
@@ -33,10 +33,14 @@ def _fitting(problem: Problem, machine: Machine, families: list[Family], wide: b
     may_stream = problem.grouping == "batch" and not problem.batch_invariant
     streaming = [replace(tiling, splits=1) for tiling in offered if tiling.streams and may_stream]
     offered = [replace(tiling, streams=False) for tiling in offered] + streaming
-    if problem.tile is not None:
-        plain = [Tiling(family.name, *problem.tile) for family in families]
-        offered = [tiling for tiling in offered if (tiling.m, tiling.n, tiling.k) == problem.tile] or plain
-    return [tiling for tiling in offered if not FAMILIES[tiling.family].misfit(problem, machine, tiling)]
+
+    def fit(tilings: Iterable[Tiling]) -> list[Tiling]:
+        return [tiling for tiling in tilings if not FAMILIES[tiling.family].misfit(problem, machine, tiling)]
+
+    if problem.tile is None:
+        return fit(offered)
+    matching = fit(tiling for tiling in offered if (tiling.m, tiling.n, tiling.k) == problem.tile)
+    return matching or fit(Tiling(family.name, *problem.tile) for family in families)
 
 
 def _refusal(problem: Problem, machine: Machine, families: list[Family], tile: tuple[int, int, int]) -> ArgumentError:

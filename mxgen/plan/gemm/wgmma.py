@@ -97,10 +97,10 @@ class Direct:
         layout = self.layout(problem, machine, tiling)
         a_bits, w_bits = (side.format.element.bits for side in layout.recipe.sides)
         # Narrow wgmmas wait for their left operand, and promotion needs a second warpgroup to hide behind.
-        width = max(layout.part, 16 if self.packed else 57 + layout.part // 3)
+        width = max(layout.part, 16 if self.packed else 64 + layout.part // 3)
         cycles = tiling.m * tiling.n * tiling.k / MACS_PER_CYCLE[a_bits] * width / layout.part
         if layout.promoted:
-            cycles *= {1: 1.47, 2: 1.09}.get(layout.warpgroups, 1.04)
+            cycles *= {1: 1.4, 2: 1.09}.get(layout.warpgroups, 1.04)
             cycles *= 1.2 if layout.loaders > 1 else 1.0
             cycles *= 1.45 if layout.scales_by_column and not layout.prepares_scales else 1.0
         if self.packed:

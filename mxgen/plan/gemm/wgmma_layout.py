@@ -263,7 +263,7 @@ class Layout:
     def _buffers_whole_tile(self) -> bool:
         """Large promoted tiles gain more from never waiting for a store than from another stage."""
         large = self.tiling.m * self.tiling.n >= 192 * 128
-        return large and self.promoted == 128 and not self.packed and self.recipe.out.bits == 16
+        return large and self.promoted == self.tiling.k == 128 and not self.packed and self.recipe.out.bits == 16
 
     @property
     def chunks(self) -> int:
