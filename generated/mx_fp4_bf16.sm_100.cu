@@ -504,7 +504,7 @@ __device__ __forceinline__ bool a_can_copy_scales(const Params& p, const Tile& t
 }
 
 __device__ __forceinline__ void a_copy_scales(const Params& p, const Tile& tile, int column, int stage) {
-    #pragma unroll
+    #pragma unroll 1
     for (int index = 0; index < QUADS * A_BANDS; ++index) {
         const u8* from = p.a_scale + a_stored_tile(p, tile, column, index);
         bulk_load(stage_address(stage) + A_SCALES + index * SCALE_TILE_BYTES, from, SCALE_TILE_BYTES, filled(stage));
@@ -542,7 +542,7 @@ __device__ __forceinline__ bool w_can_copy_scales(const Params& p, const Tile& t
 }
 
 __device__ __forceinline__ void w_copy_scales(const Params& p, const Tile& tile, int column, int stage) {
-    #pragma unroll
+    #pragma unroll 1
     for (int index = 0; index < QUADS * W_BANDS; ++index) {
         const u8* from = p.w_scale + w_stored_tile(p, tile, column, index);
         bulk_load(stage_address(stage) + W_SCALES + index * SCALE_TILE_BYTES, from, SCALE_TILE_BYTES, filled(stage));

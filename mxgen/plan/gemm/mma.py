@@ -67,7 +67,7 @@ class Portable:
         yield tile(16, 128, 8 * ROW_BYTES // (route.w.format.element.bits & ~3), narrow)
         yield tile(64, 128, 128)
         if not route.direct:
-            oblong = tile(128, 256, 128)
+            oblong = tile(128, 256, 64 if route.w.format.group_k == 16 else 128)  # more scales would spill
             yield oblong if self._block(problem, machine, oblong).lean and fits(oblong) else tile(128, 128, 128)
         # With scales on the sums, warps take smaller tiles, and decoding beforehand is slower than not.
         if route.direct or (may_decode and not route.span):

@@ -246,7 +246,8 @@ class Layout:
     def registers(self) -> tuple[int, int]:
         """For each loading and each multiplying thread."""
         even = min(65536 // self.threads // 8 * 8, 248)
-        if self.registers_needed + 24 <= even or self.warpgroups == 1:
+        margin = 48 if self.recipe.out.bits == 8 else 24  # FP8 outputs are divided, and stored one by one
+        if self.registers_needed + margin <= even or self.warpgroups == 1:
             return even, even
         loader = LOADER_REGISTERS[self.warpgroups]
         if self.loaders > 1 and self.registers_needed <= 216:
