@@ -477,18 +477,15 @@ constexpr int SCALE_WARPS = 4;
 __device__ __forceinline__ void a_gather_scales(const Params& p, const Tile& tile, int column, int stage) {
     uint4* tiles = reinterpret_cast<uint4*>(shared + stage * STAGE_BYTES + A_SCALES);
     #pragma unroll 1
-    for (int band = 0; band < A_BANDS; ++band) {
-        u32 quads[QUADS][4];
+    for (int index = 0; index < QUADS * A_BANDS; ++index) {
+        // Swizzled scales come this way only at the edge, so it is kept short.
+        u32 quads[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const int row = min(tile.m + 128 * band + 32 * i + lane(), tile.m_end - 1);
-            #pragma unroll
-            for (int q = 0; q < QUADS; ++q) quads[q][i] = a_scale_quad(p, tile.group, row, column + 4 * q);
+            const int row = min(tile.m + index % A_BANDS * 128 + 32 * i + lane(), tile.m_end - 1);
+            quads[i] = a_scale_quad(p, tile.group, row, column + index / A_BANDS * 4);
         }
-        #pragma unroll
-        for (int q = 0; q < QUADS; ++q) {
-            tiles[32 * (q * A_BANDS + band) + lane()] = make_uint4(quads[q][0], quads[q][1], quads[q][2], quads[q][3]);
-        }
+        tiles[32 * index + lane()] = make_uint4(quads[0], quads[1], quads[2], quads[3]);
     }
 }
 
@@ -515,18 +512,15 @@ __device__ __forceinline__ void a_copy_scales(const Params& p, const Tile& tile,
 __device__ __forceinline__ void w_gather_scales(const Params& p, const Tile& tile, int column, int stage) {
     uint4* tiles = reinterpret_cast<uint4*>(shared + stage * STAGE_BYTES + W_SCALES);
     #pragma unroll 1
-    for (int band = 0; band < W_BANDS; ++band) {
-        u32 quads[QUADS][4];
+    for (int index = 0; index < QUADS * W_BANDS; ++index) {
+        // Swizzled scales come this way only at the edge, so it is kept short.
+        u32 quads[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const int row = min(tile.n + 128 * band + 32 * i + lane(), tile.n_end - 1);
-            #pragma unroll
-            for (int q = 0; q < QUADS; ++q) quads[q][i] = w_scale_quad(p, tile.group, row, column + 4 * q);
+            const int row = min(tile.n + index % W_BANDS * 128 + 32 * i + lane(), tile.n_end - 1);
+            quads[i] = w_scale_quad(p, tile.group, row, column + index / W_BANDS * 4);
         }
-        #pragma unroll
-        for (int q = 0; q < QUADS; ++q) {
-            tiles[32 * (q * W_BANDS + band) + lane()] = make_uint4(quads[q][0], quads[q][1], quads[q][2], quads[q][3]);
-        }
+        tiles[32 * index + lane()] = make_uint4(quads[0], quads[1], quads[2], quads[3]);
     }
 }
 

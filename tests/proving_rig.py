@@ -4,6 +4,7 @@ import resource
 from dataclasses import dataclass
 
 from mxgen import codegen
+from mxgen.plan.program import WORKSPACE
 from tests.emulator import Emulator
 from tests.emulator.build import executable
 from tests.emulator.child import child
@@ -22,9 +23,9 @@ class EmulatorRig:
         return codegen.render(kernel).replace(*self.damage)
 
     def load(self, program, memory):
-        launch = Emulator(program.machine, self.render).prepare(program, tuple(memory))
+        launch = Emulator(program.machine, self.render).prepare(program, (*memory, WORKSPACE))
         executable()  # built here, outside the time limit
         if self.cpu_seconds:
             with child() as emulator:
                 resource.prlimit(emulator._process.pid, resource.RLIMIT_CPU, (self.cpu_seconds, self.cpu_seconds))
-        return lambda: launch(0, [array.ctypes.data for array in memory.values()])
+        return lambda: launch(0, [*(array.ctypes.data for array in memory.values()), 0])
