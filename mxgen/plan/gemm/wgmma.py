@@ -78,8 +78,6 @@ class Direct:
         yield tiling(192, 128, k, cluster_n=2, variant=side)
         yield tiling(128, 128, k, variant=side, splits=MAY_SPLIT)
         yield tiling(128, 128, k, cluster_m=2, variant="alternating", streams=False)
-        if self.layout(problem, machine, Tiling(self.name, 128, 128, k, variant=side)).prepares_scales:
-            yield tiling(128, 128, k, cluster_m=2, variant=side)
         if "w" not in self.converted(problem):
             yield tiling(128, 64, k, cluster_n=2, streams=False)
             yield tiling(64, 128, k, splits=MAY_SPLIT)
@@ -102,7 +100,7 @@ class Direct:
         if layout.promoted:
             cycles *= {1: 1.4, 2: 1.09}.get(layout.warpgroups, 1.04)
             cycles *= 1.2 if layout.loaders > 1 else 1.0
-            cycles *= 1.45 if layout.scales_by_column and not layout.prepares_scales else 1.0
+            cycles *= 1.4 if layout.scales_by_column and layout.part > 64 else 1.0
         if self.packed:
             decoding = tiling.n * tiling.k / DECODED_PER_CYCLE[w_bits]
             cycles = (cycles**1.3 + decoding**1.3) ** (1 / 1.3)
