@@ -322,3 +322,25 @@ def test_swizzled_scales_with_gaps_are_copied(place):
     q = placed(a, place, "swizzled")
     spaced = relaid(q.scale.view(32, 16), pad=5)
     assert_exact(mxgen.mx_fp8_bf16(q.data, q.data.T, spaced, q.scale), reference.matmul(a, a), torch.bfloat16)
+
+
+def test_lazily_negated_tensors_keep_their_sign(place):
+    """The imaginary part of a conjugate is such a view."""
+    a, w = integers("bf16", 5, 64), integers("mxfp4", 8, 64)
+    x, weights, bias = placed(a, place), placed(w, place), integer_bias(8).to(place)
+    expected = mxgen.gemm(x, weights, bias=bias)  # so that the next call would be warm
+    assert torch.equal(mxgen.gemm(x._neg_view(), weights, bias=bias._neg_view()), -expected)
+    assert torch.equal(mxgen.gemm(x, weights, bias=bias, out=torch.empty_like(expected)._neg_view()), expected)
+    imaginary = torch.complex(x.float(), x.float()).conj().imag
+    assert torch.equal(mxgen.dequantize(mxgen.quantize(imaginary, "mxfp8")), -x)
+
+
+def test_forward_mode_tangents_are_refused():
+    x, w = torch.ones(2, 32, dtype=torch.bfloat16), mxgen.quantize(torch.ones(8, 32), "mxfp4")
+    for call in (lambda t: mxgen.gemm(t, w), lambda t: mxgen.dequantize(mxgen.quantize(t, "mxfp8"))):
+        with pytest.raises(mxgen.MxgenError, match="forward-mode"):
+            torch.func.jvp(call, (x,), (x,))
+        with torch.autograd.forward_ad.dual_level():
+            assert call(x).min() > 0
+            with pytest.raises(mxgen.MxgenError, match="forward-mode"):
+                call(torch.autograd.forward_ad.make_dual(x, x))

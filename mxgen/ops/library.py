@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from mxgen.errors import MxgenError
@@ -42,19 +43,38 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
 
 
 def is_traced() -> bool:
-    """Whether a compiler, a dispatch mode or a function transform is watching this thread's calls."""
+    """Whether a compiler, a dispatch mode, a function transform or forward-mode autograd is watching the calls."""
     return (
-        is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active() or _is_tracing()
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
     )
 
 
+def refuse_tangents(tensors: Iterable[torch.Tensor | None]) -> None:
+    """An operator with no forward derivative would drop them, which reads as a derivative of zero."""
+    if is_dynamo_compiling() or forward_ad._current_level < 0:
+        return
+    if any(isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise NoDerivativeError("mxgen has no forward-mode derivatives: pass it primal tensors")
+
+
 def can_skip_dispatcher(*tensors: torch.Tensor | None) -> bool:
-    """Whether a call on `tensors` may launch directly, which is several times cheaper than through its operator."""
+    """Whether a call on `tensors` may launch directly, which is several times cheaper than through its operator.
+
+    Only the dispatcher applies a lazy negation, such as that of a conjugate's imaginary part.
+    """
     if is_traced():
+        refuse_tangents(tensors)
         return False
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in PLAIN_TYPES or tensor.is_meta or (tensor.requires_grad and is_grad_enabled())
+            type(tensor) not in PLAIN_TYPES
+            or tensor.is_meta
+            or tensor.is_neg()
+            or (tensor.requires_grad and is_grad_enabled())
         ):
             return False
     return True

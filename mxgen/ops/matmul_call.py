@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from mxgen.errors import ArgumentError
 from mxgen.ops.dispatch import PREPARED, Runner, device_for, remember
-from mxgen.ops.library import PLAIN_TYPES, define, is_traced
+from mxgen.ops.library import PLAIN_TYPES, define, is_traced, refuse_tangents
 from mxgen.ops.matmul import Matmul, check_out
 from mxgen.ops.matmul_cpu import run_reference
 from mxgen.ops.matmul_problem import arranged, inputs, problem_for, writable_view
@@ -96,6 +96,7 @@ class MatmulOperator:
     def call(self, options: tuple[Any, ...], *tensors: Any) -> Tensor:
         """Multiplies. The last of `tensors` is `out`, or None."""
         if is_traced():
+            refuse_tangents(tensors)
             return self._dispatch(options, tensors)
         return self._launch(options, tensors, False)
 
@@ -105,7 +106,9 @@ class MatmulOperator:
         for tensor in tensors:
             if tensor is None:
                 parts.append(None)
-            elif dispatched or (type(tensor) in PLAIN_TYPES and not (tensor.requires_grad and is_grad_enabled())):
+            elif dispatched or (
+                type(tensor) in PLAIN_TYPES and not (tensor.is_neg() or (tensor.requires_grad and is_grad_enabled()))
+            ):
                 try:
                     address = tensor.data_ptr()
                 except RuntimeError:  # it has no dense storage, which the checks will say
