@@ -476,9 +476,8 @@ constexpr int SCALE_WARPS = 4;
 // Builds the stage's tiles from single rows, with zeros past the last column.
 __device__ __forceinline__ void a_gather_scales(const Params& p, const Tile& tile, int column, int stage) {
     uint4* tiles = reinterpret_cast<uint4*>(shared + stage * STAGE_BYTES + A_SCALES);
-    #pragma unroll 1
+    #pragma unroll 1  // swizzled scales come this way only at the edge
     for (int index = 0; index < QUADS * A_BANDS; ++index) {
-        // Swizzled scales come this way only at the edge, so it is kept short.
         u32 quads[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -511,9 +510,8 @@ __device__ __forceinline__ void a_copy_scales(const Params& p, const Tile& tile,
 // Builds the stage's tiles from single rows, with zeros past the last column.
 __device__ __forceinline__ void w_gather_scales(const Params& p, const Tile& tile, int column, int stage) {
     uint4* tiles = reinterpret_cast<uint4*>(shared + stage * STAGE_BYTES + W_SCALES);
-    #pragma unroll 1
+    #pragma unroll 1  // swizzled scales come this way only at the edge
     for (int index = 0; index < QUADS * W_BANDS; ++index) {
-        // Swizzled scales come this way only at the edge, so it is kept short.
         u32 quads[4];
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
