@@ -57,13 +57,18 @@ def substituted(place: torch.device, device: Device) -> Iterator[None]:
         PREPARED.clear()
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
 def pointer_to(name: str, tensor: torch.Tensor | None) -> Pointer:
     """A tensor's first element as the buffer `name`. The call's signature must hold `data_ptr() % 32`."""
     if tensor is None or tensor.numel() == 0:
         return NULL
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     low_bits = tensor.data_ptr() | 32
-    return Pointer(Buffer(name, span * tensor.element_size(), low_bits & -low_bits))
+    return Pointer(Buffer(name, span_of(tensor), low_bits & -low_bits))
 
 
 class Runner:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import OUTPUTS, PRECISIONS, WIDE, Format, Number, swizzled_size
+from mxgen.formats import OUTPUTS, PRECISIONS, Format, Number, swizzled_size
+from mxgen.ops.cast_recipe import WIDE_DTYPES
 from mxgen.ops.qtensor import NUMBERS, TORCH_DTYPES
 from mxgen.plan.gemm.problem import Grouping
 
 RAW_BYTES = (torch.uint8, torch.int8)
 OUTPUT_DTYPES = tuple(TORCH_DTYPES[number] for number in OUTPUTS.values())
-BIAS_DTYPES = tuple(TORCH_DTYPES[number] for number in WIDE.values())
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _tile(tile: tuple[int, ...] | None) -> tuple[int, int, int] | None:
 
 
 def _checked_bias(bias: Tensor, n: int, leading: tuple[int, ...]) -> Tensor:
-    check_dtype("bias", bias.dtype, BIAS_DTYPES)
+    check_dtype("bias", bias.dtype, WIDE_DTYPES)
     if leading and has_shape(bias, (*leading, n)):
         return bias
     if has_shape(bias, (n,), (1, n)):

@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from mxgen.errors import ArgumentError
-from mxgen.ops.dispatch import PREPARED, Runner, device_for, remember
+from mxgen.ops.dispatch import PREPARED, Runner, device_for, remember, span_of
 from mxgen.ops.library import PLAIN_TYPES, define, is_traced, refuse_tangents
 from mxgen.ops.matmul import Matmul, check_out
 from mxgen.ops.matmul_cpu import run_reference
@@ -54,11 +54,6 @@ class Prepared(NamedTuple):
     dtype: torch.dtype
     place: torch.device
     spans: tuple[int, ...]  # the bytes that each tensor reaches over, the result last
-
-
-def _span(tensor: Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def _overlaps(addresses: Sequence[int], spans: Sequence[int]) -> bool:
@@ -148,7 +143,7 @@ class MatmulOperator:
             return result
         given = {name: tensor for name, tensor in zip(self._buffers, tensors, strict=False) if tensor is not None}
         given["out"] = result
-        spans = tuple(map(_span, given.values()))
+        spans = tuple(map(span_of, given.values()))
 
         call = arranged(described)
         target = writable_view(result, call)
@@ -204,9 +199,8 @@ class MatmulOperator:
 
     def _split(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         count = len(self._names)
-        return tuple(tuple(option) if type(option) is list else option for option in arguments[count:]), arguments[
-            :count
-        ]
+        options = tuple(tuple(option) if type(option) is list else option for option in arguments[count:])
+        return options, arguments[:count]
 
     def _real(self, *arguments: Any) -> Tensor:
         options, tensors = self._split(arguments)

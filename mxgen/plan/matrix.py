@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mxgen.formats import Format, ceil_div, round_up, swizzled_size
+from mxgen.formats import Format, ceil_div, swizzled_size
 from mxgen.plan.program import NULL, Buffer, Pointer
 
 
@@ -53,7 +53,3 @@ class Matrix:
     @property
     def scale_columns(self) -> int:
         return ceil_div(self.k, self.format.group_k) if self.format.group_k else 1
-
-    @property
-    def padded_scale_columns(self) -> int:
-        return round_up(self.scale_columns, 4)

@@ -25,6 +25,7 @@ class Stream:
     shared_steps: int
     run: int  # steps for each cluster
     clusters: int
+    sharing_blocks: int  # that have a run
     workspace_bytes: int
 
     @classmethod
@@ -37,17 +38,17 @@ class Stream:
         run = max(shortest, ceil_div(tiles % room * steps, room))
         shared = tiles % room if run < steps else 0
         sharing = ceil_div(shared * steps, run)
-        nbytes = sharing * tiling.cluster * (4 * tiling.m * tiling.n + FLAG_BYTES)
-        return cls(tiles - shared, shared * steps, run, max(sharing, min(tiles - shared, room)), nbytes)
+        blocks = sharing * tiling.cluster
+        nbytes = blocks * (4 * tiling.m * tiling.n + FLAG_BYTES)
+        return cls(tiles - shared, shared * steps, run, max(sharing, min(tiles - shared, room)), blocks, nbytes)
 
-    def args(self, program: Program, tiling: Tiling) -> dict[str, Argument]:
+    def args(self, program: Program) -> dict[str, Argument]:
         """For parts/gemm/schedule and parts/wgmma/partial_sums."""
-        blocks = ceil_div(self.shared_steps, self.run) * tiling.cluster
         flags = program.scratch(self.workspace_bytes)
         return {
             "whole_tiles": self.whole_tiles,
             "shared_steps": self.shared_steps,
             "run": self.run,
             "flags": flags.to("u64"),
-            "handed": (flags + blocks * FLAG_BYTES).to("float4"),
+            "handed": (flags + self.sharing_blocks * FLAG_BYTES).to("float4"),
         }

@@ -138,7 +138,7 @@ class Direct:
         clusters = min(tiling.work_items(problem), max(1, program.machine.sms // tiling.cluster))
         if tiling.streams:
             stream = Stream.of(problem, program.machine, tiling)
-            args, clusters = args | stream.args(program, tiling), stream.clusters
+            args, clusters = args | stream.args(program), stream.clusters
         program.launch(
             f"wgmma_{layout.recipe.label}_{tiling.label}" + "_fast_sums" * layout.fast_sums,
             "kernels/gemm_wgmma.cu.j2",
