@@ -135,6 +135,7 @@ __device__ __forceinline__ void barrier_init(u32 barrier, int arrivals) {
 
 // Makes new barriers visible to the copy engine and to the cluster's other blocks.
 __device__ __forceinline__ void barrier_publish() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -217,7 +218,8 @@ __device__ __forceinline__ void tma_store_wait() {
     asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory");
 }
 
-// Orders this thread's ordinary shared-memory accesses before those of the copy engine and the tensor cores.
+// Orders this thread's ordinary shared-memory loads and stores before the accesses of the copy engine and the tensor
+// cores. Barriers alone do not.
 __device__ __forceinline__ void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -340,6 +342,7 @@ __device__ __forceinline__ float a_scale(const Params& p, const Group& group, in
 
 // The part of a row's scale that does not change along K, and so can wait for the epilogue.
 __device__ __forceinline__ float a_factor(const Params& p, const Group& group, int row) {
+    if (p.k == 0) return 1.0f;  // an empty sum is 0, even under a scale that is not finite
     const float global = p.a_global ? p.a_global[group.index * p.a_global_batch_stride + row * p.a_global_row_stride] : 1.0f;
     return global;
 }
@@ -366,6 +369,7 @@ __device__ __forceinline__ float w_scale(const Params& p, const Group& group, in
 
 // The part of a row's scale that does not change along K, and so can wait for the epilogue.
 __device__ __forceinline__ float w_factor(const Params& p, const Group& group, int row) {
+    if (p.k == 0) return 1.0f;  // an empty sum is 0, even under a scale that is not finite
     const float global = p.w_global ? p.w_global[group.index * p.w_global_batch_stride + row * p.w_global_row_stride] : 1.0f;
     return global;
 }
@@ -676,6 +680,7 @@ __device__ __forceinline__ void load_factors(const Params& p) {
 
 // Tells every block that loads into this stage that one warp is done with it.
 __device__ __forceinline__ void release(const Worker& me, int stage) {
+    fence_async_proxy();  // an arrival does not wait for this thread's loads, and TMA would overwrite what they read
     __syncwarp();
     if (me.lane < CLUSTER) barrier_arrive_in_cluster(address_in_block(emptied(stage), me.lane));
 }

@@ -101,6 +101,7 @@ __device__ __forceinline__ void barrier_init(u32 barrier, int arrivals) {
 
 // Makes new barriers visible to the copy engine and to the cluster's other blocks.
 __device__ __forceinline__ void barrier_publish() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -132,7 +133,8 @@ __device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, int x, in
                  :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
 }
 
-// Orders this thread's ordinary shared-memory accesses before those of the copy engine and the tensor cores.
+// Orders this thread's ordinary shared-memory loads and stores before the accesses of the copy engine and the tensor
+// cores. Barriers alone do not.
 __device__ __forceinline__ void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -299,6 +301,7 @@ __device__ __forceinline__ u32 a_scale_quad(const Params& p, const Group& group,
 
 // The part of a row's scale that does not change along K, and so can wait for the epilogue.
 __device__ __forceinline__ float a_factor(const Params& p, const Group& group, int row) {
+    if (p.k == 0) return 1.0f;  // an empty sum is 0, even under a scale that is not finite
     const float global = p.a_global ? p.a_global[group.index * p.a_global_batch_stride + row * p.a_global_row_stride] : 1.0f;
     return global;
 }
@@ -340,6 +343,7 @@ __device__ __forceinline__ u32 w_scale_quad(const Params& p, const Group& group,
 
 // The part of a row's scale that does not change along K, and so can wait for the epilogue.
 __device__ __forceinline__ float w_factor(const Params& p, const Group& group, int row) {
+    if (p.k == 0) return 1.0f;  // an empty sum is 0, even under a scale that is not finite
     const float global = p.w_global ? p.w_global[group.index * p.w_global_batch_stride + row * p.w_global_row_stride] : 1.0f;
     return global;
 }

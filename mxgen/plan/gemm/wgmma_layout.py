@@ -179,6 +179,12 @@ class Layout:
         return "by_warp" if self.tiling.variant == "mma" else "promoted" if self.promoted else "kept"
 
     @property
+    def only_wgmma_reads_stages(self) -> bool:
+        """Whether a stage may be released with no proxy fence. A main loop gets the fence unless it is named here."""
+        scaled = any(operand.scale_columns for operand in self.operands)
+        return self.main_loop in ("kept", "promoted") and self.fragments == "described" and not scaled
+
+    @property
     def way_k(self) -> int:
         return self.tiling.k // self.tiling.k_ways
 
