@@ -17,7 +17,7 @@ KERNELS = Store("kernels")
 
 def cache_key(source: str, arch: str) -> str:
     """All that decides a cubin: the source includes no header, so no path or date matters."""
-    return json.dumps([LAYOUT_VERSION, nvrtc.nvrtc_version(), nvrtc.OPTIONS, arch, source])
+    return json.dumps([LAYOUT_VERSION, nvrtc.nvrtc_version(), nvrtc.options(), arch, source])
 
 
 def compiling_is_off() -> bool:

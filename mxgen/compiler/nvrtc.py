@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import ctypes
 import re
 from collections.abc import Iterator
-from typing import Any
 
+from mxgen.compiler import libnvrtc
 from mxgen.compiler.binary import Binary
 from mxgen.errors import CompileError
 
@@ -18,51 +18,70 @@ OPTIONS = (
     "--prec-div=true",
     "--prec-sqrt=true",
     "--ptxas-options=-v",
-    # NVRTC's own cache starts CUDA, which breaks a later fork, and a hit in it has no ptxas log.
-    "--no-cache",
 )
 
 _FILE = "kernel.cu"
-_REMEDY = "Run: pip install 'cuda-bindings>=13.0.3,<14' 'nvidia-cuda-nvrtc>=13.0,<14'"
-
-
-@functools.cache
-def _library() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-
-        _, major, minor = nvrtc.nvrtcVersion()
-    except (ImportError, OSError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise CompileError(f"NVRTC could not be loaded ({reason}). {_REMEDY}") from error
-    if major < 13:
-        raise CompileError(f"NVRTC: got version {major}.{minor}, expected 13.0 or later. {_REMEDY}")
-    return nvrtc
+_FIRST_WITH_CACHE = (12, 9)
+_FIRST_WITH_ARCH = {"sm_103a": (12, 9), "sm_110a": (13, 0), "sm_121a": (12, 9)}
 
 
 def nvrtc_version() -> tuple[int, int]:
-    """The major and minor version of the NVRTC that this process has loaded."""
-    _, major, minor = _library().nvrtcVersion()
-    return major, minor
+    """The major and minor version of the NVRTC that compiles in this process."""
+    return libnvrtc.load().version
 
 
-def _output(program: Any, kind: str) -> bytes:
+def options() -> tuple[str, ...]:
+    """All that this NVRTC is told, but for the target."""
+    # NVRTC's own cache starts CUDA, which breaks a later fork, and a hit in it has no ptxas log.
+    return (*OPTIONS, "--no-cache") if nvrtc_version() >= _FIRST_WITH_CACHE else OPTIONS
+
+
+def supported_archs() -> frozenset[int]:
+    """The chips that this NVRTC compiles for, each as 10 major + minor of its compute capability."""
+    calls, count = libnvrtc.load().calls, ctypes.c_int()
+    _check(calls.nvrtcGetNumSupportedArchs(count), "count its targets")
+    archs = (ctypes.c_int * count.value)()
+    _check(calls.nvrtcGetSupportedArchs(archs), "list its targets")
+    return frozenset(archs)
+
+
+def require_arch(arch: str) -> None:
+    """Raises if a target's `arch` came after this NVRTC."""
+    loaded, needed = nvrtc_version(), _FIRST_WITH_ARCH.get(arch, libnvrtc.OLDEST)
+    if loaded < needed:
+        raise CompileError(
+            f"{arch} needs NVRTC {_dotted(needed)} or later, and this is NVRTC {_dotted(loaded)}. mxgen takes the "
+            f"NVRTC of torch's CUDA: install a torch built for CUDA {_dotted(needed)} or later."
+        )
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return "{}.{}".format(*version)
+
+
+def _status_name(status: int) -> str:
+    return libnvrtc.load().calls.nvrtcGetErrorString(status).decode()
+
+
+def _check(status: int, doing: str) -> None:
+    if status:
+        raise CompileError(f"NVRTC could not {doing}: {_status_name(status)}")
+
+
+def _output(program: ctypes.c_void_p, kind: str) -> bytes:
     """A program's ProgramLog, PTX or CUBIN."""
-    nvrtc = _library()
-    status, size = getattr(nvrtc, f"nvrtcGet{kind}Size")(program)
-    if not int(status):
-        data = bytearray(size)
-        (status,) = getattr(nvrtc, f"nvrtcGet{kind}")(program, data)
-    if int(status):
-        raise CompileError(f"NVRTC could not return a kernel's {kind}: {status.name}")
-    return bytes(data)
+    calls, size, doing = libnvrtc.load().calls, ctypes.c_size_t(), f"return a kernel's {kind}"
+    _check(getattr(calls, f"nvrtcGet{kind}Size")(program, size), doing)
+    data = ctypes.create_string_buffer(size.value)
+    _check(getattr(calls, f"nvrtcGet{kind}")(program, data), doing)
+    return data.raw
 
 
-def _text(program: Any, kind: str) -> str:
+def _text(program: ctypes.c_void_p, kind: str) -> str:
     return _output(program, kind).rstrip(b"\0").decode(errors="replace")
 
 
-def _quote_ptx(program: Any, log: str) -> str:
+def _quote_ptx(program: ctypes.c_void_p, log: str) -> str:
     """The lines that ptxas blames. It gives only their numbers, where the C++ front end quotes its own."""
     numbers = [int(n) for n in dict.fromkeys(re.findall(r"ptxas.*, line (\d+);", log))]
     with contextlib.suppress(CompileError):
@@ -72,24 +91,23 @@ def _quote_ptx(program: Any, log: str) -> str:
 
 
 @contextlib.contextmanager
-def _compiled(source: str, arch: str) -> Iterator[Any]:
-    nvrtc = _library()
-    status, program = nvrtc.nvrtcCreateProgram(source.encode(), _FILE.encode(), 0, [], [])
-    if int(status):
-        raise CompileError(f"NVRTC could not take a kernel's source: {status.name}")
+def _compiled(source: str, arch: str, virtual: bool = False) -> Iterator[ctypes.c_void_p]:
+    """A `virtual` program stops at PTX."""
+    require_arch(arch)
+    arch = arch.replace("sm_", "compute_") if virtual else arch
+    calls, program = libnvrtc.load().calls, ctypes.c_void_p()
+    _check(calls.nvrtcCreateProgram(program, source.encode(), _FILE.encode(), 0, None, None), "take a kernel's source")
     try:
-        options = [option.encode() for option in (f"--gpu-architecture={arch}", *OPTIONS)]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        if int(status):
+        words = [option.encode() for option in (f"--gpu-architecture={arch}", *options())]
+        if status := calls.nvrtcCompileProgram(program, len(words), (ctypes.c_char_p * len(words))(*words)):
             log = _text(program, "ProgramLog").strip()
-            major, minor = nvrtc_version()
             raise CompileError(
-                f"NVRTC {major}.{minor} refused {entry_name(source)} for {arch} ({status.name}):\n"
+                f"NVRTC {_dotted(nvrtc_version())} refused {entry_name(source)} for {arch} ({_status_name(status)}):\n"
                 f"{log}{_quote_ptx(program, log)}"
             )
         yield program
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        calls.nvrtcDestroyProgram(program)
 
 
 def entry_name(source: str) -> str:
@@ -106,5 +124,5 @@ def to_binary(source: str, arch: str) -> Binary:
 
 def to_ptx(source: str, arch: str) -> str:
     """The PTX for `source`, to read. It is neither cached nor ever loaded."""
-    with _compiled(source, arch.replace("sm_", "compute_")) as program:
+    with _compiled(source, arch, virtual=True) as program:
         return _text(program, "PTX")
