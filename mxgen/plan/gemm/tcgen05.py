@@ -19,6 +19,7 @@ from mxgen.targets import Machine, Target
 LANES = 128  # of tensor memory, one for each row of a tile
 COLUMNS = 512  # of tensor memory, 32 bits each
 ROW_BYTES = 128  # of an operand's tile in shared memory: one span of the swizzle
+STEP_BYTES = 32  # of each row, that one instruction multiplies
 SCALE_TILE_BYTES = 512  # 128 rows of 4 scales
 STAGING_BYTES = LANES * 33 * 4
 BARRIER_BYTES = 256
@@ -41,7 +42,10 @@ class Kind:
 
     @property
     def qualifiers(self) -> str:
-        return f"kind::{self.name}" + f".block_scale.block{self.block}" * bool(self.block)
+        """`.scale_vec` gives the same machine code as `.block16` and `.block32`, which NVRTC 12.8 lacks."""
+        if not self.block:
+            return f"kind::{self.name}"
+        return f"kind::{self.name}.block_scale.scale_vec::{8 * STEP_BYTES // self.bits // self.block}X"
 
     @property
     def tile_k(self) -> int:
