@@ -17,6 +17,7 @@ from tests.multiplying import (
     integer_bias,
     integers,
     multiply,
+    offsets,
     one_tiling_per_family,
     placed,
     stored,
@@ -195,3 +196,28 @@ def test_fp16_activations_keep_eleven_bits(every_device, w):
     weights = integers(w, 37, 64)
     for got in in_each_family(every_device, a, weights):
         assert_exact(got, reference.matmul(a, weights))
+
+
+def under_scale(name, rows, k, scale, stack=()):
+    """Ones, of which every scale that does not change along K is `scale`."""
+    format = get_format(name)
+    per_matrix = 1.0 if format.scaled_along_k else scale
+    return stored(name, np.ones((*stack, rows, k)), per_matrix, scale if format.scaled_along_k else None)
+
+
+@pytest.mark.parametrize("scale", [-np.inf, np.nan])
+@pytest.mark.parametrize("name", ["fp8_tensor", "fp8_row", "nvfp4"])
+def test_an_empty_sum_is_zero_under_any_scale(every_device, name, scale):
+    a, w, bias = under_scale(name, 3, 0, scale), under_scale(name, 24, 0, scale), integer_bias(24)
+    for tiling in one_tiling_per_family(every_device, name, name):
+        with forced(tiling):
+            assert_exact(multiply(every_device, a, w, bias=bias), np.tile(values(bias), (3, 1)))
+
+
+@pytest.mark.parametrize("name", ["fp8_row", "nvfp4"])
+@pytest.mark.parametrize("kernels", [True, False])
+def test_an_empty_group_along_k_is_zero_under_any_scale(request, kernels, name):
+    place = request.getfixturevalue("device") if kernels else torch.device("cpu")
+    a, w = (placed(under_scale(name, rows, 32, np.inf), place) for rows in (3, 24))
+    got = mxgen.grouped_gemm(a, w, offsets([0, 32, 32], place), out_dtype=torch.float32)
+    assert_exact(got, np.broadcast_to(np.array([0, np.inf, 0])[:, None, None], (3, 3, 24)))
