@@ -6,7 +6,7 @@
 
 
 // gemm_mxfp8_swizzled_to_bf16_tcgen05_128x256x128
-// out = A W^T + bias, with A as mxfp8 and W as mxfp8, by tcgen05.mma kind::mxf8f6f4.block_scale.block32.
+// out = A W^T + bias, with A as mxfp8 and W as mxfp8, by tcgen05.mma kind::mxf8f6f4.block_scale.scale_vec::1X.
 // Blocks are persistent. One thread loads through a ring of 4 stages, one multiplies into tensor memory,
 // 4 warps bring the scales, and four warps write the output. Compiled and emulated, never run on hardware.
 //
@@ -203,7 +203,7 @@ __device__ __forceinline__ void pin(float (&values)[32]) {
 // Starts sums = a times w transposed, plus sums if `accumulate`. One thread does this for the whole block.
 __device__ __forceinline__ void tmem_mma(u32 sums, u64 a, u64 w, u32 instruction, u32 a_scales, u32 w_scales, bool accumulate) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %6, 0;"
-                 " tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale.block32 [%0], %1, %2, %3, [%4], [%5], p; }"
+                 " tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale.scale_vec::1X [%0], %1, %2, %3, [%4], [%5], p; }"
                  :: "r"(sums), "l"(a), "l"(w), "r"(instruction), "r"(a_scales), "r"(w_scales), "r"(int(accumulate)) : "memory");
 }
 

@@ -56,8 +56,10 @@ constexpr int THREADS = 128;
 
 __device__ __forceinline__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Kernels do not overlap on this target, so these two have nothing to do.
+// Kernels do not overlap on this target, so this has nothing to do.
 __device__ __forceinline__ void await_earlier_kernels() {}
+
+// The next kernel starts once this one has ended.
 __device__ __forceinline__ void admit_next_kernel() {}
 
 __device__ __forceinline__ u32 pack_bf16(float low, float high) {
@@ -371,8 +373,10 @@ extern __shared__ __align__(1024) u8 shared[];
 
 __device__ __forceinline__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Kernels do not overlap on this target, so these two have nothing to do.
+// Kernels do not overlap on this target, so this has nothing to do.
 __device__ __forceinline__ void await_earlier_kernels() {}
+
+// The next kernel starts once this one has ended.
 __device__ __forceinline__ void admit_next_kernel() {}
 
 // The same value, which the compiler can now neither compute again later nor move out of a loop. For whole warps.

@@ -45,8 +45,10 @@ struct Params {
 
 constexpr int THREADS = 256;
 
-// Kernels do not overlap on this target, so these two have nothing to do.
+// Kernels do not overlap on this target, so this has nothing to do.
 __device__ __forceinline__ void await_earlier_kernels() {}
+
+// The next kernel starts once this one has ended.
 __device__ __forceinline__ void admit_next_kernel() {}
 
 // Subnormals are kept, in the inputs and in the result.

@@ -13,7 +13,7 @@ from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm
 from mxgen.plan.program import Buffer, Kernel, Pointer, Program
 from mxgen.runtime import driver
-from mxgen.runtime.gpu import portable_is_forced
+from mxgen.runtime.machine import machine_for, target_of
 from mxgen.spec import Operand, Spec
 from mxgen.targets import TARGETS, Machine, Target
 
@@ -21,14 +21,19 @@ LARGE = 4096
 GROUPS = 8
 
 
+def _present_targets() -> list[Target]:
+    targets = []
+    with contextlib.suppress(DeviceError):
+        for name, capability, _ in driver.describe()[1]:
+            with contextlib.suppress(DeviceError):
+                targets.append(target_of(capability, name))
+    return targets
+
+
 def default_target(spec: Spec) -> Target:
     """The GPU present, else sm_90; but the spec's first target if it lists some and that one is not among them."""
-    try:
-        present = [TARGETS.get(f"sm_{major}{minor}") for _, (major, minor), _ in driver.describe()[1]]
-    except DeviceError:
-        present = []
-    for target in (*present, TARGETS["sm_90"]):
-        if target is not None and (target in spec.targets or not spec.targets):
+    for target in (*_present_targets(), TARGETS["sm_90"]):
+        if target in spec.targets or not spec.targets:
             return target
     return spec.targets[0]
 
@@ -108,12 +113,12 @@ def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]
 
 def spec_kernels(spec: Spec, target: Target, *, main_only: bool = False) -> list[Kernel]:
     """All that any call may launch on `target`, or with `main_only` those of one large, aligned call."""
-    machine = Machine(target, target.typical_sms, portable_is_forced())
+    machine = machine_for(target, target.typical_sms)
     list_kernels = _matmul_kernels if spec.is_matmul else _cast_kernels
     kernels = list_kernels(spec, machine, main_only)
-    if target.narrow_convert and not machine.portable and not main_only:
-        # Blackwell's own kernels prove themselves before they serve, a fused cast through the plain one.
-        # The portable kernels stand in for any that fail.
+    if (target.narrow_convert or not target.known) and not machine.portable and not main_only:
+        # Blackwell's own kernels, and all on an unknown chip, prove themselves before they serve, a fused cast through
+        # the plain one. On Blackwell, the portable kernels stand in for any that fail.
         if spec.prologue:
             kernels += _cast_kernels(replace(spec, prologue=None), machine, main_only=False)
         with contextlib.suppress(SpecError):  # an explicit tile that only the chip's own kernels fit

@@ -17,7 +17,9 @@ from mxgen.plan.program import Kernel
 from mxgen.targets import TARGETS, Machine, Target
 
 EMULATED = "compiled and emulated"
-EVIDENCE = {"sm_90": "run on hardware"} | dict.fromkeys(("sm_80", "sm_86", "sm_89"), "same source run on Hopper")
+EVIDENCE = {"sm_90": "run on hardware"} | dict.fromkeys(
+    ("sm_80", "sm_86", "sm_87", "sm_89"), "same source run on Hopper"
+)
 
 MATMULS = [
     *((name, name) for name, format in PRESETS.items() if format.group_rows <= 1),

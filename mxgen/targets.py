@@ -18,6 +18,7 @@ class Target:
     narrow_convert: bool = False  # cvt to and from FP6, FP4 and e8m0
     scaled_mma: bool = False  # block-scaled mma.sync
     tcgen05: bool = False
+    known: bool = True  # False for a chip that is not listed below
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -31,10 +32,12 @@ TARGETS = {
     for target in (
         Target("sm_80", "sm_80", 166_912, 108),
         Target("sm_86", "sm_86", 101_376, 82),
+        Target("sm_87", "sm_87", 166_912, 16),
         Target("sm_89", "sm_89", 101_376, 128, fp8_convert=True, fp8_mma=True),
         Target("sm_90", "sm_90a", 232_448, 132, fp8_convert=True, tma=True, wgmma=True),
         Target("sm_100", "sm_100a", 232_448, 148, tcgen05=True, **_BLACKWELL),
         Target("sm_103", "sm_103a", 232_448, 148, tcgen05=True, **_BLACKWELL),
+        Target("sm_110", "sm_110a", 232_448, 20, tcgen05=True, **_BLACKWELL),
         Target("sm_120", "sm_120a", 101_376, 170, fp8_mma=True, scaled_mma=True, **_BLACKWELL),
         Target("sm_121", "sm_121a", 101_376, 48, fp8_mma=True, scaled_mma=True, **_BLACKWELL),
     )
@@ -48,6 +51,7 @@ class Machine:
     target: Target
     sms: int
     portable: bool = False
+    dependent_launch: bool = True  # where the target has it
 
     @classmethod
     def typical(cls, target: Target) -> Machine:

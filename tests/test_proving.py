@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from mxgen.ops.qtensor import to_reference
 from mxgen.plan.gemm.catalogue import example_problem
 from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.runtime import isolated
+from mxgen.targets import TARGETS
 from tests.emulator import emulated
 from tests.proving_rig import EmulatorRig
 from tests.test_mma import assert_product, operand, tensor
@@ -117,6 +119,29 @@ def test_casts_prove_their_conversions(chip, children, name, broken):
         quantize(x, "mxfp8")
     assert np.array_equal(got.data, reference.quantize(x.float().numpy(), name).data)
     assert (len(children), sum("FP4 and FP6 cast" in str(each.message) for each in caught)) == (1, broken)
+
+
+UNKNOWN = replace(TARGETS["sm_86"], name="sm_88", arch="sm_88", known=False)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "fp8_tensor", "fp8_128x128"])
+def test_an_unknown_chip_tries_its_portable_kernels_once(chip, children, name):
+    x = torch.linspace(-9, 9, 3 * 128).view(3, 128).bfloat16()
+    with chip(UNKNOWN), warnings.catch_warnings():
+        warnings.simplefilter("error", MxgenWarning)
+        for _ in range(2):
+            q = quantize(x, name)
+            assert_product(gemm(x, q, out_dtype=torch.float32), to_reference(x), to_reference(q))
+            restart()
+    assert [program.kernels[-1].template.startswith("kernels/gemm") for program in children] == [False, True]
+
+
+def test_an_unknown_chip_that_fails_its_trial_serves_nothing(chip, children):
+    with chip(UNKNOWN, ("a_factor * w_factor", "a_factor + w_factor")) as place:
+        for _ in range(2):
+            with pytest.raises(DeviceError, match=r"portable kernels did not pass.*elements are wrong"):
+                multiply(place)
+    assert len(children) == 1
 
 
 def test_verdicts_are_not_shared_between_sources_devices_or_compilers(chip, children, monkeypatch):

@@ -6,13 +6,13 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mxgen.errors import ArgumentError
 from mxgen.plan.program import NULL, WORKSPACE, Buffer, Pointer, Program
-from mxgen.runtime.device import Device
+from mxgen.runtime.device import Device, Launcher, OtherSms
 
 MAX_PREPARED = 4096
 
@@ -32,7 +32,7 @@ def remember(signature: Hashable, call: Any) -> None:
 
 
 def device_for(place: torch.device) -> Device | None:
-    """What runs kernels for tensors on `place`. None means the numpy reference."""
+    """What runs kernels for tensors on `place`, with the SMs of the current stream. None means the numpy reference."""
     if place in _substitutes:
         return _substitutes[place]
     if place.type == "cpu":
@@ -41,7 +41,7 @@ def device_for(place: torch.device) -> Device | None:
         raise ArgumentError(f"device: got {place}, expected a CUDA or CPU tensor")
     from mxgen.runtime.gpu import open_gpu
 
-    return open_gpu(place.index)
+    return open_gpu(place.index).serving(torch._C._cuda_getCurrentRawStream(place.index))
 
 
 @contextlib.contextmanager
@@ -94,25 +94,56 @@ def allocator(
     return allocate
 
 
+class _Loaded(NamedTuple):
+    launch: Launcher
+    allocate_workspace: Callable[[], torch.Tensor] | None
+
+
 class Runner:
-    """A loaded program. Call it with the addresses of `buffers`, in order; it runs on torch's current stream."""
+    """A loaded program. Call it with the addresses of `buffers`, in order; it runs on torch's current stream.
 
-    __slots__ = ("_index", "_launch", "_stream", "_workspace")
+    A program that depends on the number of SMs needs `replan`, for streams that have another number.
+    """
 
-    def __init__(self, device: Device, place: torch.device, program: Program, buffers: Sequence[str]) -> None:
-        self._launch = device.prepare(program, (*buffers, WORKSPACE))
-        size = program.workspace_bytes
-        self._workspace = allocator(place, (size,), (1,), torch.uint8) if size else None
-        self._index = place.index
+    __slots__ = ("_buffers", "_by_device", "_index", "_last", "_place", "_replan", "_stream")
+
+    def __init__(
+        self,
+        device: Device,
+        place: torch.device,
+        program: Program,
+        buffers: Sequence[str],
+        replan: Callable[[Device], Program] | None = None,
+    ) -> None:
+        self._place, self._index, self._buffers = place, place.index, (*buffers, WORKSPACE)
         self._stream = torch._C._cuda_getCurrentRawStream if place.type == "cuda" else lambda _: 0
+        self._replan = replan or (lambda _: program)
+        self._last = self._load(device, program)
+        self._by_device = {device: self._last}
+
+    def _load(self, device: Device, program: Program) -> _Loaded:
+        size = program.workspace_bytes
+        workspace = allocator(self._place, (size,), (1,), torch.uint8) if size else None
+        return _Loaded(device.prepare(program, self._buffers), workspace)
 
     def __call__(self, *addresses: int) -> None:
         self.run(addresses)
 
-    def run(self, addresses: Sequence[int]) -> None:
+    def run(self, addresses: Sequence[int], loaded: _Loaded | None = None) -> None:
         """The same, for a caller that already holds the addresses in a list."""
-        if self._workspace is not None:
-            # Freed on return, which is safe: torch's allocator reuses it only for later work on this stream.
-            workspace = self._workspace()
-            addresses = (*addresses, workspace.data_ptr())
-        self._launch(self._stream(self._index), addresses)
+        launch, allocate = loaded or self._last
+        try:
+            if allocate is None:
+                launch(self._stream(self._index), addresses)
+            else:
+                # Freed on return, which is safe: torch's allocator reuses it only for later work on this stream.
+                workspace = allocate()
+                launch(self._stream(self._index), (*addresses, workspace.data_ptr()))
+        except OtherSms:
+            device = device_for(self._place)
+            if loaded or device is None:
+                raise
+            if device not in self._by_device:
+                self._by_device[device] = self._load(device, self._replan(device))
+            self._last = loaded = self._by_device[device]
+            self.run(addresses, loaded)

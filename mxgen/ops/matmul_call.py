@@ -44,7 +44,8 @@ def forced(tiling: Tiling | None) -> Iterator[None]:
 
 
 def _load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str]) -> Runner:
-    return Runner(device, place, proven_gemm(device, problem, _forced), buffers)
+    plan = functools.partial(proven_gemm, problem=problem, tiling=_forced)
+    return Runner(device, place, plan(device), buffers, plan)
 
 
 @dataclass(frozen=True, slots=True)

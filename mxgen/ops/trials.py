@@ -47,7 +47,8 @@ def _quantized(values: np.ndarray, format: Format, scale_rounding: str | None = 
 
 
 def _stored(name: str, q: Quantized, swizzled: bool) -> dict[str, bytes]:
-    assert q.scale is not None
+    if q.scale is None:
+        return {name: q.data.tobytes()}
     scale = reference.swizzle_scales(q.scale) if swizzled else q.scale
     return {name: q.data.tobytes(), f"{name}_scale": scale.tobytes()}
 

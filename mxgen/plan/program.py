@@ -75,6 +75,13 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int = 0  # bytes: 0, 32, 64 or 128
 
+    @property
+    def span(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        bits = int(self.dtype.removeprefix("u").removesuffix("_padded"))
+        outer = sum((size - 1) * stride for size, stride in zip(self.shape[1:], self.strides, strict=True))
+        return outer + self.shape[0] * bits // 8
+
 
 Argument = int | float | Long | Pointer | TensorMap
 
@@ -99,6 +106,7 @@ class Kernel:
     threads: int
     shared_bytes: int = 0
     cluster: int = 1  # blocks along x
+    dependent_launch: bool = False  # it may start before the kernel ahead of it ends, and lets the next one do so
 
 
 @dataclass(frozen=True)
@@ -170,10 +178,9 @@ class Program:
             align = min(size, 64)
             params.append(Param(key, ctype, round_up(end, align)))
             end, widest = params[-1].offset + size, max(widest, align)
-        target = self.machine.target
-        kernel = Kernel(
-            name, template, target, config, tuple(params), round_up(end, widest), threads, shared_bytes, cluster
-        )
+        target, nbytes = self.machine.target, round_up(end, widest)
+        early = target.tma and self.machine.dependent_launch
+        kernel = Kernel(name, template, target, config, tuple(params), nbytes, threads, shared_bytes, cluster, early)
         blocks = (grid, 1, 1) if isinstance(grid, int) else grid
         self.launches.append(Launch(kernel, blocks, tuple(value for _, value in ordered)))
 

@@ -9,7 +9,8 @@ from cuda.bindings import driver as cuda
 
 from mxgen.errors import DeviceError
 
-OLDEST_DRIVER = 13000  # cubins from NVRTC 13 need a driver for CUDA 13.0
+CUDA_MAJOR = cuda.CUDA_VERSION // 1000  # of cuda-bindings and of NVRTC, whose cubins need a driver for it
+_INSTALL_DRIVER = f"Install driver {525 if CUDA_MAJOR == 12 else 580} or later"
 
 _ADVICE = {
     "CUDA_ERROR_OUT_OF_MEMORY": "The GPU is out of memory: free some, for example with torch.cuda.empty_cache().",
@@ -42,12 +43,13 @@ def start() -> int:
         version = int(checked(cuda.cuDriverGetVersion(), "reading its version"))
     except (RuntimeError, OSError) as error:
         raise DeviceError(
-            "no NVIDIA driver was found. Install driver 580 or later; `mxgen build` and CPU tensors work without one."
+            f"no NVIDIA driver was found. {_INSTALL_DRIVER}; `mxgen build` and CPU tensors work without one."
         ) from error
-    if version < OLDEST_DRIVER:
+    if version < 1000 * CUDA_MAJOR:
+        or_torch = ", or a CUDA 12 build of torch" * (version >= 12000)
         raise DeviceError(
-            f"the NVIDIA driver supports CUDA {_dotted(version)}, but kernels from NVRTC 13 need CUDA "
-            f"{_dotted(OLDEST_DRIVER)}. Install driver 580 or later."
+            f"the NVIDIA driver supports CUDA {_dotted(version)}, but kernels from NVRTC {CUDA_MAJOR} need CUDA "
+            f"{CUDA_MAJOR}.0. {_INSTALL_DRIVER}{or_torch}."
         )
     checked(cuda.cuInit(0), "starting")
     return version

@@ -1,11 +1,11 @@
-"""One GPU: its context, and the kernels loaded on it."""
+"""One GPU, or a green context's share of it, and the kernels loaded there."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,63 +13,68 @@ from cuda.bindings import driver as cuda
 
 from mxgen.codegen import render
 from mxgen.compiler import compile_source
-from mxgen.errors import DeviceError
+from mxgen.errors import MxgenWarning
 from mxgen.plan.program import Kernel, Program
 from mxgen.runtime import driver
+from mxgen.runtime.context import WHOLE_GPU, Contexts
 from mxgen.runtime.device import Launcher
 from mxgen.runtime.driver import checked
 from mxgen.runtime.launcher import ProgramLauncher
-from mxgen.targets import TARGETS, Machine
-
-
-def portable_is_forced() -> bool:
-    return os.environ.get("MXGEN_PORTABLE", "0") not in ("", "0")
+from mxgen.runtime.machine import machine_for, target_of
+from mxgen.targets import Machine
 
 
 class Gpu:
-    """With `machine`, it poses as that one: plans are made for it, and their source is compiled for the real chip."""
+    """Its programs run only on streams that have `green_sms`.
 
-    def __init__(self, index: int, machine: Machine | None = None) -> None:
+    With `machine`, it poses as that one: plans are made for it, their source is compiled for the real chip, and they
+    run on any stream.
+    """
+
+    def __init__(self, index: int, machine: Machine | None = None, green_sms: int = WHOLE_GPU) -> None:
         self.index = index
-        self.name, (major, minor), sms = driver.properties(index)
-        target = TARGETS.get(f"sm_{major}{minor}")
-        if target is None:
-            raise DeviceError(
-                f"GPU {index} ({self.name}) is sm_{major}{minor}, and mxgen runs on {', '.join(TARGETS)}. "
-                "Use another GPU, or CPU tensors."
-            )
+        self.name, capability, sms = driver.properties(index)
+        target = target_of(capability, f"GPU {index} ({self.name})")
         self.arch = target.arch
-        self.machine = machine or Machine(target, sms, portable_is_forced())
-        self._context = checked(cuda.cuDevicePrimaryCtxRetain(driver.handle(index)), f"opening GPU {index}")
-        self._functions: dict[Kernel, int] = {}
+        self.machine = machine or machine_for(target, green_sms or sms)
+        self._green_sms = None if machine else green_sms
+        self._contexts = Contexts(index)
+        self._handles: dict[Kernel, int] = {}
+        self._shares: dict[int, Gpu] = {green_sms: self}
         self._lock = threading.Lock()
+
+    def serving(self, stream: int) -> Gpu:
+        """This GPU with the SMs that `stream` has."""
+        with self._contexts.entered():
+            sms = self._contexts.green_sms(stream)
+        return self._shares.get(sms) or self._shares.setdefault(sms, Gpu(self.index, green_sms=sms))
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
         """Makes this GPU current, and allows loading even while a CUDA graph is being captured."""
-        doing = "switching GPU"
-        checked(cuda.cuCtxPushCurrent(self._context), doing)
-        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        mode = checked(cuda.cuThreadExchangeStreamCaptureMode(relaxed), doing)
-        try:
-            yield
-        finally:
-            cuda.cuThreadExchangeStreamCaptureMode(mode)
-            cuda.cuCtxPopCurrent()
+        with self._contexts.entered():
+            relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            mode = checked(cuda.cuThreadExchangeStreamCaptureMode(relaxed), "switching GPU")
+            try:
+                yield
+            finally:
+                cuda.cuThreadExchangeStreamCaptureMode(mode)
 
     def _compile(self, kernel: Kernel) -> bytes:
         return compile_source(render(kernel), self.arch).cubin
 
     def _load(self, kernel: Kernel, cubin: bytes) -> int:
+        """Unlike a module's function, a library's kernel may be launched in any context."""
         doing = f"loading {kernel.name}"
-        module = checked(cuda.cuModuleLoadData(cubin), doing)
-        function = checked(cuda.cuModuleGetFunction(module, kernel.name.encode()), doing)
+        library = checked(cuda.cuLibraryLoadData(cubin, [], [], 0, [], [], 0), doing)
+        handle = checked(cuda.cuLibraryGetKernel(library, kernel.name.encode()), doing)
+        checked(cuda.cuKernelGetFunction(handle), doing)  # loads it now, and not in its first launch
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(cuda.cuFuncSetAttribute(function, limit, kernel.shared_bytes), doing)
-        return int(function)
+        checked(cuda.cuKernelSetAttribute(limit, kernel.shared_bytes, handle, self._contexts.device), doing)
+        return int(handle)
 
     def prepare(self, program: Program, buffers: Sequence[str]) -> Launcher:
-        missing = [kernel for kernel in program.kernels if kernel not in self._functions]
+        missing = [kernel for kernel in program.kernels if kernel not in self._handles]
         if missing:
             with ThreadPoolExecutor(len(missing)) as pool:
                 # Pools refuse work once the main thread has ended, which a server's threads may outlive.
@@ -77,12 +82,20 @@ class Gpu:
                 cubins = list(each(self._compile, missing))
             with self._lock, self._loading():
                 for kernel, cubin in zip(missing, cubins, strict=True):
-                    if kernel not in self._functions:
-                        self._functions[kernel] = self._load(kernel, cubin)
-        launches = [(launch, self._functions[launch.kernel]) for launch in program.launches]
-        return ProgramLauncher(int(self._context), launches, buffers).launch
+                    if kernel not in self._handles:
+                        self._handles[kernel] = self._load(kernel, cubin)
+        launches = [(launch, self._handles[launch.kernel]) for launch in program.launches]
+        return ProgramLauncher(self._contexts, self._green_sms, launches, buffers).launch
 
 
 @functools.cache
 def open_gpu(index: int) -> Gpu:
-    return Gpu(index)
+    gpu = Gpu(index)
+    if not gpu.machine.target.known:
+        warnings.warn(
+            f"mxgen does not know {gpu.machine.target.name} ({gpu.name}), so it uses its portable kernels, which are "
+            "slower than a chip's own. It checks them against the reference at first use, unless MXGEN_PORTABLE=1.",
+            MxgenWarning,
+            stacklevel=2,
+        )
+    return gpu

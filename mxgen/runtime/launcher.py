@@ -1,20 +1,20 @@
-"""The warm launch path. Each launch's arguments are packed once; a call rewrites only the addresses.
-
-These few driver calls go through ctypes on ready-made structures, which spares cuda.bindings' conversion of every
-argument on every call.
-"""
+"""The warm launch path. Each launch's arguments are packed once; a call rewrites only the addresses."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 import threading
 from collections.abc import Sequence
 from ctypes import byref, c_uint, c_uint64, c_void_p
 
 from mxgen.plan.program import Launch, Pointer, TensorMap
+from mxgen.runtime import driver
+from mxgen.runtime.context import WHOLE_GPU, Contexts
+from mxgen.runtime.device import OtherSms
 from mxgen.runtime.driver import failure
+from mxgen.runtime.library import library, library_holding_gil, pointer
+from mxgen.targets import Target
 
 # Values of the driver's enumerations.
 _MAP_TYPES = {"u8": 0, "u16": 1, "u32": 2, "u4_padded": 14, "u6_padded": 15}
@@ -24,7 +24,11 @@ _CLUSTER_DIMENSION = 4
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 _MAP_ALIGNMENT = 128  # of a CUtensorMap in host memory. Maps come first among the arguments
-_LIBRARY_NAME = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+# Drivers for CUDA 13.1 and earlier set a bit in a small tensor's map with which Blackwell's TMA can fault.
+_LAST_DRIVER_WITH_MAP_FAULT = 13010
+_SMALL_MAP_BYTES = 128 << 10
+_MAP_FAULT_WORD, _MAP_FAULT_BIT = 1, 21
 
 
 class _Attribute(ctypes.Structure):
@@ -42,37 +46,24 @@ class _Config(ctypes.Structure):
     )
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(_LIBRARY_NAME)
-
-
-@functools.cache
-def _library_holding_gil() -> ctypes.PyDLL:
-    """For calls that never wait, and take less time than giving up the GIL. A launch waits when the queue is full."""
-    return ctypes.PyDLL(_LIBRARY_NAME)
-
-
-def _argument(address: int) -> object:
-    """A pointer in the form that ctypes passes on as it is. It would convert a c_void_p on every call."""
-    return c_void_p.from_param(address)
-
-
 class _MapSlot:
     """A tensor map inside a launch's arguments, and the address that it describes now."""
 
-    __slots__ = ("_replace", "address", "buffer", "map", "offset", "place")
+    __slots__ = ("_faulty_word", "_replace", "address", "buffer", "map", "offset", "place")
 
-    def __init__(self, map: TensorMap, buffer: int, place: int) -> None:
-        self.map, self.buffer, self.offset, self.place, self.address = map, buffer, map.base.offset, _argument(place), 0
-        self._replace = _library_holding_gil().cuTensorMapReplaceAddress
+    def __init__(self, map: TensorMap, buffer: int, place: int, target: Target) -> None:
+        self.map, self.buffer, self.offset, self.place, self.address = map, buffer, map.base.offset, pointer(place), 0
+        self._replace = library_holding_gil().cuTensorMapReplaceAddress
+        at_risk = target.capability >= (10, 0) and driver.start() <= _LAST_DRIVER_WITH_MAP_FAULT
+        faulty = at_risk and map.span < _SMALL_MAP_BYTES
+        self._faulty_word = c_uint64.from_address(place + 8 * _MAP_FAULT_WORD) if faulty else None
 
     def point_at(self, address: int) -> None:
         if self.address:
-            status = self._replace(self.place, _argument(address))
+            status = self._replace(self.place, pointer(address))
         else:
             map, rank = self.map, len(self.map.shape)
-            status = _library().cuTensorMapEncodeTiled(
+            status = library().cuTensorMapEncodeTiled(
                 self.place,
                 _MAP_TYPES[map.dtype],
                 rank,
@@ -88,13 +79,15 @@ class _MapSlot:
             )
         if status:
             raise failure(status, f"describing {self.map}")
+        if self._faulty_word is not None:
+            self._faulty_word.value &= ~(1 << _MAP_FAULT_BIT)
         self.address = address
 
 
 class _Step:
     """One launch, ready for cuLaunchKernelEx."""
 
-    def __init__(self, launch: Launch, function: int, buffers: Sequence[str]) -> None:
+    def __init__(self, launch: Launch, handle: int, buffers: Sequence[str]) -> None:
         kernel = launch.kernel
         self.name = kernel.name
         self._storage = (c_uint64 * ((kernel.params_bytes + _MAP_ALIGNMENT) // 8 + 1))()
@@ -109,33 +102,40 @@ class _Step:
             if isinstance(value, Pointer) and value.buffer:
                 self.pointers.append((param.offset // 8, buffers.index(value.buffer.name), value.offset))
             elif isinstance(value, TensorMap) and value.base.buffer:
-                self.maps.append(_MapSlot(value, buffers.index(value.base.buffer.name), base + param.offset))
+                buffer = buffers.index(value.base.buffer.name)
+                self.maps.append(_MapSlot(value, buffer, base + param.offset, kernel.target))
 
         wanted = [_Attribute(_CLUSTER_DIMENSION, 0, (kernel.cluster, 1, 1))] * (kernel.cluster > 1)
-        wanted += [_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))] * kernel.target.tma
+        wanted += [_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))] * kernel.dependent_launch
         self._attributes = (_Attribute * len(wanted))(*wanted)
         attributes = ctypes.addressof(self._attributes)
         self.config = _Config(launch.grid, (kernel.threads, 1, 1), kernel.shared_bytes, None, attributes, len(wanted))
-        arguments = (byref(self.config), _argument(function), byref((c_void_p * 1)(base)), None)
-        self.launch = functools.partial(_library().cuLaunchKernelEx, *arguments)
+        arguments = (byref(self.config), pointer(handle), byref((c_void_p * 1)(base)), None)
+        self.launch = functools.partial(library().cuLaunchKernelEx, *arguments)
 
 
 class ProgramLauncher:
-    def __init__(self, context: int, launches: Sequence[tuple[Launch, int]], buffers: Sequence[str]) -> None:
-        self._context = context
-        self._steps = [_Step(launch, function, buffers) for launch, function in launches]
+    """It raises `OtherSms` on a stream that does not have `green_sms`, unless that is None."""
+
+    def __init__(
+        self, contexts: Contexts, green_sms: int | None, launches: Sequence[tuple[Launch, int]], buffers: Sequence[str]
+    ) -> None:
+        self._contexts, self._primary, self._green_sms = contexts, contexts.primary, green_sms
+        self._steps = [_Step(launch, handle, buffers) for launch, handle in launches]
         self._lock = threading.Lock()  # the driver has copied the arguments by the time a launch returns
         self._current = c_void_p()
         self._current_out = byref(self._current)
-        self._get_context = _library_holding_gil().cuCtxGetCurrent
+        self._get_context = library_holding_gil().cuCtxGetCurrent
 
     def launch(self, stream: int, addresses: Sequence[int]) -> None:
         with self._lock:
             self._get_context(self._current_out)
-            foreign = self._current.value != self._context  # a new thread, or another GPU is current
-            if foreign and (status := _library().cuCtxPushCurrent_v2(c_void_p(self._context))):
-                raise failure(status, "switching GPU")
+            primary = self._current.value == self._primary
+            switched = not primary and self._contexts.enter()
             try:
+                sms = WHOLE_GPU if primary and not stream else self._contexts.green_sms(stream)
+                if sms != self._green_sms and self._green_sms is not None:
+                    raise OtherSms(f"stream: got one with {sms or 'all'} SMs, expected {self._green_sms or 'all'}")
                 for step in self._steps:
                     words = step.words
                     for word, buffer, offset in step.pointers:
@@ -147,5 +147,5 @@ class ProgramLauncher:
                     if status := step.launch():
                         raise failure(status, f"launching {step.name}")
             finally:
-                if foreign:
-                    _library().cuCtxPopCurrent_v2(self._current_out)
+                if switched:
+                    self._contexts.leave()

@@ -1,5 +1,6 @@
 """`python -m tests.mock_driver.cases NAME` runs one check. It needs the mock first on the library path."""
 
+import ctypes
 import gc
 import itertools
 import json
@@ -9,6 +10,7 @@ import struct
 import sys
 import threading
 import traceback
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,12 +22,14 @@ from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm.catalogue import example_problem
 from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.plan.program import NULL, WORKSPACE, Buffer, Long, Pointer, Program, TensorMap
-from mxgen.runtime import driver, gpu
+from mxgen.runtime import driver, gpu, machine
+from mxgen.runtime.device import OtherSms
 from mxgen.targets import TARGETS, Machine
 
 OUT_OF_MEMORY, NO_DEVICE = "2", "100"
 CLUSTER, EARLY_START = [4, 2, 1, 1], [6, 1, 0, 0]
 X, Y = 0x7F00_0000_0000, 0x7F11_0000_0000
+ALL_FLAGS = 2**64 - 1
 CASES = {}
 
 
@@ -42,9 +46,9 @@ def launches():
     return [json.loads(line) for line in lines]
 
 
-def prepared(index=0):
+def prepared(index=0, stream=0):
     """A launcher for one kernel with every kind of argument."""
-    device = gpu.open_gpu(index)
+    device = gpu.open_gpu(index).serving(stream)
     x, y = Pointer(Buffer("x", 2**34)), Pointer(Buffer("y", 64))
     args = {
         "count": -3,
@@ -62,21 +66,29 @@ def prepared(index=0):
 
 def params(x, y):
     """What `prepared` must pass: two maps, in the mock's own layout, and then the rest as a C struct."""
-    map = struct.pack("<12Q32x", x + 32, 1, 3, 3, 100, 7, 2, 208, 2**33, 64, 8, 1)
+    map = struct.pack("<13Q24x", x + 32, ALL_FLAGS, 1, 3, 3, 100, 7, 2, 208, 2**33, 64, 8, 1)
     return (map + bytes(128) + struct.pack("<i4xQf4xqQ24x", -3, y + 8, 1.5, -(2**40), 0)).hex()
 
 
-def assert_refused(call, *words):
+def assert_refused(call, *words, error=DeviceError):
     try:
         call()
-    except DeviceError as error:
-        assert all(word in str(error) for word in words) and "\n" not in str(error), error
+    except error as raised:
+        assert all(word in str(raised) for word in words) and "\n" not in str(raised), raised
     else:
         raise AssertionError("nothing was raised")
 
 
 def current_context():
     return int(cuda.cuCtxGetCurrent()[1])
+
+
+def green_context(index, sms):
+    """Its handle, which the mock also takes for a stream of it."""
+    make = ctypes.CDLL("libcuda.so.1").mock_green_context
+    make.restype = ctypes.c_void_p
+    driver.start()
+    return make(index, sms)
 
 
 def in_a_fork(function):
@@ -94,8 +106,8 @@ def the_driver_gets_the_launch_as_planned():
     calls = [(0, X, Y), (2**45, X, Y + 4), (0, X + 2**33, Y), (0, X, Y)]
     for stream, *addresses in calls:
         launch(stream, addresses)
-    fixed = {"name": "probe", "gpu": 0, "grid": [6, 3, 2], "block": [384, 1, 1], "shared_bytes": 200_000}
-    fixed["attributes"] = [CLUSTER, EARLY_START]
+    fixed = {"name": "probe", "gpu": 0, "green_sms": 0, "grid": [6, 3, 2], "block": [384, 1, 1]}
+    fixed |= {"shared_bytes": 200_000, "attributes": [CLUSTER, EARLY_START]}
     assert launches() == [fixed | {"stream": stream, "params": params(x, y)} for stream, x, y in calls]
 
 
@@ -125,13 +137,21 @@ def matmul_plans_obey_the_rules_of_the_driver():
 @case
 def no_driver():
     for _ in range(2):
-        assert_refused(prepared, "no NVIDIA driver", "Install driver 580")
+        assert_refused(prepared, "no NVIDIA driver", "Install driver 5")
 
 
 @case
 def an_old_driver():
-    os.environ["MOCK_VERSION"] = "12080"
-    assert_refused(prepared, "CUDA 12.8", "CUDA 13.0", "Install driver 580")
+    major = driver.CUDA_MAJOR
+    os.environ["MOCK_VERSION"] = f"{major - 1}080"
+    assert_refused(prepared, f"CUDA {major - 1}.8", f"CUDA {major}.0", "Install driver 5")
+
+
+@case
+def a_cuda_12_driver_serves_cuda_12_bindings():
+    os.environ["MOCK_VERSION"], driver.CUDA_MAJOR = "12020", 12
+    prepared()(7, (X, Y))
+    assert [each["params"] for each in launches()] == [params(X, Y)]
 
 
 @case
@@ -144,6 +164,84 @@ def no_visible_gpu():
 def an_unsupported_gpu():
     os.environ["MOCK_CAPABILITY"] = "75"
     assert_refused(prepared, "Mock 0", "sm_75", "sm_80", "Use another GPU")
+
+
+@case
+def orin_and_thor_are_targets():
+    warnings.simplefilter("error")
+    for index, (capability, arch) in enumerate((("87", "sm_87"), ("110", "sm_110a"))):
+        os.environ["MOCK_CAPABILITY"] = capability
+        assert (gpu.open_gpu(index).arch, gpu.open_gpu(index).machine.target) == (arch, TARGETS[f"sm_{capability}"])
+
+
+@case
+def a_chip_that_only_nvrtc_knows_takes_the_portable_path():
+    os.environ["MOCK_CAPABILITY"], known = "135", machine.supported_archs()
+    assert_refused(prepared, "Mock 0", "sm_135", "Install a later NVRTC")
+    machine.supported_archs = lambda: known | {135}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        devices = [gpu.open_gpu(0).serving(stream) for stream in (0, 0, green_context(0, 16))]
+    assert ["sm_135" in str(each.message) and "portable" in str(each.message) for each in caught] == [True]
+    problem = example_problem(get_format("mxfp4"), get_format("mxfp4"), 512, 512, 512)
+    assert {(device.arch, device.machine.target.known) for device in devices} == {("sm_135", False)}
+    assert {tiling.family for tiling in candidates(problem, devices[0].machine)} == {"mma"}
+
+
+@case
+def a_current_green_context_gets_the_launch():
+    whole, green = prepared(), green_context(0, 16)
+    cuda.cuCtxPushCurrent(green)
+    assert gpu.open_gpu(0).serving(0).machine.sms == 16
+    prepared()(0, (X, Y))
+    assert [launch["green_sms"] for launch in launches()] == [16] and current_context() == green
+    assert_refused(lambda: whole(0, (X, Y)), "16 SMs", error=OtherSms)
+    whole(5, (X, Y))  # a stream of the primary context
+    prepared(1)(0, (X, Y))
+    assert [(each["gpu"], each["green_sms"]) for each in launches()] == [(0, 0), (1, 0)] and current_context() == green
+
+
+@case
+def a_green_stream_has_its_own_sms():
+    few, more = green_context(0, 16), green_context(0, 64)
+    cuda.cuCtxPushCurrent(cuda.cuDevicePrimaryCtxRetain(driver.handle(0))[1])
+    assert [gpu.open_gpu(0).serving(stream).machine.sms for stream in (few, more, 0, 5)] == [16, 64, 132, 132]
+    launch = prepared(stream=few)
+    for other in (more, 0, 5):
+        assert_refused(lambda: launch(other, (X, Y)), "expected 16", error=OtherSms)  # noqa: B023
+    launch(few, (X, Y))
+    assert [each["green_sms"] for each in launches()] == [16]
+
+
+@case
+def dependent_launch_can_be_switched_off():
+    os.environ["MXGEN_DEPENDENT_LAUNCH"] = "0"
+    prepared()(0, (X, Y))
+    assert [launch["attributes"] for launch in launches()] == [[CLUSTER]]
+
+
+def map_flags(target, rows):
+    """The second word of a map of `rows` KiB, when it is made and after it has moved."""
+    device = gpu.Gpu(0, Machine.typical(TARGETS[target]))
+    program, map = Program(device.machine), TensorMap(Pointer(Buffer("x", 2**20)), "u16", (512, rows), (1024,), (64, 8))
+    program.launch("probe", "", None, {"map": map}, grid=1, threads=32)
+    launch = device.prepare(program, ("x",))
+    launch(0, [X])
+    launch(0, [Y])
+    return [struct.unpack_from("<Q", bytes.fromhex(each["params"]), 8)[0] for each in launches()]
+
+
+@case
+def small_maps_are_mended_for_blackwell_on_older_drivers():
+    os.environ["MOCK_VERSION"] = "13010"
+    assert map_flags("sm_100", 127) == map_flags("sm_110", 1) == [ALL_FLAGS - 2**21] * 2
+    assert map_flags("sm_100", 128) == map_flags("sm_90", 127) == [ALL_FLAGS] * 2
+
+
+@case
+def a_later_driver_makes_its_own_maps_right():
+    os.environ["MOCK_VERSION"] = "13020"
+    assert map_flags("sm_100", 127) == [ALL_FLAGS] * 2
 
 
 @case
