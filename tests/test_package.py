@@ -25,6 +25,7 @@ LAYERS = [
     {"op", "checkpoint", "thunder"},
     {"nn"},
     {"bench"},
+    {"soak"},
     {"tune"},
     {"cli"},
     {"__main__"},

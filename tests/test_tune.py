@@ -125,8 +125,8 @@ def test_a_spec_gives_the_key_that_its_calls_look_up(device, user_file, monkeypa
     assert asked == [tuned.key_for(task.problem, machine)]
 
 
-@pytest.mark.parametrize(("second_time", "winner"), [(9.0, 1), (9.95, 0)])
-def test_the_fastest_right_tiling_wins_by_a_margin(device, monkeypatch, second_time, winner):
+@pytest.mark.parametrize(("second_time", "racy", "winner"), [(9.0, False, 1), (9.95, False, 0), (9.0, True, 0)])
+def test_the_fastest_right_tiling_wins_by_a_margin(device, monkeypatch, second_time, racy, winner):
     task = Task(TASK.matmul, Shape(8, 64, 512))
     first, second, *_ = candidates(task.problem, contenders.machine_of(device))
     silent, times = replace(first, variant="writes_nothing"), {first: 10.0, second: second_time}
@@ -136,10 +136,29 @@ def test_the_fastest_right_tiling_wins_by_a_margin(device, monkeypatch, second_t
     )
     monkeypatch.setattr(timer, "capture", lambda calls, seconds: None)
     monkeypatch.setattr(timer, "race", lambda replays, seconds: {tiling: times.get(tiling, 1.0) for tiling in replays})
+    soaked = []
 
+    def soak(case, calls, weights, watch):
+        soaked.append(case.tiling)
+        return calls, "1 call was wrong" if racy and case.tiling == second else None
+
+    monkeypatch.setattr(search, "soak", soak)
     outcome = search.search(task, "key", [first, silent, second], device, 0, Watch())
-    assert outcome.winner == (first, second)[winner] and outcome.times == times
-    assert list(outcome.failures) == [silent] and "not written" in outcome.failures[silent]
+    assert outcome.winner == soaked[-1] == (first, second)[winner]
+    assert outcome.times == ({first: 10.0} if racy else times)
+    assert list(outcome.failures) == [silent, second][: 1 + racy] and "not written" in outcome.failures[silent]
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(120)
+def test_a_real_search_soaks_its_winner(device, monkeypatch):
+    task, made = Task(FP8_BLOCK, Shape(100, 1024, 2048)), []
+    soak = search.soak
+    monkeypatch.setattr(search, "soak", lambda *arguments: made.append(soak(*arguments)) or made[-1])
+    tilings = shortlist(task.problem, contenders.machine_of(device), wide=False, limit=2)
+    outcome = search.search(task, "key", tilings, device, 0.01, Watch())
+    assert outcome.winner in tilings and not outcome.failures
+    assert [(calls >= search.MAX_SOAK_CALLS, fault) for calls, fault in made] == [(True, None)]
 
 
 def command(capsys, *arguments):

@@ -15,7 +15,7 @@ from mxgen.cli.common import SPEC_HELP, count, finish, read_specs, report
 from mxgen.errors import ArgumentError
 from mxgen.plan.gemm import tuned
 from mxgen.tune.store import add_choices
-from mxgen.tune.tasks import Outcome, Task, describe, parse_shape, spec_tasks, suite_tasks
+from mxgen.tune.tasks import Outcome, Task, parse_shape, spec_tasks, suite_tasks
 
 
 def tune(
@@ -34,7 +34,7 @@ def tune(
     file: Annotated[Path | None, typer.Option(help="The tuning file to add to, in place of your own.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Print the time of every tiling.")] = False,
 ) -> None:
-    """Find the fastest tiles for a spec at given shapes, and keep them for later calls."""
+    """Find the fastest tiles for a spec at given shapes, soak them, and keep them for later calls."""
     tasks = _tasks(specs or [], shape or [], suite or [])
     path = file or tuned.user_file()
     try:
@@ -45,14 +45,14 @@ def tune(
     stored, failed = 0, False
     for outcome in supervise(partial(_job, tasks, wide, limit, seconds)):
         for tiling, reason in outcome.failures.items():
-            report(f"{outcome.task}: {describe(tiling)}: {reason}")
+            report(f"{outcome.task}: {tiling}: {reason}")
             failed = True
         if outcome.winner is not None:
             add_choices(path, {outcome.key: outcome.winner})
             stored += 1
             typer.echo(_summary(outcome))
         for tiling, microseconds in sorted(outcome.times.items(), key=lambda item: item[1]) if verbose else ():
-            typer.echo(f"  {microseconds:9.1f} us  {describe(tiling)}")
+            typer.echo(f"  {microseconds:9.1f} us  {tiling}")
     typer.echo(f"Stored {count(stored, 'choice')} in {path}")
     finish(failed)
 
@@ -75,7 +75,7 @@ def _summary(outcome: Outcome) -> str:
     assert outcome.winner is not None
     best, untuned = outcome.times[outcome.winner], outcome.times.get(outcome.default)
     gain = f", {untuned / best:.2f}x the cost model's choice" if untuned else ""
-    return f"{outcome.task}: {describe(outcome.winner)}, {best:.1f} us, best of {len(outcome.times)}{gain}"
+    return f"{outcome.task}: {outcome.winner}, {best:.1f} us, best of {len(outcome.times)}{gain}"
 
 
 def _job(tasks: Sequence[Task], wide: bool, limit: int | None, seconds: float, watch: Watch) -> Iterator[Outcome]:

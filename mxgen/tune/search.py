@@ -1,4 +1,4 @@
-"""Compiles, checks and times the tilings of each task."""
+"""Compiles, checks and times the tilings of each task, and soaks the winner."""
 
 from __future__ import annotations
 
@@ -15,11 +15,16 @@ from mxgen.bench.supervisor import Failure, Watch
 from mxgen.errors import MxgenError
 from mxgen.ops.matmul_call import forced
 from mxgen.plan.gemm.tiling import Tiling
+from mxgen.soak.cases import Case
+from mxgen.soak.replay import soak
+from mxgen.soak.rounds import Weights
 from mxgen.tune.tasks import Outcome, Task, by_key, shortlist
 
 REPLAY_SECONDS = 1e-3
 FINALISTS = 3
 MARGIN = 0.99  # a gain under 1% is noise, and the cost model's choice stays
+SOAK_SECONDS = 0.25
+MAX_SOAK_CALLS = 10_000
 
 
 def run(tasks: Sequence[Task], wide: bool, limit: int | None, seconds: float, watch: Watch) -> Iterator[Outcome]:
@@ -37,7 +42,10 @@ def run(tasks: Sequence[Task], wide: bool, limit: int | None, seconds: float, wa
 def search(
     task: Task, key: str, tilings: Sequence[Tiling], place: torch.device, seconds: float, watch: Watch
 ) -> Outcome:
-    """A short race of every tiling that is right, then a long one of the fastest few and the first."""
+    """A short race of every tiling that is right, then a long one of the fastest few and the first.
+
+    The fastest of those that passes its soak wins.
+    """
     settle, default = partial(contenders.settle, place), tilings[0]
     entry = watch.attempt(task, partial(contenders.enter, task.matmul, task.shape, place), settle, OUR_LIMIT)
     if isinstance(entry, Failure):
@@ -61,8 +69,17 @@ def search(
     if isinstance(raced, Failure):
         return Outcome(task, key, default, None, {}, failures | dict.fromkeys(replays, raced.reason))
     rough, final = raced
-    winner = min(final, key=lambda tiling: final[tiling] * (MARGIN if tiling == default else 1), default=None)
-    return Outcome(task, key, default, winner, rough | final, failures)
+    times, weights = rough | final, Weights(place)
+    finalists = sorted(final, key=lambda tiling: final[tiling] * (MARGIN if tiling == default else 1))
+    replays.clear()  # their memory
+    for tiling in finalists:
+        calls = min(round(SOAK_SECONDS * 1e6 / final[tiling]), MAX_SOAK_CALLS)
+        _, fault = soak(Case(task.problem, tiling), calls, weights, watch)
+        if fault is None:
+            return Outcome(task, key, default, tiling, times, failures)
+        failures[tiling] = f"failed its soak: {fault}"
+        del times[tiling]
+    return Outcome(task, key, default, None, times, failures)
 
 
 def _rehearse(task: Task, tilings: Sequence[Tiling], place: torch.device) -> None:

@@ -11,7 +11,7 @@ from mxgen.bench.suites import Matmul, Shape, Suite
 from mxgen.errors import ArgumentError
 from mxgen.formats import OUTPUTS, get_format
 from mxgen.plan.gemm import tuned
-from mxgen.plan.gemm.catalogue import example_problem
+from mxgen.plan.gemm.catalogue import example_problem, with_column_major_scales
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import candidates
 from mxgen.plan.gemm.tiling import Tiling
@@ -42,8 +42,8 @@ class Task:
             grouping="m" if shape.groups else "batch",
             groups=shape.groups or 1,
         )
-        if matmul.by == "scaled_mm" and problem.a.format.scaled_along_k:  # torch's layout
-            return replace(problem, a=replace(problem.a, scale_strides=(0, 1, shape.rows)))
+        if matmul.by == "scaled_mm" and problem.a.format.scaled_along_k:
+            return with_column_major_scales(problem)
         return problem
 
     def __str__(self) -> str:
@@ -121,7 +121,3 @@ def shortlist(problem: Problem, machine: Machine, *, wide: bool, limit: int | No
         if taken[kernel] <= SPLITS_PER_KERNEL:
             varied.append(tiling)
     return varied[:limit]
-
-
-def describe(tiling: Tiling) -> str:
-    return f"{tiling.family} {tiling.label}" + f" in {tiling.splits} splits" * (tiling.splits > 1)

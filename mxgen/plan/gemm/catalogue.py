@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from mxgen.formats import BF16, Format, Number
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.problem import Grouping, Output, Problem
 from mxgen.plan.gemm.select import plan_gemm, possible_tilings
+from mxgen.plan.gemm.tiling import Tiling
 from mxgen.plan.matrix import Matrix
 from mxgen.plan.program import NULL, Buffer, Kernel, Pointer
 from mxgen.targets import Machine
@@ -44,22 +46,30 @@ def example_problem(
     )
 
 
-def gemm_kernels(problem: Problem, machine: Machine) -> list[Kernel]:
-    """Every kernel that this recipe may launch, at any size and alignment."""
+def with_column_major_scales(problem: Problem) -> Problem:
+    """With A's scales as torch's scaled_mm wants them."""
+    return replace(problem, a=replace(problem.a, scale_strides=(0, 1, problem.m)))
+
+
+def selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Tiling]]:
+    """Every tiling that this recipe may use at some size, each with the aligned or unaligned call that may take it."""
     unaligned = replace(
         problem, a=replace(problem.a, data=problem.a.data + 2), w=replace(problem.w, data=problem.w.data + 2)
     )
-    kernels: list[Kernel] = []
     for call in (problem, unaligned):
         for tilings in possible_tilings(call, machine):
             for tiling in tilings:
-                for splits in sorted({1, tiling.splits}):
-                    kernels += plan_gemm(call, machine, replace(tiling, splits=splits)).kernels
+                yield from ((call, replace(tiling, splits=splits)) for splits in sorted({1, tiling.splits}))
             if call is problem:
                 break  # later tiers serve only weights that the first would have to copy
     if measured := tuned.for_recipe(problem, machine):
         legal = {replace(t, splits=1) for tier in possible_tilings(problem, machine, wide=True) for t in tier}
         for tiling in measured:
             if replace(tiling, splits=1) in legal and (tiling.splits == 1 or problem.groups == 1):
-                kernels += plan_gemm(problem, machine, tiling).kernels
-    return list(dict.fromkeys(kernels))
+                yield problem, tiling
+
+
+def gemm_kernels(problem: Problem, machine: Machine) -> list[Kernel]:
+    """Every kernel that this recipe may launch, at any size and alignment."""
+    programs = (plan_gemm(call, machine, tiling) for call, tiling in selectable(problem, machine))
+    return list(dict.fromkeys(kernel for program in programs for kernel in program.kernels))

@@ -51,6 +51,9 @@ class Tiling:
         parts += ["stream"] * self.streams + ["overlap"] * self.overlaps
         return "_".join(filter(None, parts))
 
+    def __str__(self) -> str:
+        return f"{self.family} {self.label}" + f" in {self.splits} splits" * (self.splits > 1)
+
     def work_items(self, problem: Problem, *, typical: bool = False) -> int:
         """How many cluster-sized tiles there are at most, or with `typical`, when the groups are even."""
 

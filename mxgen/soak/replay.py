@@ -1,0 +1,72 @@
+"""Replays rounds from CUDA graphs: alone, and then beside a second stream that takes SMs and memory's time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+
+from mxgen.bench import contenders, timer
+from mxgen.bench.supervisor import Failure, Watch
+from mxgen.formats import ceil_div
+from mxgen.ops.dispatch import device_for
+from mxgen.ops.matmul_call import forced
+from mxgen.runtime.gpu import Gpu
+from mxgen.soak.cases import Case, Soaked, cases_for, share_calls
+from mxgen.soak.rounds import Round, Weights
+from mxgen.spec import Spec
+
+NOISE_PIECES, NOISE_BYTES = 16, 2**23
+NOISE_SHARE = 0.5  # of a round's time
+
+
+def run(specs: Sequence[Spec], all_tuned: bool, calls: int, watch: Watch) -> Iterator[Soaked]:
+    """The job for `supervise`."""
+    place = contenders.current_gpu()
+    gpu = device_for(place)
+    assert isinstance(gpu, Gpu)
+    cases = cases_for(specs, gpu.machine, all_tuned=all_tuned)
+    pending = list(zip(cases, share_calls(cases, gpu.machine, calls), strict=True))[watch.delivered :]
+    kernels = {case: case.kernels(gpu.machine) for case, _ in pending}
+    gpu.load(kernel for each in kernels.values() for kernel in each)
+    weights = Weights(place)
+    for case, share in pending:
+        made, fault = soak(case, share, weights, watch)
+        yield Soaked(case, tuple(kernel.name for kernel in kernels[case]), made, fault)
+        contenders.release_memory(place)
+
+
+def soak(case: Case, calls: int, weights: Weights, watch: Watch) -> tuple[int, str | None]:
+    """Makes at least `calls` calls. Returns how many it made, and what went wrong, be it a crash or a hang."""
+    settle = partial(contenders.settle, weights.place)
+    outcome = watch.attempt(("soak", case), partial(_replay, case, calls, weights), settle, 30 + calls / 50)
+    return (0, outcome.reason) if isinstance(outcome, Failure) else outcome
+
+
+def _replay(case: Case, calls: int, weights: Weights) -> tuple[int, str | None]:
+    round = Round(case.problem, weights)
+    with forced(case.tiling):
+        replay = timer.capture([round], seconds=0)
+    replays = ceil_div(calls, 2 * round.size)
+    for _ in range(replays):
+        replay.graph.replay()
+    alone, wrong_alone = round.tally()
+
+    side, noise = _noise(weights.place)
+    for _ in range(replays):
+        side.wait_stream(torch.cuda.current_stream())
+        replay.graph.replay()
+        with torch.cuda.stream(side):
+            for _ in range(1 + int(NOISE_SHARE * replay.seconds / noise.seconds)):
+                noise.graph.replay()
+    made, wrong = round.tally()
+    beside = f"{wrong - wrong_alone} of {made - alone} beside a second stream"
+    return made, f"{wrong_alone} of {alone} calls were wrong alone, and {beside}" if wrong else None
+
+
+@functools.cache
+def _noise(place: torch.device) -> tuple[torch.cuda.Stream, timer.Replay]:
+    pieces = torch.ones(NOISE_PIECES, NOISE_BYTES // 4, device=place)
+    return torch.cuda.Stream(place), timer.capture([piece.neg_ for piece in pieces], seconds=0)
