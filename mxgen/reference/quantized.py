@@ -88,7 +88,7 @@ def for_each_row(per_group: np.ndarray, format: Format, rows: int) -> np.ndarray
     """Repeats an array shaped like the plain scales so that every row has its own entries."""
     if format.group_rows == 1:
         return per_group
-    return np.repeat(per_group, format.group_rows or rows, axis=-2)[..., :rows, :]
+    return np.repeat(per_group, min(format.group_rows or rows, rows), axis=-2)[..., :rows, :]
 
 
 def multiply_groups(values: np.ndarray, factors: np.ndarray, format: Format) -> np.ndarray:

@@ -41,19 +41,39 @@ def quantize(
     """
     format = get_format(format)
     check_options(format, scale_rounding, global_scale, hadamard, square_blocks)
-    values = np.array(x, np.float32, order="C")
+    values = np.asarray(x, np.float32)
     if values.ndim < 2:
         raise ArgumentError(f"x: got shape {values.shape}, expected (..., rows, K)")
     if hadamard is not None:
         values = hadamard_transform(values, hadamard)
+    return quantize_part(values, format, scale_rounding, global_scale, seed, square_blocks)
+
+
+def quantize_part(
+    values: np.ndarray,
+    format: Format,
+    scale_rounding: str | None,
+    global_scale: ArrayLike | str | None,
+    seed: int | None,
+    square_blocks: bool,
+    *,
+    largest: np.ndarray | None = None,
+    origin: tuple[int, int] = (0, 0),
+) -> Quantized:
+    """`quantize` after its checks and its transform. `values` may be a part of a larger tensor.
+
+    It then starts at the row and column `origin`. If its groups reach beyond it, `largest` holds their largest
+    `magnitude_bits`.
+    """
+    values = np.array(values, np.float32, order="C")
     element, (rows, k) = format.element, values.shape[-2:]
     if format.scale is None:
         return Quantized(pack(encode(values, element), element), None, format, k)
 
-    # As integers, magnitudes keep their order, and Inf and NaN come last.
-    magnitudes = values.view(np.int32) & 0x7FFFFFFF
+    magnitudes = magnitude_bits(values)
     blocks = replace(format, group_rows=format.group_k) if square_blocks else format
-    largest = group_maxima(magnitudes, blocks)
+    if largest is None:
+        largest = group_maxima(magnitudes, blocks)
     if square_blocks:
         largest = for_each_row(largest, blocks, rows)
     broken = largest >= _INFINITY_BITS
@@ -65,19 +85,31 @@ def quantize(
             scale, multiplier = _power_of_two_scales(amax, element, scale_rounding or "floor")
         elif format.scale == E4M3:
             if global_scale is None or isinstance(global_scale, str):
-                finite = np.where(magnitudes < _INFINITY_BITS, magnitudes, 0) if broken.any() else largest
-                outer = _derived_global_scale(finite.view(np.float32), element, global_scale is not None)
+                outer = derived_global_scale(magnitudes if broken.any() else largest, element, global_scale is not None)
             else:
                 outer = np.array(global_scale, np.float32)
             scale, multiplier = _two_level_scales(amax, element, _group_globals(outer, values.shape, blocks))
         else:
             scale, multiplier = _fp32_scales(amax, element)
         multiply_groups(values, for_each_row(multiplier, format, rows), format)
-        codes = encode(values, element) if seed is None else encode_stochastically(values, element, seed)
+        codes = encode(values, element) if seed is None else encode_stochastically(values, element, seed, origin)
     if broken.any():
         scale[broken] = np.nan if format.scale == FP32 else encode(np.nan, format.scale)
         multiply_groups(codes, for_each_row(~broken, format, rows), format)
     return Quantized(pack(codes, element), scale, format, k, outer)
+
+
+def magnitude_bits(values: np.ndarray) -> np.ndarray:
+    """fp32 magnitudes as integers, which keep their order. Inf and NaN come last."""
+    return values.view(np.int32) & 0x7FFFFFFF
+
+
+def derived_global_scale(magnitudes: np.ndarray, element: Number, per_matrix: bool) -> np.ndarray:
+    """The global scale for the largest finite one of these `magnitude_bits`."""
+    finite = np.where(magnitudes < _INFINITY_BITS, magnitudes, 0).view(np.float32)
+    amax = finite.max(axis=(-2, -1) if per_matrix else None, initial=0)
+    with np.errstate(under="ignore"):
+        return np.asarray(np.maximum(amax / np.float32(E4M3.max * element.max), SMALLEST_GLOBAL_SCALE))
 
 
 def check_options(
@@ -121,11 +153,6 @@ def _two_level_scales(amax: np.ndarray, element: Number, outer: np.ndarray) -> t
     scale = encode(np.fmax(amax / np.float32(element.max) / outer, np.float32(2.0**-6)), E4M3)
     multiplier = np.float32(1) / outer / decode(scale, E4M3).astype(np.float32)
     return scale, np.fmin(multiplier, np.float32(FP32.max))
-
-
-def _derived_global_scale(magnitudes: np.ndarray, element: Number, per_matrix: bool) -> np.ndarray:
-    amax = magnitudes.max(axis=(-2, -1) if per_matrix else None, initial=0)
-    return np.asarray(np.maximum(amax / np.float32(E4M3.max * element.max), SMALLEST_GLOBAL_SCALE))
 
 
 def _group_globals(outer: np.ndarray, shape: tuple[int, ...], format: Format) -> np.ndarray:

@@ -31,16 +31,32 @@ def hadamard_transform(x: ArrayLike, signs: int) -> np.ndarray:
 def rmsnorm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-6) -> np.ndarray:
     """x / sqrt(mean(x * x) + eps) * weight along the last axis, in fp32."""
     values = np.asarray(x, np.float32)
+    return normalized(values, inverse_rms(square_sums(values), values.shape[-1], eps), weight)
+
+
+def square_sums(values: np.ndarray) -> np.ndarray:
+    """RMSNorm's first step: the fp32 sum of squares of each run of 16."""
     *leading, k = values.shape
     with np.errstate(all="ignore"):
         squares = values * values
-        partial = np.zeros((*leading, math.ceil(k / RUN)), np.float32)
+        sums = np.zeros((*leading, math.ceil(k / RUN)), np.float32)
         for index in range(RUN):
             column = squares[..., index::RUN]
-            partial[..., : column.shape[-1]] += column
-        # The runs are added in float64, where their order does not show in the fp32 result.
-        mean = partial.sum(-1, np.float64, keepdims=True).astype(np.float32) / np.float32(k)
-        return values * (np.float32(1) / np.sqrt(mean + np.float32(eps))) * np.asarray(weight, np.float32)
+            sums[..., : column.shape[-1]] += column
+    return sums
+
+
+def inverse_rms(sums: np.ndarray, k: int, eps: float) -> np.ndarray:
+    """Its second: a factor for each row. The runs are added in float64, where their order does not show in fp32."""
+    with np.errstate(all="ignore"):
+        mean = sums.sum(-1, np.float64, keepdims=True).astype(np.float32) / np.float32(k)
+        return np.float32(1) / np.sqrt(mean + np.float32(eps))
+
+
+def normalized(values: np.ndarray, factors: np.ndarray, weight: ArrayLike) -> np.ndarray:
+    """Its last."""
+    with np.errstate(all="ignore"):
+        return values * factors * np.asarray(weight, np.float32)
 
 
 def swiglu(gate: ArrayLike, up: ArrayLike) -> np.ndarray:
