@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from mxgen import reference
+from mxgen.ops.cast_cpu import run_reference
 from mxgen.ops.cast_layout import global_strides, layout_of, stack_axes
 from mxgen.ops.cast_recipe import Allocation, Inputs, Recipe, allocations, check, derives_global_scale
 from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
 from mxgen.ops.proving import proven_quantize
-from mxgen.ops.qtensor import FORMATS, NUMBERS, to_numpy
+from mxgen.ops.qtensor import FORMATS, NUMBERS
 from mxgen.plan.cast.problem import Cast, Groups, Result, Source
 from mxgen.plan.matrix import Matrix
 from mxgen.plan.program import NULL, Buffer, Pointer
-from mxgen.reference.grouped import swizzle_groups
 from mxgen.runtime.device import Device
 
 Extras = tuple[torch.Tensor | None, ...]
@@ -54,7 +54,7 @@ def _prepare(recipe: Recipe, inputs: Inputs) -> Call:
     if inputs.x.numel() == 0:
         return functools.partial(_fill_empty, recipe, parts)
     if device is None:
-        return functools.partial(_run_reference, recipe, parts)
+        return lambda x, extras: run_reference(recipe, parts, _inputs(x, extras))
     small = (inputs.global_scale, inputs.offs)
     if any(tensor is not None and not tensor.is_contiguous() for tensor in small):
         return lambda x, extras: run(recipe, x, (extras[0], *map(_contiguous, extras[1:])))
@@ -151,39 +151,4 @@ def _fill_empty(recipe: Recipe, parts: list[Allocation], x: torch.Tensor, extras
     return [
         torch.full(shape, value, dtype=dtype if dtype.itemsize > 1 else torch.uint8, device=x.device).view(dtype)
         for (shape, dtype), value in zip(parts, values * (1 + recipe.both), strict=True)
-    ]
-
-
-def _run_reference(recipe: Recipe, parts: list[Allocation], x: torch.Tensor, extras: Extras) -> list[torch.Tensor]:
-    inputs = _inputs(x, extras)
-    values, *other = (to_numpy(tensor.float()) for tensor in _sources(inputs))
-    if recipe.prologue == "rmsnorm":
-        values = reference.rmsnorm(values, other[0], recipe.eps)
-    elif recipe.prologue == "swiglu":
-        values = reference.swiglu(values, other[0])
-    given = None if inputs.global_scale is None else to_numpy(inputs.global_scale)
-    arrays = []
-    for matrix, hadamard in (
-        [(values, None), (values.mT, recipe.hadamard)] if recipe.both else [(values, recipe.hadamard)]
-    ):
-        q = reference.quantize(
-            matrix,
-            recipe.format,
-            scale_rounding=recipe.scale_rounding,
-            global_scale="per_matrix" if recipe.per_matrix else given,
-            seed=None if inputs.seed is None else int(inputs.seed),
-            hadamard=hadamard,
-            square_blocks=recipe.square_blocks,
-        )
-        assert q.scale is not None
-        scale = q.scale
-        if inputs.offs is not None:
-            size = int(np.prod(parts[1][0]))
-            scale = swizzle_groups(scale, inputs.offs.tolist(), recipe.offs_axis, q.format.group_k, size)
-        elif recipe.scale_layout == "swizzled":
-            scale = reference.swizzle_scales(scale)
-        arrays += [q.data, scale, *([np.asarray(q.global_scale)] if derives_global_scale(recipe, inputs) else [])]
-    return [
-        torch.tensor(array.reshape(shape), device=x.device).contiguous().view(dtype)
-        for array, (shape, dtype) in zip(arrays, parts, strict=True)
     ]

@@ -14,6 +14,7 @@ from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import swizzled_size
 from mxgen.ops.cast_layout import address_of, global_strides, layout_of, stack_axes
 from mxgen.ops.cast_recipe import check_wide_dtype
+from mxgen.ops.chunks import chunks, part_of
 from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
 from mxgen.ops.library import can_skip_dispatcher, define
 from mxgen.ops.qtensor import FORMATS, NUMBERS, QTensor, check_device, to_reference
@@ -73,9 +74,13 @@ def _checked(given: _Arguments) -> QTensor:
 def _run_reference(*arguments: Any) -> torch.Tensor:
     given = _Arguments(*arguments)
     q = _checked(given)
-    with np.errstate(over="ignore"):
-        values = reference.dequantize(to_reference(q)).astype(np.float32, order="C")
-    return torch.from_numpy(values.reshape(q.shape)).to(given.dtype, copy=True)
+    stored = to_reference(q)
+    result = torch.empty(q.shape, dtype=given.dtype, device=q.device)
+    for chunk in chunks(stored.shape, 1, max(stored.format.group_k, 4)):  # four codes of any type fill whole bytes
+        with np.errstate(over="ignore"):
+            values = reference.dequantize(part_of(stored, chunk)).astype(np.float32, order="C")
+        result[chunk[-q.ndim :]] = torch.from_numpy(values)
+    return result
 
 
 def _run_on_copies(*arguments: Any) -> torch.Tensor:

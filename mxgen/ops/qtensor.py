@@ -276,7 +276,8 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
         return np.from_dlpack(tensor)  # .numpy() would forbid resizing the storage, which FSDP does
     if tensor.element_size() == 1:
         return np.from_dlpack(tensor.view(torch.uint8))
-    return np.ascontiguousarray(np.from_dlpack(tensor.view(torch.int16))).view(np.uint8)
+    words = np.from_dlpack(tensor.view(torch.int16))
+    return (words if words.strides[-1:] == (2,) else np.ascontiguousarray(words)).view(np.uint8)
 
 
 def from_numpy(array: np.ndarray, number: Number) -> torch.Tensor:

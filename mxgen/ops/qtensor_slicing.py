@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import ceil_div, swizzled_size
+from mxgen.formats import swizzled_size
 from mxgen.ops.cast_swizzle import swizzle_scales, unswizzle_scales
+from mxgen.ops.chunks import data_index, scale_index
 from mxgen.ops.qtensor import FORMATS, QTensor, scale_shape
 
 
@@ -25,10 +26,10 @@ def select(q: QTensor, index: Any) -> QTensor:
     codes_per_word = 8 // math.gcd(format.element.bits, 8)
     top, bottom = _bounds(row_slice, q.shape[-2], format.group_rows or 1, "rows")
     left, right = _bounds(k_slice, q.k, format.group_k or codes_per_word, "K")
-    first_byte = format.element.bytes_for(left)
-    data = q.data[(*stack, slice(top, bottom), slice(first_byte, first_byte + format.element.bytes_for(right - left)))]
+    part = slice(top, bottom), slice(left, right)
+    data = q.data[(*stack, *data_index(part, format))]
 
-    scale_rows, scale_columns = _groups(top, bottom, format.group_rows), _groups(left, right, format.group_k)
+    scale_rows, scale_columns = scale_index(part, format)
     if q.scale_layout == "plain":
         scale = q.scale[(*stack, scale_rows, scale_columns)]
     else:
@@ -68,10 +69,6 @@ def _bounds(part: slice, size: int, unit: int, axis: str) -> tuple[int, int]:
             f"index: got {start}:{stop}:{step} along {axis}, expected step 1, cut at multiples of {unit} or the end"
         )
     return start, max(start, stop)
-
-
-def _groups(start: int, stop: int, extent: int) -> slice:
-    return slice(ceil_div(start, extent), ceil_div(stop, extent)) if extent else slice(0, 1)
 
 
 def _swizzled_part(tiled: torch.Tensor, rows: int, columns: int, row_part: slice, column_part: slice) -> torch.Tensor:
