@@ -11,8 +11,8 @@ import numpy as np
 from mxgen.formats import Format, ceil_div
 from mxgen.reference.quantized import Quantized, global_values
 
-ELEMENTS = 1 << 20
-"""The size of a chunk. It is enough to hide Python's share of the time and to keep BLAS busy."""
+ELEMENTS = 1 << 18
+"""The size of a chunk. It hides Python's share of the time. Larger ones lose more to page faults than BLAS gains."""
 
 Chunk = tuple[slice, ...]
 """A start and a stop for every axis of (..., rows, K), in elements."""
@@ -64,10 +64,11 @@ def part_of(q: Quantized, chunk: Chunk) -> Quantized:
     format, scale = q.format, None
     if q.scale is not None:
         *stack, rows, columns = scale_index(chunk, format)
+        scale = q.scale[(*stack, slice(None), columns)]
         if format.group_rows > 1:
             of_each_row = np.arange(chunk[-2].start, chunk[-2].stop) // format.group_rows
-            scale, format = q.scale[(*stack, of_each_row, columns)], replace(format, group_rows=1)
+            scale, format = scale[..., of_each_row, :], replace(format, group_rows=1)
         else:
-            scale = q.scale[(*stack, rows, columns)]
+            scale = scale[..., rows, :]
     outer = None if q.global_scale is None else within(global_values(q.global_scale, q.shape), chunk)
     return Quantized(q.data[data_index(chunk, format)], scale, format, length(chunk[-1]), outer)
