@@ -9,6 +9,7 @@ from mxgen import ArgumentTypeError, SpecError, resources
 from mxgen.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, PRESETS, Format
 from mxgen.spec import Operand, Spec, find_specs, get_target, load_spec
 from mxgen.spec.document import MAX_BYTES
+from mxgen.spec.files import MAX_BROKEN
 from mxgen.targets import TARGETS
 
 CLEAN = """\
@@ -196,6 +197,60 @@ def test_specs_past_the_limits_are_refused_within_a_second(read, message):
     assert time.thread_time() - began < 1
 
 
+PADDING = "_" * 60_000
+CAST = "name: sample\nop: quantize\nformat: mxfp8\n"
+
+
+def repeated(document, times=3900):
+    return f"&d {document}\n" + "--- *d\n" * times
+
+
+# Each with the short spec that it equals, or with its error.
+COSTLY = {
+    "aliases of a long target": (f"{CAST}target: [&a sm{PADDING}90, {'*a,' * 15_000}]", f"{CAST}target: 90"),
+    "aliases of a long type": (f"{CAST}in_dtype: [&a bf{PADDING}16, {'*a,' * 15_000}]", f"{CAST}in_dtype: bf16"),
+    "merges of a long key": (f"<<: [&m {{? format{PADDING} : mxfp8}}, {'*m,' * 6000}]", "format: mxfp8"),
+    "a run of carriage returns": (CLEAN + "\r" * 130_000, CLEAN),
+    "a run of accents": (f"{CLEAN}# a" + "\u0301" * 32_000 + "\u0316" * 32_000, CLEAN),
+    "aliases of a long size": (f"format: mxfp8\ntile: [&a 1.{'0' * 60_000}, {'*a,' * 15_000}]", SpecError("tile: got")),
+    "documents with many targets": (repeated(f"{{format: mxfp8, target: {'90 ' * 20_000}}}"), SpecError("is also")),
+    "documents with a wrong target": (repeated(f"{{format: mxfp8, target: {'90 ' * 20_000}x}}"), SpecError("got 'x'")),
+    "documents with a long tile": (repeated(f"{{format: mxfp8, tile: {'1x' * 30_000}1}}"), SpecError("tile: got")),
+    "documents with a long name": (repeated(f"{{format: mxfp8, name: {'n' * 90_000}}}"), SpecError("name: got")),
+    "documents with a near miss": (repeated("{scale_format_round: 1}", 6600), SpecError("did you mean")),
+}
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("case", COSTLY)
+def test_no_small_file_takes_long(read, case):
+    text, outcome = COSTLY[case]
+    began = time.thread_time()
+    if isinstance(outcome, SpecError):
+        with pytest.raises(SpecError, match=str(outcome)):
+            read(text)
+    else:
+        assert read(text) == read(outcome)
+    assert time.thread_time() - began < 1
+
+
+def test_reading_stops_after_many_broken_specs(tmp_path):
+    (tmp_path / "many.yaml").write_text("format: mxfp8\n" + "--- x\n" * 2 * MAX_BROKEN)
+    specs, errors = find_specs([str(tmp_path)])
+    assert len(specs) == 1 and len(errors) == MAX_BROKEN + 1
+    assert f"many.yaml:{MAX_BROKEN + 2}: not read from here on" in str(errors[-1])
+
+
+@pytest.mark.timeout(20)
+def test_no_small_dict_takes_long():
+    began = time.thread_time()
+    assert load_spec({"format": "mxfp8", "target": [f" sm{PADDING}90"] * 15_000}).targets == (TARGETS["sm_90"],)
+    for huge in ([10**4000] * 15_000, 1 << 10**7):
+        with pytest.raises(SpecError, match=r"got an integer of \d+ bits"):
+            load_spec({"format": "mxfp8", "tile": huge})
+    assert time.thread_time() - began < 1
+
+
 def test_wrong_python_values():
     loop = {}
     loop["a"] = loop
@@ -218,14 +273,16 @@ def test_several_documents(read, tmp_path):
 
 
 def test_folders_patterns_and_repeats(tmp_path):
-    for file in ("one.yaml", "two.YML", "._one.yaml", "notes.txt"):
+    for file in ("one.yaml", "two.YML", "notes.txt"):
         (tmp_path / file).write_text("format: mxfp8")
+    (tmp_path / "._one.yaml").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X")  # what macOS leaves on other file systems
 
     def names(*arguments):
         specs, errors = find_specs(f"{tmp_path}/{argument}" for argument in arguments)
         return [spec.name for spec in specs], [str(error).replace(f"{tmp_path}/", "") for error in errors]
 
     assert names("") == names("one.yaml", "./one.yaml", "") == (["one", "two"], [])
+    assert names("**/*.yaml") == (["one"], [])
     assert names("*.yaml", "*.toml") == (["one"], ["*.toml: no file matches"])
     (tmp_path / "three.yml").write_text("name: ONE\nformat: mxfp4")
     assert names("") == (["two"], ["three.yml:1: name: 'ONE' is also the spec at one.yaml:1; give each its own name"])

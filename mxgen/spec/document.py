@@ -10,7 +10,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
@@ -22,6 +22,7 @@ from mxgen.targets import Target
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 8
 MAX_VALUES = 20_000  # in one file, keys included, counting an alias as all that it stands for
+MAX_INTEGER_BITS = 512  # writing out a longer one takes time that grows with the square of its length
 
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
@@ -31,12 +32,16 @@ _QUOTES = str.maketrans("“”„‘’", '"""\'\'')
 
 @dataclass(frozen=True)
 class Node:
-    """A scalar (`text`), a list (`items`) or a mapping (`pairs`). `where` is `file:line`."""
+    """A scalar (`text`), a list (`items`) or a mapping (`pairs`). `where` is `file:line`.
+
+    An alias is the very node that it stands for, so what is kept in `readings` is worked out once for all of them.
+    """
 
     where: str
     text: str | None = None
     items: tuple[Node, ...] | None = None
     pairs: tuple[tuple[Node, Node], ...] | None = None
+    readings: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def shown(self) -> str:
         """A short form that is safe to print."""
@@ -64,6 +69,7 @@ class _Budget:
 
 def from_python(value: Mapping[str, object]) -> Node:
     budget = _Budget()
+    scalars: dict[int, tuple[object, Node]] = {}  # holding each value keeps its id from being used again
 
     def convert(value: Any, depth: int) -> Node:
         budget.spend("spec", depth)
@@ -71,19 +77,29 @@ def from_python(value: Mapping[str, object]) -> Node:
             return Node("spec", pairs=tuple((convert(k, depth + 1), convert(v, depth + 1)) for k, v in value.items()))
         if isinstance(value, list | tuple):
             return Node("spec", items=tuple(convert(item, depth + 1) for item in value))
-        if isinstance(value, Format | Number | Target):
-            value = value.name
-        return Node("spec", "" if value is None else str(value).strip())
+        if id(value) not in scalars:
+            scalars[id(value)] = value, Node("spec", _text_of(value))
+        return scalars[id(value)][1]
 
     return convert(value, 0)
+
+
+def _text_of(value: object) -> str:
+    if isinstance(value, Format | Number | Target):
+        return value.name
+    if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
+        raise SpecError(f"spec: got an integer of {value.bit_length()} bits, expected at most {MAX_INTEGER_BITS}")
+    return "" if value is None else str(value).strip()
 
 
 def _decode(data: bytes) -> str:
     """Text as its author saw it. Every key and value is ASCII, so a byte that fails to decode can only be harmless
     (in a comment) or reported (anywhere else)."""
     text = data.decode(json.detect_encoding(data), errors="replace")
-    text = unicodedata.normalize("NFKC", text.translate(_INVISIBLE).translate(_QUOTES))
-    return re.sub(r"\r*\n|\r", "\n", text)
+    # One character at a time, since normalising a whole text sorts each run of accents in quadratic time.
+    plain = {ord(character): unicodedata.normalize("NFKC", character) for character in set(text)}
+    text = text.translate(plain | _INVISIBLE | _QUOTES)
+    return re.sub(r"(?<!\r)\r++\n", "\n", text).replace("\r", "\n")
 
 
 class _Composer:
@@ -105,7 +121,7 @@ class _Composer:
         where = f"{self.file}:{event.start_mark.line + 1}"
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise SpecError(f"{where}: the alias *{event.anchor} has no finished anchor before it")
+                raise SpecError(f"{where}: the alias *{event.anchor[:60]} has no finished anchor before it")
             node, values, height = self.anchors[event.anchor]
             self.budget.spend(where, depth + height, values)
             self.deepest = max(self.deepest, depth + height)

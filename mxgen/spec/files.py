@@ -17,6 +17,8 @@ from mxgen.spec.parse import parse
 
 SpecLike = str | os.PathLike[str] | Mapping[str, object] | Spec
 
+MAX_BROKEN = 500  # specs in one file. A message with a suggestion takes much longer to make than a spec to read
+
 
 def _in_folder(folder: Path) -> list[Path]:
     return sorted(
@@ -51,11 +53,14 @@ def _read(path: Path) -> Iterator[Spec | SpecError]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-        document = None
+        document, broken = None, 0
         for document in from_yaml(data, str(path)):
+            if broken == MAX_BROKEN:
+                raise SpecError(f"{document.where}: not read from here on; fix the {MAX_BROKEN} broken specs above")
             try:
                 yield parse(document, path.stem)
             except SpecError as error:
+                broken += 1
                 yield error
         if document is None:
             yield SpecError(f"{path}: the file is empty, expected keys such as 'format: mxfp8'")

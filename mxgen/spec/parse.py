@@ -76,7 +76,7 @@ def _name(field: Field | None, default: str) -> str:
     if field is None:
         return re.sub(r"^\W|[^\w.-]", "_", default, flags=re.ASCII)[:MAX_NAME]
     name = field.node.text or ""
-    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII) or len(name) > MAX_NAME:
+    if len(name) > MAX_NAME or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise field.error(f"up to {MAX_NAME} of A-Z, a-z, 0-9, '_', '-' and '.', not starting with '-' or '.'")
     return name
 
@@ -171,8 +171,7 @@ def _with_matmul_keys(spec: Spec, fields: Fields) -> Spec:
 
 
 def _with_quantize_keys(spec: Spec, fields: Fields) -> Spec:
-    inputs = [field.number(WIDE) for field in fields["in_dtype"].several()] if "in_dtype" in fields else WIDE.values()
-    spec = replace(spec, inputs=tuple(dict.fromkeys(inputs)))
+    spec = replace(spec, inputs=fields["in_dtype"].wide_numbers() if "in_dtype" in fields else tuple(WIDE.values()))
     if spec.a.format.scale == E8M0:
         field = fields.get("scale_rounding")
         spec = replace(spec, scale_rounding=field.choice(SCALE_ROUNDINGS) if field else "floor")

@@ -3,23 +3,64 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from mxgen.errors import SpecError
-from mxgen.formats import BF16, E2M1, E4M3, E8M0, ELEMENTS, FP16, FP32, GROUPS, PRESETS, Format, Number, all_formats
+from mxgen.formats import (
+    BF16,
+    E2M1,
+    E4M3,
+    E8M0,
+    ELEMENTS,
+    FP16,
+    FP32,
+    GROUPS,
+    PRESETS,
+    WIDE,
+    Format,
+    Number,
+    all_formats,
+)
 from mxgen.spec.document import Node
 from mxgen.spec.model import Tile
 from mxgen.targets import TARGETS, Target
 
 T = TypeVar("T")
 
+_LONGEST_WORD = 100  # longer than any key or value, so what is cut to it still matches none
+
 
 def _squash(text: str) -> str:
     """What is left when letter case, spaces, hyphens and underscores do not count."""
-    return re.sub(r"[\s_-]", "", text.lower())
+    return re.sub(r"[\s_-]+", "", text.lower())[:_LONGEST_WORD]
+
+
+@functools.cache
+def _by_word(names: tuple[str, ...]) -> dict[str, str]:
+    return {_squash(name): name for name in names}
+
+
+def _once(read: Callable[[Field], T]) -> Callable[[Field], T]:
+    """For a reading whose time grows with the text. Aliases repeat its result, or its error, at no cost."""
+
+    @functools.wraps(read)
+    def remembered(field: Field) -> T:
+        readings, key = field.node.readings, (read, field.key)
+        if key not in readings:
+            try:
+                readings[key] = read(field), None
+            except SpecError as error:
+                readings[key] = None, str(error)
+        result: T = readings[key][0]
+        if message := readings[key][1]:
+            raise SpecError(message)
+        return result
+
+    return remembered
 
 
 def _suggestion(text: str | None, names: Iterable[str]) -> str:
@@ -58,6 +99,7 @@ class Field:
         return ": ".join(filter(None, (self.node.where, self.key)))
 
     @property
+    @_once
     def word(self) -> str:
         return _squash(self.node.text or "")
 
@@ -68,23 +110,23 @@ class Field:
     def _one_of(self, names: Iterable[str]) -> SpecError:
         return self.error(f"one of {', '.join(names)}", names)
 
-    def fields(self, keys: Iterable[str]) -> dict[str, Field]:
+    def fields(self, keys: tuple[str, ...]) -> dict[str, Field]:
         """A mapping's values under the `keys` that they spell. Its own come before those merged in with `<<`."""
         if self.node.pairs is None:
             raise self.error("lines of 'key: value', with a space after each colon")
-        known = {_squash(key): key for key in keys}
+        known = _by_word(keys)
         own: dict[str, Field] = {}
         merged: dict[str, Field] = {}
         for name, value in self.node.pairs:
             if name.text == "<<":
                 for source in value.items or (value,):
-                    merged = Field(self.key, source).fields(known.values()) | merged
+                    merged = Field(self.key, source).fields(keys) | merged
                 continue
-            key = known.get(_squash(name.text or ""))
+            key = known.get(Field(self.key, name).word)
             if key is None:
                 raise SpecError(
                     f"{Field(self.key, name).origin}: unknown key {name.shown()}"
-                    f"{_suggestion(name.text, known.values())}, expected one of {', '.join(known.values())}"
+                    f"{_suggestion(name.text, keys)}, expected one of {', '.join(keys)}"
                 )
             field = Field(f"{self.key}.{key}".lstrip("."), value)
             if key in own:
@@ -97,7 +139,7 @@ class Field:
         if self.node.items:
             return [Field(self.key, item) for item in self.node.items]
         words = re.findall(r"(?:sm +)?[^\s,;]+", self.node.text or "", re.IGNORECASE)
-        return [Field(self.key, Node(self.node.where, word)) for word in words] or [self]
+        return [Field(self.key, Node(self.node.where, word)) for word in dict.fromkeys(words)] or [self]
 
     def choice(self, names: Iterable[T]) -> T:
         for name in names:
@@ -116,6 +158,10 @@ class Field:
             raise self._one_of(allowed)
         return found
 
+    @_once
+    def wide_numbers(self) -> tuple[Number, ...]:
+        return tuple(dict.fromkeys(field.number(WIDE) for field in self.several()))
+
     def format(self) -> Format:
         unscaled = _NUMBERS.get(self.word.removeprefix("torch."))
         found = _FORMATS.get(unscaled.name if unscaled else self.word)
@@ -124,14 +170,20 @@ class Field:
             raise self.error(f"one of {', '.join(PRESETS)}, bf16, fp16; {others}", PRESETS)
         return found
 
+    @_once
+    def _integer(self) -> int | None:
+        match = re.fullmatch(r"\+?([0-9]{1,6})(?:\.0*)?", self.node.text or "")
+        return int(match[1]) if match else None
+
+    @_once
     def integers(self) -> tuple[int, ...]:
-        """`32`, `[128, 128]`, `128x256x128` or `128, 256, 128`. Empty for anything else."""
-        if self.node.items is not None:
-            words = [item.text or "" for item in self.node.items]
-        else:
-            words = re.split(r" ?[xX×*,] ?| ", " ".join((self.node.text or "").strip("()[]").split()))
-        matches = [re.fullmatch(r"\+?([0-9]{1,6})(?:\.0*)?", word) for word in words]
-        return tuple(int(match[1]) for match in matches if match) if all(matches) else ()
+        """Up to three: `32`, `[128, 128]`, `128x256x128` or `128, 256, 128`. Empty for anything else."""
+        items = self.node.items
+        if items is None:
+            words = re.split(r" ?[xX×*,] ?| ", " ".join((self.node.text or "").strip("()[]").split()), maxsplit=3)
+            items = tuple(Node(self.node.where, word) for word in words)
+        found = [Field(self.key, item)._integer() for item in items[:4]]
+        return () if len(found) > 3 or None in found else tuple(number for number in found if number is not None)
 
     def group(self) -> tuple[int, int]:
         found = _GROUPS.get(self.word if self.word.isalpha() else "x".join(map(str, self.integers())))
@@ -154,6 +206,7 @@ class Field:
             raise self.error(f"one of {', '.join(TARGETS)}")
         return found
 
+    @_once
     def targets(self) -> tuple[Target, ...]:
         if self.word == "all":
             return tuple(TARGETS.values())
