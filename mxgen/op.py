@@ -9,6 +9,7 @@ from typing import Any
 
 from mxgen.catalogue import check_tile, default_target, spec_kernels
 from mxgen.codegen import render
+from mxgen.compiler import delaying_forks
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.plan.program import Kernel
 from mxgen.spec import Spec, get_target, load_spec
@@ -56,7 +57,8 @@ def _check_call(spec: Spec, function: Callable[..., Any], args: tuple[Any, ...],
 
 def select_kernels(spec: Spec, target: object = None, name: str | None = None) -> list[Kernel]:
     """A spec's kernels for a target as a user spells it: all of them, or the one named."""
-    kernels = spec_kernels(spec, default_target(spec) if target is None else get_target(target))
+    with delaying_forks():
+        kernels = spec_kernels(spec, default_target(spec) if target is None else get_target(target))
     if name is None:
         return kernels
     by_name = {kernel.name: kernel for kernel in kernels}
@@ -73,5 +75,6 @@ def load(spec: SpecLike, *, name: str | None = None) -> Op:
     `name` picks one spec from a file that holds several.
     """
     loaded = load_spec(spec, name=name)
-    check_tile(loaded)
+    with delaying_forks():
+        check_tile(loaded)
     return Op(loaded)

@@ -10,6 +10,7 @@ import jinja2
 from mxgen import formats, resources
 from mxgen.codegen.parsed import ParsedTemplates
 from mxgen.codegen.tidy import tidy
+from mxgen.compiler import delaying_forks
 from mxgen.plan.program import Kernel
 
 _SYNTAX: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
@@ -36,5 +37,6 @@ def _environment() -> jinja2.Environment:
 @functools.lru_cache(maxsize=256)
 def render(kernel: Kernel) -> str:
     """The self-contained source of one kernel. Sources of different kernels may be joined into one file."""
-    template = _environment().get_template(kernel.template)
-    return tidy(template.render(kernel=kernel, c=kernel.config, target=kernel.target))
+    with delaying_forks():
+        template = _environment().get_template(kernel.template)
+        return tidy(template.render(kernel=kernel, c=kernel.config, target=kernel.target))

@@ -1,10 +1,14 @@
 """CUDA source to cubins, through NVRTC and a disk cache. Needs no GPU and knows no formats."""
 
+from mxgen.compiler import nvrtc
 from mxgen.compiler.binary import Binary
 from mxgen.compiler.cache import cached_binaries, compile_source, is_cached
+from mxgen.compiler.forking import delaying_forks
 from mxgen.compiler.nvdisasm import disassemble
-from mxgen.compiler.nvrtc import nvrtc_version, to_ptx
 from mxgen.compiler.store import Store, cache_dir
+
+nvrtc_version = delaying_forks()(nvrtc.nvrtc_version)
+to_ptx = delaying_forks()(nvrtc.to_ptx)
 
 __all__ = [
     "Binary",
@@ -12,6 +16,7 @@ __all__ = [
     "cache_dir",
     "cached_binaries",
     "compile_source",
+    "delaying_forks",
     "disassemble",
     "is_cached",
     "nvrtc_version",

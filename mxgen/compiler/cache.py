@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from mxgen.compiler import nvrtc
 from mxgen.compiler.binary import Binary
+from mxgen.compiler.forking import delaying_forks
 from mxgen.compiler.store import Store
 from mxgen.errors import CompileError
 
@@ -15,6 +16,7 @@ LAYOUT_VERSION = 1
 KERNELS = Store("kernels")
 
 
+@delaying_forks()
 def cache_key(source: str, arch: str) -> str:
     """All that decides a cubin: the source includes no header, so no path or date matters."""
     return json.dumps([LAYOUT_VERSION, nvrtc.nvrtc_version(), nvrtc.options(), arch, source])
@@ -37,7 +39,8 @@ def compile_source(source: str, arch: str) -> Binary:
             f"NVRTC {major}.{minor}. Run `mxgen build` on this call's spec with the same mxgen and NVRTC, as this user "
             "or root, or unset MXGEN_NO_COMPILE."
         )
-    binary = nvrtc.to_binary(source, arch)
+    with delaying_forks():
+        binary = nvrtc.to_binary(source, arch)
     KERNELS.put(key, binary.to_bytes())
     return binary
 

@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mxgen.compiler.files import write_atomically
+from mxgen.compiler.forking import delaying_forks
 from mxgen.errors import MxgenWarning
 
 DEFAULT_LIMIT_MB = 1024
@@ -56,7 +57,7 @@ def size_limit() -> int:
 
 
 def _warn_once(message: str) -> None:
-    with _lock:
+    with delaying_forks(), _lock:
         first = cache_dir() not in _warned
         _warned.add(cache_dir())
     if first:
@@ -104,7 +105,7 @@ class Store:
                 path.rmdir()  # a rename replaces anything but a folder
             write_atomically(path, _checksum(path.name, contents) + contents, mode=0o600)
         except OSError as error:
-            with _lock:
+            with delaying_forks(), _lock:
                 if len(_unwritten) >= MAX_IN_MEMORY:
                     del _unwritten[next(iter(_unwritten))]
                 _unwritten[path] = contents
