@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -26,10 +27,22 @@ class TuningFileError(MxgenError, ValueError):
 
 
 def user_file() -> Path:
-    """`MXGEN_TUNING_FILE`, else tuning.json in the user's configuration folder."""
+    """`MXGEN_TUNING_FILE`, else tuning.json in the user's configuration folder.
+
+    A relative one is made absolute in the environment, so it stays put after `os.chdir`, for child processes too.
+    """
     if named := os.environ.get("MXGEN_TUNING_FILE"):
-        return Path(os.path.expanduser(named))
-    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "mxgen", "tuning.json")
+        file = Path(os.path.expanduser(named))
+    else:
+        file = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "mxgen", "tuning.json")
+    if not file.is_absolute():
+        with contextlib.suppress(OSError):  # the working directory is gone, and with it any file inside
+            file = file.absolute()
+            os.environ["MXGEN_TUNING_FILE"] = str(file)
+    return file
+
+
+user_file()  # the first lookup may come after a chdir
 
 
 def _recipe_key(problem: Problem, machine: Machine) -> str:
