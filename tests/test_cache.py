@@ -18,6 +18,7 @@ import pytest
 from mxgen import CompileError, MxgenWarning, compiler
 from mxgen.compiler import Binary, Store, compile_source, nvrtc
 from mxgen.compiler.cache import KERNELS, cache_key
+from mxgen.compiler.store import NAMES
 
 ARCH = "sm_90a"
 NOBODY = 65534
@@ -265,24 +266,73 @@ def test_the_limit_drops_what_was_used_longest_ago(monkeypatch):
     assert store.clear() == 3 and [path.name for path in store.folder.iterdir()] == ["notes.txt"]
 
 
+def used(folder):
+    return sum(path.stat().st_size for path in folder.glob("*/*"))
+
+
+def test_the_limit_is_for_all_the_stores_together(folder, monkeypatch):
+    monkeypatch.setenv("MXGEN_CACHE_LIMIT_MB", "1")
+    for key in "abcdefgh":
+        for name in NAMES:
+            Store(name).put(key, bytes(100_000))
+            assert used(folder) <= 2**20
+    assert all(Store(name).get("h") for name in NAMES)
+
+
+def test_64_writers_that_all_saw_an_empty_cache_leave_it_near_its_limit(folder, monkeypatch):
+    monkeypatch.setenv("MXGEN_CACHE_LIMIT_MB", "4")
+    run("""
+        from mxgen.compiler import Store
+        store, (gate, opener), (ready, waiting) = Store("kernels"), os.pipe(), os.pipe()
+        for writer in range(64):
+            if not os.fork():
+                os.close(opener)
+                store.put(str(writer), b"")
+                os.close(waiting)
+                os.read(gate, 1)
+                for n in range(12):
+                    store.put(f"{writer} {n}", bytes(20_000))
+                os._exit(0)
+        os.close(waiting)
+        os.read(ready, 1)
+        os.close(opener)
+        assert [os.wait()[1] for _ in range(64)] == [0] * 64
+    """)
+    assert 2 * 2**20 < used(folder) < 5 * 2**20
+
+
+def test_a_roomy_cache_is_seldom_listed(monkeypatch):
+    listed, real = [], Store.entries
+    monkeypatch.setattr(Store, "entries", lambda store: listed.append(store.name) or real(store))
+    for n in range(100):
+        KERNELS.put(str(n), bytes(1000))
+    assert 1 <= listed.count("kernels") < 5
+
+
 def test_no_limit_fails_a_call(monkeypatch):
     monkeypatch.setenv("MXGEN_CACHE_LIMIT_MB", "0")
     assert compile_source(source(), ARCH).cubin and KERNELS.entries() == []
-    monkeypatch.setenv("MXGEN_CACHE_LIMIT_MB", "lots")
-    with pytest.warns(MxgenWarning, match="MXGEN_CACHE_LIMIT_MB: got 'lots'"):
+
+
+@pytest.mark.parametrize("limit", ["lots", "1e308"])
+def test_a_wrong_limit_is_reported(monkeypatch, limit):
+    monkeypatch.setenv("MXGEN_CACHE_LIMIT_MB", limit)
+    with pytest.warns(MxgenWarning, match=f"MXGEN_CACHE_LIMIT_MB: got '{limit}'"):
         assert compile_source(source(), ARCH).cubin and entry().exists()
 
 
-def test_the_cache_is_private(folder):
-    before = os.umask(0)
+@pytest.mark.parametrize("umask", [0, 0o077])
+def test_only_the_owner_may_write_and_only_roots_entries_are_public(folder, umask):
+    before = os.umask(umask)
     try:
         compile_source(source(), ARCH)
     finally:
         os.umask(before)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, KERNELS.folder, entry())] == [0o700, 0o700, 0o600]
+    modes = [0o700, 0o700, 0o600] if os.geteuid() else [0o755, 0o755, 0o644]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, KERNELS.folder, entry())] == modes
     KERNELS.folder.chmod(0o777)
     compile_source(source(2), ARCH)
-    assert stat.S_IMODE(KERNELS.folder.stat().st_mode) == 0o700
+    assert stat.S_IMODE(KERNELS.folder.stat().st_mode) == modes[1]
 
 
 @as_root
@@ -301,6 +351,41 @@ def test_the_default_folder(monkeypatch, tmp_path):
     assert compiler.cache_dir() == tmp_path / ".cache/mxgen"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert compiler.cache_dir() == tmp_path / "mxgen"
+
+
+@pytest.mark.parametrize(
+    ("variable", "module", "function", "inside"),
+    [
+        ("MXGEN_CACHE_DIR", "mxgen.compiler", "cache_dir", ""),
+        ("XDG_CACHE_HOME", "mxgen.compiler", "cache_dir", "/mxgen"),
+        ("MXGEN_TUNING_FILE", "mxgen.plan.gemm.tuned", "user_file", ""),
+        ("XDG_CONFIG_HOME", "mxgen.plan.gemm.tuned", "user_file", "/mxgen/tuning.json"),
+    ],
+)
+def test_a_relative_path_stays_put_here_and_in_children(variable, module, function, inside, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.delenv("MXGEN_CACHE_DIR")
+    monkeypatch.delenv("MXGEN_TUNING_FILE")
+    monkeypatch.setenv(variable, "relative")
+    ask = f"from {module} import {function}; print({function}().absolute(), flush=True)"
+    out, _ = run(f"""
+        import subprocess, {module}
+        os.chdir("/")
+        subprocess.run([sys.executable, "-c", {ask!r}], check=True)
+        {ask}
+    """)
+    assert out.splitlines() == [f"{tmp_path}/relative{inside}"] * 2
+
+
+def test_a_relative_cache_in_a_removed_folder_fails_no_call(tmp_path, monkeypatch):
+    compile_source(source(), ARCH)
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    monkeypatch.setenv("MXGEN_CACHE_DIR", "relative")
+    with pytest.warns(MxgenWarning, match="cannot write"):
+        assert compile_source(source(), ARCH).entries == ["store_1"]
 
 
 def test_no_compile_serves_a_copied_cache_and_refuses_the_rest(folder, tmp_path, monkeypatch, compiles):

@@ -2,7 +2,7 @@
 
 from mxgen.compiler import nvrtc
 from mxgen.compiler.binary import Binary
-from mxgen.compiler.cache import cached_binaries, compile_source, is_cached
+from mxgen.compiler.cache import cached_binaries, compile_source, is_cached, why_not_cached
 from mxgen.compiler.forking import delaying_forks
 from mxgen.compiler.nvdisasm import disassemble
 from mxgen.compiler.store import Store, cache_dir
@@ -21,4 +21,5 @@ __all__ = [
     "is_cached",
     "nvrtc_version",
     "to_ptx",
+    "why_not_cached",
 ]

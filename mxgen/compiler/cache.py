@@ -34,10 +34,13 @@ def compile_source(source: str, arch: str) -> Binary:
         return Binary.from_bytes(stored)
     if compiling_is_off():
         major, minor = nvrtc.nvrtc_version()
+        advice = KERNELS.why_refused(KERNELS.path(key)) or (
+            "Run `mxgen build` on this call's spec with the same mxgen and NVRTC, as this user or root, or unset "
+            "MXGEN_NO_COMPILE."
+        )
         raise CompileError(
             f"MXGEN_NO_COMPILE is set, and {KERNELS.folder} has no usable {nvrtc.entry_name(source)} for {arch} from "
-            f"NVRTC {major}.{minor}. Run `mxgen build` on this call's spec with the same mxgen and NVRTC, as this user "
-            "or root, or unset MXGEN_NO_COMPILE."
+            f"NVRTC {major}.{minor}. {advice}"
         )
     with delaying_forks():
         binary = nvrtc.to_binary(source, arch)
@@ -48,6 +51,11 @@ def compile_source(source: str, arch: str) -> Binary:
 def is_cached(source: str, arch: str) -> bool:
     """Whether another process would find this kernel on disk."""
     return KERNELS.read(KERNELS.path(cache_key(source, arch))) is not None
+
+
+def why_not_cached(source: str, arch: str) -> str:
+    """For a kernel that this process has compiled and another would not find: the reason, and what to do."""
+    return KERNELS.why_lost(cache_key(source, arch))
 
 
 def cached_binaries() -> Iterator[Binary]:
