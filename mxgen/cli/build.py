@@ -80,11 +80,20 @@ def build(
             rows += figures
             written += 1
     print_table(("spec", "target", "kernel", "registers", "shared bytes", "spill bytes"), rows)
-    cached = _review(compiled)
+    built = {kernel: future.result() for kernel, future in compiled.items() if not future.exception()}
+    for kernel, (_, binary) in built.items():
+        for note in binary.notes:
+            report(f"{kernel.name}: {note}", kind="warning")
+    lost = [each for each in built.values() if not compiler.is_cached(each.source, each.binary.arch)]
     if written:
-        in_cache = "" if source_only else f"; {count(cached, 'kernel')} in {compiler.cache_dir()}"
+        in_cache = "" if source_only else f"; {count(len(built) - len(lost), 'kernel')} in {compiler.cache_dir()}"
         print(f"{count(written, 'source file')} in {out}{in_cache}")
-    finish(errors)
+    if lost:
+        reason = compiler.why_not_cached(lost[0].source, lost[0].binary.arch)
+        report(
+            f"the cache in {compiler.cache_dir()} did not keep {len(lost)} of {count(len(built), 'kernel')}: {reason}"
+        )
+    finish(errors or lost)
 
 
 def _make_folder(out: Path) -> None:
@@ -124,16 +133,3 @@ def _figures(job: Job, compiled: Compiled) -> list[tuple[object, ...]]:
         (job.spec.name, job.target.name, kernel.name, binary.registers, kernel.shared_bytes, binary.spill_bytes)
         for kernel, binary in zip(job.kernels, binaries, strict=True)
     ]
-
-
-def _review(compiled: Compiled) -> int:
-    """Passes on ptxas's notes, and returns how many kernels a later process will find in the cache."""
-    built = {kernel: future.result() for kernel, future in compiled.items() if not future.exception()}
-    for kernel, (_, binary) in built.items():
-        for note in binary.notes:
-            report(f"{kernel.name}: {note}", kind="warning")
-    cached = sum(compiler.is_cached(source, binary.arch) for source, binary in built.values())
-    if 0 < cached < len(built):
-        lost = count(len(built) - cached, "kernel")
-        report(f"the cache had no room for {lost}; see MXGEN_CACHE_LIMIT_MB and the disk's free space", kind="warning")
-    return cached
