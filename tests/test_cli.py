@@ -16,7 +16,7 @@ import mxgen
 from mxgen import resources
 from mxgen.cli import main
 from mxgen.codegen.render import _environment, render
-from mxgen.compiler import nvrtc
+from mxgen.compiler import Binary, nvrtc
 from mxgen.formats import ELEMENTS, SCALES, WIDE
 from mxgen.ops import cast
 from mxgen.runtime import driver
@@ -135,7 +135,43 @@ def test_a_full_disk_leaves_no_half_written_file(cli):
     limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)); import mxgen.__main__"
     result = in_a_child(limited, "build", "small.yaml", PYTHONDONTWRITEBYTECODE="1")
     assert result.returncode == 1 and files() == []
-    assert [line.partition(":")[0] for line in result.stderr.splitlines()] == ["warning", "error"]
+    assert [line.partition(":")[0] for line in result.stderr.splitlines()] == ["warning", "error", "error"]
+    assert "did not keep 1 of 1 kernel: it cannot be written (File too large)" in result.stderr
+
+
+SMALL_OPS = {
+    "dequantize": SMALL,
+    "quantize": "op: quantize\nformat: mxfp8\nin_dtype: bf16",
+    "gemm": "format: bf16\ntile: [64, 64, 64]",
+    "grouped_gemm": "op: grouped_gemm\nformat: bf16\ntile: [64, 64, 64]",
+}
+
+
+@pytest.mark.parametrize("op", SMALL_OPS)
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("MXGEN_CACHE_DIR", "op.yaml/cache", r"cannot be written \(Not a directory\)\. Set MXGEN_CACHE_DIR"),
+        ("MXGEN_CACHE_LIMIT_MB", "0", "limit of 0 MiB left no room.*Raise MXGEN_CACHE_LIMIT_MB"),
+    ],
+)
+def test_a_build_that_is_not_kept_fails(cli, monkeypatch, op, variable, value, message):
+    monkeypatch.setattr(nvrtc, "to_binary", lambda source, arch: Binary(arch, b"", ""))
+    monkeypatch.setenv(variable, value)
+    Path("op.yaml").write_text(SMALL_OPS[op])
+    result = cli("build", "op.yaml", "--target", "sm_80")
+    assert result.status == 1 and re.search(rf"error: the cache in .* did not keep (\d+) of \1 .*{message}", result.err)
+    assert cli("build", "op.yaml", "--target", "sm_80", "--source-only").status == 0
+
+
+def test_a_build_that_is_kept_in_part_fails(cli, monkeypatch):
+    monkeypatch.setattr(nvrtc, "to_binary", lambda source, arch: Binary(arch, bytes(2**20), ""))
+    command = ("build", "dequantize_mxfp4", "--target", "80,90", "--jobs", "1")
+    monkeypatch.setenv("MXGEN_CACHE_LIMIT_MB", "1.9")
+    result = cli(*command)
+    assert result.status == 1 and "did not keep 1 of 2 kernels" in result.err and "; 1 kernel in" in result.out
+    monkeypatch.setenv("MXGEN_CACHE_LIMIT_MB", "4")
+    assert cli(*command).status == 0
 
 
 @pytest.mark.parametrize(
@@ -218,6 +254,21 @@ def test_doctor(cli, monkeypatch):
     assert sick.status == 1
     for line in ("PROBLEM +NVRTC", r"CUDA 13\.2", "PROBLEM +GPU 0 +Tesla T4 is sm_75", "cannot be written"):
         assert re.search(line, sick.out)
+
+
+def test_doctor_changes_nothing_and_counts_only_sound_kernels(cli, tmp_path, monkeypatch):
+    assert re.search("ok +cache .* 0 kernels", cli("doctor").out) and not (tmp_path / "cache").exists()
+    assert cli("build", "dequantize_mxfp4", "--target", "80,90").status == 0
+    first, second = tmp_path.glob("cache/kernels/*")
+    first.write_bytes(b"damaged")
+    assert re.search("ok +cache .* 1 kernel that", cli("doctor").out)
+    second.chmod(0o666)
+    assert re.search("note +cache .* 0 kernels .* can be written by anyone", cli("doctor").out)
+    second.unlink()
+    monkeypatch.setenv("MXGEN_NO_COMPILE", "1")
+    assert re.search("PROBLEM +cache .* 0 kernels .* MXGEN_NO_COMPILE is set", cli("doctor").out)
+    monkeypatch.setenv("MXGEN_CACHE_LIMIT_MB", "0")
+    assert "cannot be written (MXGEN_CACHE_LIMIT_MB is 0)" in cli("doctor").out
 
 
 def test_200_specs_take_at_most_ten_times_as_long_as_20(cli):

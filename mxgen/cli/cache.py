@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from mxgen import compiler
-from mxgen.cli.common import count, print_table
+from mxgen.cli.common import count, print_table, report
+from mxgen.compiler.cache import KERNELS
 from mxgen.compiler.store import NAMES, size_limit
 
 
@@ -30,3 +31,5 @@ def cache(
     print_table(("kernel", "target", "registers", "spill bytes", "cubin bytes"), sorted(rows))
     used = sum(status.st_size for store in stores for _, status in store.entries())
     print(f"{count(len(rows), 'kernel')} in {compiler.cache_dir()}, {used / 2**20:.1f} of {size_limit() / 2**20:g} MiB")
+    if refusal := KERNELS.why_refused():
+        report(f"kernels that this user cannot use are left out: {refusal}", kind="warning")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import mxgen
 from mxgen import compiler
-from mxgen.cli.common import finish
-from mxgen.compiler import cache, nvdisasm, nvrtc
+from mxgen.cli.common import count, finish
+from mxgen.compiler import cache, nvdisasm, nvrtc, store
 from mxgen.errors import CompileError, DeviceError
 from mxgen.runtime import driver
 from mxgen.targets import TARGETS
@@ -67,12 +67,22 @@ def _torch(has_gpu: bool) -> Findings:
 
 
 def _cache() -> Findings:
-    kernels = len(cache.KERNELS.entries())
-    if reason := cache.KERNELS.why_unwritable():
-        advice = "New kernels last for one process; set MXGEN_CACHE_DIR to a folder that you can write to"
-        yield NOTE, "cache", f"{compiler.cache_dir()} holds {kernels} and cannot be written ({reason}). {advice}"
+    usable = sum(1 for _ in compiler.cached_binaries())
+    found = f"{compiler.cache_dir()}, {count(usable, 'kernel')} that this user can use"
+    unwritable = cache.KERNELS.why_unwritable() or ("" if store.size_limit() else "MXGEN_CACHE_LIMIT_MB is 0")
+    refusal = cache.KERNELS.why_refused()
+    if refusal:
+        is_replaced = not unwritable and not cache.compiling_is_off()
+        yield NOTE if is_replaced else PROBLEM, "cache", f"{found}; others are refused. {refusal}"
+    elif cache.compiling_is_off() and not usable:
+        yield PROBLEM, "cache", f"{found}, and MXGEN_NO_COMPILE is set. Fill it with `mxgen build`"
+    elif unwritable:
+        yield NOTE, "cache", found
     else:
-        yield OK, "cache", f"{compiler.cache_dir()}, {kernels} cached"
+        yield OK, "cache", found
+    if unwritable:
+        advice = store.WRITABLE_ADVICE if store.size_limit() else "Raise that limit."
+        yield NOTE, "cache", f"cannot be written ({unwritable}), so new kernels last for one process. {advice}"
 
 
 def doctor() -> None:
