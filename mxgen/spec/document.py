@@ -121,7 +121,7 @@ class _Composer:
         where = f"{self.file}:{event.start_mark.line + 1}"
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise SpecError(f"{where}: the alias *{event.anchor[:60]} has no finished anchor before it")
+                raise SpecError(f"{where}: the alias *{event.anchor!s:.60} has no finished anchor before it")
             node, values, height = self.anchors[event.anchor]
             self.budget.spend(where, depth + height, values)
             self.deepest = max(self.deepest, depth + height)
