@@ -126,8 +126,8 @@ def test_while_a_thread_holds_a_lock(run, lock):
 
 def test_threads_that_fork_from_inside_wait_neither_for_themselves_nor_for_each_other(run):
     statuses = run("""
-        from concurrent.futures import ThreadPoolExecutor
         from mxgen.compiler import delaying_forks, nvrtc_version
+        from concurrent.futures import ThreadPoolExecutor
         both = threading.Barrier(2)
 
         def work(_):

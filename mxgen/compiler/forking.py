@@ -7,10 +7,11 @@ Python 3.11 that of each `cached_property`.
 
 from __future__ import annotations
 
+# The fork hooks of concurrent.futures and logging take a lock, and hooks run newest first. So theirs must be older
+# than ours, or they would hold it while we wait for a thread that needs it.
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 import importlib
-
-# Hooks run newest first. Were logging's newer than ours, it would hold its lock while we wait for a thread that logs.
 import logging  # noqa: F401
 import os
 import sys
