@@ -12,7 +12,7 @@ from mxgen.formats import checked_precision
 from mxgen.nn.products import check_features, output_dtype
 from mxgen.ops.cast import quantize, quantize_both
 from mxgen.ops.gemm import gemm
-from mxgen.ops.library import NoDerivativeError
+from mxgen.ops.library import NoDerivativeError, define
 from mxgen.ops.qtensor import QTensor
 
 HADAMARD_SIGNS = 0xD7E8
@@ -47,6 +47,7 @@ class TrainingLinear(torch.nn.Linear):
     """`torch.nn.Linear` whose output and both gradients come from `mxgen.gemm`, in the formats of `recipe`.
 
     Stochastic rounding draws its seeds from torch's generator for the device, so `torch.manual_seed` repeats a run.
+    Only the backward pass draws, so a forward pass that is recomputed leaves dropout the same numbers in any grad mode.
     """
 
     def __init__(
@@ -67,10 +68,7 @@ class TrainingLinear(torch.nn.Linear):
         check_features(input, self.in_features)
         x, weight, training = input.reshape(-1, self.in_features), self.weight, torch.is_grad_enabled()
         wanted = (training and x.requires_grad, training and weight.requires_grad)
-        seed = None
-        if RECIPES[self.recipe].stochastic and (wanted[0] or wanted[1]):
-            seed = torch.randint(1 << 62, (1,), device=x.device)
-        y = _Product.apply(x, weight, self.bias, seed, self.recipe, self.precision, output_dtype(x), *wanted)
+        y = _Product.apply(x, weight, self.bias, self.recipe, self.precision, output_dtype(x), *wanted)
         return y.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
@@ -90,6 +88,14 @@ def _parts(q: QTensor | None) -> tuple[torch.Tensor | None, ...]:
     return (None, None, None) if q is None else (q.data, q.scale, q.global_scale)
 
 
+def _draw_seed(grad: torch.Tensor) -> torch.Tensor:
+    return torch.randint(1 << 62, (1,), device=grad.device)
+
+
+# An operator of the gradient, since torch.compile would move a bare randint into the forward pass.
+_DRAW_SEED = define("draw_seed(Tensor grad) -> Tensor", _draw_seed, _draw_seed)
+
+
 class _Product(torch.autograd.Function):
     """Each matmul sums along another axis, so each of x, the weight and the gradient is cast both ways at once.
 
@@ -102,7 +108,6 @@ class _Product(torch.autograd.Function):
         x: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        seed: torch.Tensor | None,
         name: str,
         precision: str,
         dtype: torch.dtype,
@@ -112,7 +117,7 @@ class _Product(torch.autograd.Function):
         recipe = RECIPES[name]
         qx, qx_t = _cast(x, recipe.rows, recipe, wants_weight, recipe.hadamard)
         qw, qw_t = _cast(weight, recipe.weight, recipe, wants_x, square_blocks=recipe.square_blocks)
-        ctx.save_for_backward(seed, *_parts(qx_t), *_parts(qw_t))
+        ctx.save_for_backward(*_parts(qx_t), *_parts(qw_t))
         ctx.recipe, ctx.precision, ctx.x_dtype, ctx.weight_dtype = name, precision, x.dtype, weight.dtype
         return gemm(qx, qw, bias=bias, out_dtype=dtype, precision=precision)
 
@@ -121,9 +126,10 @@ class _Product(torch.autograd.Function):
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             raise NoDerivativeError("create_graph: got True, expected False: a training layer has no second derivative")
         recipe = RECIPES[ctx.recipe]
-        seed, x_data, x_scale, x_global, w_data, w_scale, w_global = ctx.saved_tensors
+        x_data, x_scale, x_global, w_data, w_scale, w_global = ctx.saved_tensors
         grad_x = grad_weight = None
         if x_data is not None or w_data is not None:
+            seed = _DRAW_SEED(grad) if recipe.stochastic else None
             qg, qg_t = _cast(grad, recipe.rows, recipe, x_data is not None, recipe.hadamard, seed=seed)
             if w_data is not None:
                 qw_t = QTensor._wrap(w_data, w_scale, recipe.weight, w_global, recipe.scale_layout, qg.k)
@@ -131,4 +137,4 @@ class _Product(torch.autograd.Function):
             if qg_t is not None:
                 qx_t = QTensor._wrap(x_data, x_scale, recipe.rows, x_global, recipe.scale_layout, qg_t.k)
                 grad_weight = gemm(qg_t, qx_t, out_dtype=ctx.weight_dtype, precision=ctx.precision)
-        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 6
+        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 5
