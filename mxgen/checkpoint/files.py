@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from mxgen.errors import ArgumentError
+
+_SHARD = re.compile(r"(.*?)(\d+)(-of-(\d+)\D.*)")
 
 
 class Files(Mapping[str, torch.Tensor]):
@@ -69,14 +72,15 @@ def _shards(path: Path) -> tuple[list[Path], dict[str, Path]]:
     if not path.exists():
         raise ArgumentError(f"path: got {path}, which does not exist, expected a safetensors file or a folder of them")
     if path.is_dir():
-        indexes = sorted(path.glob("*.safetensors.index.json"))
+        indexes = _visible(path, "*.safetensors.index.json")
         if len(indexes) > 1:
             raise ArgumentError(f"path: got a folder with {', '.join(i.name for i in indexes)}, expected one of them")
         if indexes:
             return _shards(indexes[0])
-        files = sorted(path.glob("*.safetensors"))
+        files = _visible(path, "*.safetensors")
         if not files:
             raise ArgumentError(f"path: got {path}, which holds no .safetensors file, expected at least one")
+        _check_numbering(files)
         return files, {}
     if path.suffix != ".json":
         return [path], {}
@@ -85,3 +89,22 @@ def _shards(path: Path) -> tuple[list[Path], dict[str, Path]]:
         raise ArgumentError(f"{path}: expected a weight_map from tensors' names to files in the same folder")
     listed = {name: path.parent / shard for name, shard in shards.items()}
     return sorted(set(listed.values())), listed
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    """Hidden files belong to other programs, such as the `._` twin that macOS gives each file."""
+    return sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
+
+
+def _check_numbering(files: list[Path]) -> None:
+    """With no index, only names such as model-00001-of-00003.safetensors show that a shard is missing."""
+    series: dict[tuple[str, str], list[re.Match[str]]] = {}
+    for file in files:
+        if match := _SHARD.fullmatch(file.name):
+            series.setdefault((match[1], match[3]), []).append(match)
+    for (head, tail), matches in series.items():
+        numbers, total = {int(match[2]) for match in matches}, int(matches[0][4])
+        for number in range(total) if 0 in numbers else range(1, total + 1):
+            if number not in numbers:
+                absent = files[0].parent / f"{head}{number:0{len(matches[0][2])}}{tail}"
+                raise ArgumentError(f"{absent}: got a missing shard, expected all {total}, or the path of one file")
