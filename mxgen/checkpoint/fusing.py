@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -28,12 +29,10 @@ def fused_names(names: Sequence[str], fuse: Mapping[str, Sequence[str]]) -> dict
                 if sources.pop(part, None) is None:
                     raise ArgumentError(f"fuse: got no {part} in the checkpoint, expected it beside {first}")
             sources[".".join((*block, target, last))] = parts
-        for first in firsts:
-            for bias in (".".join((*first.split(".")[:-2], shard, "bias")) for shard in shards if shard != target):
-                if bias in sources:
-                    raise ArgumentError(
-                        f"fuse: got {bias} in the checkpoint, expected a bias in all of {shards} or none"
-                    )
+        for parent in dict.fromkeys(tuple(first.split(".")[:-2]) for first in firsts):
+            for shard, last in itertools.product(shards, ("bias", "input_global_scale")):
+                if shard != target and (left := ".".join((*parent, shard, last))) in sources:
+                    raise ArgumentError(f"fuse: got {left} in the checkpoint, expected one in all of {shards} or none")
     return sources
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import torch
 
+from mxgen.checkpoint.config import Config
 from mxgen.checkpoint.stamp import read_stamp
 from mxgen.errors import ArgumentError, MxgenError
-from mxgen.formats import E4M3, E8M0, FP32, PRESETS, Format, Number
+from mxgen.formats import E2M3, E4M3, E8M0, FP32, PRESETS, Format, Number
 from mxgen.ops.qtensor import NUMBERS, QTensor
 
 Tensors = Mapping[str, torch.Tensor]
@@ -28,6 +30,7 @@ class Layout:
     divides: bool = False  # the global scale is stored as a divisor
     blocks: bool = False  # the data has an axis for the groups: (..., N, groups, bytes)
     square: bool = False  # scales are for 128x128 blocks, in whatever dtype
+    fp6: Number | None = None  # the element, if the family has only one of six bits
 
     @property
     def suffixes(self) -> list[str]:
@@ -38,7 +41,7 @@ LAYOUTS = (
     Layout("_blocks", "_scales", blocks=True),  # gpt-oss on Hugging Face
     Layout(".blocks", ".scales", blocks=True),  # gpt-oss's original files
     Layout("_packed", "_scale", "_global_scale", divides=True),  # compressed-tensors NVFP4
-    Layout("_packed", "_scale"),  # compressed-tensors MXFP4 and MXFP6
+    Layout("_packed", "_scale", fp6=E2M3),  # compressed-tensors MXFP4 and MXFP6
     Layout("", "_scale", "_scale_2"),  # ModelOpt NVFP4
     Layout("", "_scale_inv", square=True),  # DeepSeek: a multiplier, despite the name
     Layout("", "_scale"),  # FP8 and MXFP8 from compressed-tensors and ModelOpt
@@ -46,9 +49,11 @@ LAYOUTS = (
 
 _FOREIGN = ("qweight", "qzeros", "g_idx", "pre_quant_scale", "SCB", "W_q")
 _FP8_PRESETS = ("fp8_128x128", "fp8_row", "fp8_1x128", "mxfp8")
+_STACKS = ("gate_up_proj", "down_proj")
+_PART = re.compile(rf"((?:.*\.)?(?:weight|{'|'.join(_STACKS)}))_(?:data|format|packed|scale|global_scale)(?:_[^.]*)?")
 
 
-def find_entries(stored: Tensors) -> dict[str, Reader]:
+def find_entries(stored: Tensors, config: Config) -> dict[str, Reader]:
     """What the checkpoint holds, by the names that a model uses. Nothing is read until a reader is called."""
     entries: dict[str, Reader] = {}
     unclaimed = dict.fromkeys(stored)
@@ -68,10 +73,10 @@ def find_entries(stored: Tensors) -> dict[str, Reader]:
         for key in [key for key in unclaimed if key.endswith(layout.scale)]:
             name = key.removesuffix(layout.scale)
             if layout.blocks or name.endswith(("weight", "_proj")):
-                claim(name, [name + suffix for suffix in layout.suffixes], _read_weight, layout)
+                claim(name, [name + suffix for suffix in layout.suffixes], _read_weight, layout, config)
     for key in list(unclaimed):
         layer, dot, last = key.rpartition(".")
-        if last in ("input_scale", "input_global_scale") and f"{layer}{dot}weight" in entries:
+        if last == "input_global_scale" or (last == "input_scale" and f"{layer}{dot}weight" in entries):
             claim(f"{layer}{dot}input_global_scale", [key], _read_input_scale, key)
     for key in unclaimed:
         layer, dot, last = key.rpartition(".")
@@ -79,50 +84,32 @@ def find_entries(stored: Tensors) -> dict[str, Reader]:
         if last in _FOREIGN or (last.startswith("weight_") and weight in entries):
             # A zero point or the like changes what the weight means, so the weight itself is what cannot be read.
             entries[weight] = functools.partial(_refuse, weight, f"the extra tensor {key}")
-        elif last.startswith(("weight_packed", "weight_scale", "weight_global_scale")):
-            entries[weight] = functools.partial(_refuse, weight, f"{key} without the weight's other parts")
+        elif part := _PART.fullmatch(key):
+            entries[part[1]] = functools.partial(_refuse, part[1], f"{key} without the weight's other parts")
         else:
             entries.setdefault(key, functools.partial(_read_plain, stored, key))
     return entries
 
 
-def check_config(file: str, config: Mapping[str, Any]) -> None:
-    """Refuses what a checkpoint's tensors alone would not show to be unreadable."""
-    for key, value in config.items():
-        if key == "quantization_config" and value:
-            _check_settings(file, value)
-        elif isinstance(value, dict):  # a multimodal model has a config for each part
-            check_config(file, value)
-
-
-def _check_settings(file: str, settings: object) -> None:
-    if not isinstance(settings, dict):
-        raise ArgumentError(f"{file}: got the quantization_config {settings!r}, expected a JSON object")
-    if settings.get("transform_config"):
-        raise ArgumentError(f"{file}: got a transform_config, expected weights that need no transform at run time")
-    for block in _block_sizes(settings):
-        if block not in (None, [128, 128], [1, 128]):
-            raise ArgumentError(f"{file}: got weights in blocks of {block}, expected [128, 128] or [1, 128]")
-
-
-def _block_sizes(settings: dict[str, Any]) -> Iterator[object]:
-    for key, value in settings.items():
-        if key in ("weight_block_size", "block_structure"):
-            yield value
-        elif isinstance(value, dict) and not key.endswith("_activations"):
-            yield from _block_sizes(value)
-
-
-def _refuse(name: str, what: str) -> Any:
+def _refuse(name: str, what: str) -> NoReturn:
     raise ArgumentError(
         f"{name}: got an unknown layout ({what}), expected gpt-oss MXFP4, ModelOpt NVFP4, compressed-tensors "
         "FP8, MXFP8, MXFP6, MXFP4 or NVFP4, DeepSeek FP8, or mxgen's own, with all shards present"
     )
 
 
+def _require(stored: Tensors, name: str, key: str, reason: str) -> None:
+    if key not in stored:
+        raise ArgumentError(f"{name}: got no {key} in the checkpoint, expected it since {reason}")
+
+
+def _sibling(name: str, last: str) -> str:
+    return "".join((*name.rpartition(".")[:2], last))
+
+
 def _read_plain(stored: Tensors, name: str) -> torch.Tensor:
     tensor = stored[name]
-    weight_like = name.endswith(("weight", "_blocks", ".blocks", "_scales", ".scales"))
+    weight_like = name.endswith(("weight", *_STACKS, "_blocks", ".blocks", "_scales", ".scales"))
     narrow, floating = tensor.element_size() == 1, tensor.is_floating_point()
     if (weight_like and (narrow or not floating)) or (narrow and floating and tensor.dim() > 1):
         _refuse(name, f"{tensor.dtype} with no scales or data to go with it")
@@ -137,13 +124,17 @@ def _read_input_scale(stored: Tensors, name: str, key: str) -> torch.Tensor:
 
 
 def _read_own(stored: Tensors, name: str) -> QTensor:
-    format, k = read_stamp(f"{name}_format", stored[f"{name}_format"])
+    format, k, has_global, has_input_scale = read_stamp(f"{name}_format", stored[f"{name}_format"])
+    if has_global:
+        _require(stored, name, f"{name}_global_scale", f"this {format} weight was saved with one")
+    if has_input_scale:
+        _require(stored, name, _sibling(name, "input_global_scale"), "this layer was saved with one")
     scale, outer = stored[f"{name}_scale"], stored.get(f"{name}_global_scale")
     scale = scale.view(torch.float32) if scale.dtype == torch.int32 else scale
     return _wrap(name, stored[f"{name}_data"], scale, format, None if outer is None else outer.view(torch.float32), k)
 
 
-def _read_weight(stored: Tensors, name: str, layout: Layout) -> QTensor:
+def _read_weight(stored: Tensors, name: str, layout: Layout, config: Config) -> QTensor:
     data, scale = stored[name + layout.data], stored[name + layout.scale]
     described = f"{data.dtype} {tuple(data.shape)} with scales of {scale.dtype} {tuple(scale.shape)}"
     if layout.blocks and data.dim() > 2:
@@ -155,15 +146,37 @@ def _read_weight(stored: Tensors, name: str, layout: Layout) -> QTensor:
     format = _format_of(data, scale) if data.dim() >= 2 else None
     if format is None or (format.scale == E4M3) != (layout.global_scale is not None):
         _refuse(name, described)
+    if format.element.bits == 6:
+        format = replace(format, element=_fp6_element(name, layout, config))
+    config.check(name, format, data.shape[-1] * 8 // format.element.bits)
     outer = None
     if layout.global_scale is not None:
         outer = stored[name + layout.global_scale].float()
         outer = 1 / outer if layout.divides else outer
+        if config.calibrated and name.rpartition(".")[2] == "weight":
+            calibrated = _sibling(name, "input_global_scale" if layout.divides else "input_scale")
+            _require(stored, name, calibrated, "config.json says that the inputs are calibrated")
     return _wrap(name, data, scale, format, outer)
 
 
+def _fp6_element(name: str, layout: Layout, config: Config) -> Number:
+    """e2m3 and e3m2 have the same dtypes and shapes, so something else must say which it is."""
+    if len(config.fp6) > 1:
+        raise ArgumentError(
+            f"{name}: got FP6 codes and a config.json with both e2m3 and e3m2 weights, expected fp6='e2m3' or "
+            "fp6='e3m2', with names= choosing the layers that have it"
+        )
+    element = next(iter(config.fp6), layout.fp6)
+    if element is None:
+        raise ArgumentError(
+            f"{name}: got FP6 codes that could be e2m3 or e3m2, expected a config.json beside them that says which, "
+            "or fp6='e2m3' or fp6='e3m2'"
+        )
+    return element
+
+
 def _format_of(data: torch.Tensor, scale: torch.Tensor) -> Any:
-    """The format that has these dtypes and gives this shape of scales, or None."""
+    """The format that has these dtypes and gives this shape of scales, or None. e2m3 stands for any FP6."""
     scale_type: Number | None = E8M0 if scale.dtype == torch.uint8 else NUMBERS.get(scale.dtype)
     *stack, rows, row_bytes = data.shape
     if data.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):

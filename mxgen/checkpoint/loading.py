@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
-from mxgen.checkpoint.files import Files, read_json
+from mxgen.checkpoint.config import read_config
+from mxgen.checkpoint.files import Files
 from mxgen.checkpoint.fusing import fused_names, join
-from mxgen.checkpoint.layouts import check_config, find_entries
+from mxgen.checkpoint.layouts import find_entries
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.ops.qtensor import QTensor, checked_device
 
@@ -23,6 +24,7 @@ def load_checkpoint(
     names: str | Iterable[str] | None = None,
     device: torch.device | str = "cpu",
     fuse: Mapping[str, Sequence[str]] | None = None,
+    fp6: str | None = None,
 ) -> dict[str, QTensor | torch.Tensor]:
     """Reads a safetensors file, or a folder of shards, into what a converted model's `load_state_dict` takes.
 
@@ -30,16 +32,15 @@ def load_checkpoint(
     scale comes back as a multiplier, and so does a layer's calibrated `input_global_scale`.
 
     `names` holds patterns such as "model.layers.0.*", and nothing else is read. `fuse` joins sibling layers along
-    their rows, as in {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}.
+    their rows, as in {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}. `fp6` is "e2m3" or "e3m2", for FP6 weights
+    whose element the checkpoint does not state.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path: got {type(path).__name__}, expected the path of a file or a folder")
     path, place = Path(path).expanduser(), checked_device(device)
     with ExitStack() as stack:
-        entries = find_entries(Files(path, stack))
-        config = (path if path.is_dir() else path.parent) / "config.json"
-        if config.is_file():
-            check_config(str(config), read_json(config))
+        files, folder = Files(path, stack), path if path.is_dir() else path.parent
+        entries = find_entries(files, read_config(folder / "config.json", fp6))
         sources = fused_names(list(entries), {} if fuse is None else fuse)
         return {
             name: join(name, [entries[part]() for part in sources[name]]).to(place)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from mxgen.checkpoint.stamp import write_stamp
 from mxgen.nn.packed import PackedModule, quantize_weight
 from mxgen.nn.products import packed_product
 
@@ -45,7 +44,7 @@ class Experts(PackedModule):
         if name in PROJECTIONS:
             return self._public(name)
         if name.removesuffix("_format") in PROJECTIONS:  # as Linear.weight_format
-            return write_stamp(*self._packed[name.removesuffix("_format")])
+            return self._stamp(name.removesuffix("_format"))
         return super().__getattr__(name)
 
     def forward(self, hidden_states: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

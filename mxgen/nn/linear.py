@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mxgen.checkpoint.stamp import write_stamp
+from mxgen.checkpoint.stamp import read_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FormatLike, checked_precision
 from mxgen.nn.options import activation_format, weight_format
@@ -86,7 +86,7 @@ class Linear(PackedModule, torch.nn.Linear):
     @property
     def weight_format(self) -> torch.Tensor:
         """The state dict's entry of this name; torch.distributed.checkpoint looks each entry up on its module."""
-        return write_stamp(*self._packed["weight"])
+        return self._stamp("weight")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         bias, calibrated = self._parameters["bias"], self._parameters["input_global_scale"]
@@ -105,12 +105,17 @@ class Linear(PackedModule, torch.nn.Linear):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes a calibrated global scale for the activations, where their format has a global scale."""
         key = f"{prefix}input_global_scale"
-        scale = state_dict.pop(key, None)
-        if scale is not None and self.activation is not None and FORMATS[self.activation].scale == E4M3:
+        scale, stamp = state_dict.pop(key, None), state_dict.get(f"{prefix}weight_format")
+        wanted = self.activation is not None and FORMATS[self.activation].scale == E4M3
+        if wanted and scale is not None:
             if scale.numel() != 1:
                 raise ArgumentError(f"{key}: got shape {tuple(scale.shape)}, expected one value")
             state_dict[key] = bits = (scale.float().view(torch.int32) if scale.is_floating_point() else scale).view(1)
             if self._parameters["input_global_scale"] is None:
                 room = torch.empty_like(bits, device=self.get_parameter("weight_data").device)
                 self._parameters["input_global_scale"] = torch.nn.Parameter(room, requires_grad=False)
+        elif wanted and stamp is not None and read_stamp(f"{prefix}weight_format", stamp).input_scale:
+            missing_keys = rest[2]
+            if self._parameters["input_global_scale"] is None:  # torch reports it otherwise
+                missing_keys.append(key)
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
 
 from mxgen.checkpoint.fusing import global_scale_by_row
-from mxgen.checkpoint.stamp import read_stamp, write_stamp
+from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FP32
 from mxgen.ops.cast import quantize, unswizzle_scales
@@ -56,6 +56,8 @@ class PackedModule(torch.nn.Module):
     compute_dtype: torch.dtype
     _packed: dict[str, tuple[str, int]]  # each weight's format and K
     _views: dict[str, tuple[object, QTensor]]
+    # Parts still to come, and their keys, after a load with strict=False, which may bring one shard at a time.
+    _awaited: Mapping[str, str] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_packed", ()):
@@ -77,6 +79,8 @@ class PackedModule(torch.nn.Module):
 
     def _qtensor(self, name: str) -> QTensor:
         """The weight with its parts in their real dtypes. Making views is slow, so eager calls reuse them."""
+        if self._awaited:
+            self._refuse_partial_weight()
         parameters: dict[str, Any] = self._parameters
         data, scale = parameters[name + "_data"], parameters[name + "_scale"]
         outer = parameters[name + "_global_scale"]
@@ -88,6 +92,14 @@ class PackedModule(torch.nn.Module):
             with torch.inference_mode(False):
                 known = self._views[name] = (where, self._typed(name, data, scale, outer))
         return known[1]
+
+    def _refuse_partial_weight(self) -> NoReturn:
+        keys = ", ".join(self._awaited.values())
+        raise ArgumentError(f"state_dict: got only some parts of a packed weight, expected {keys} to be loaded too")
+
+    def _stamp(self, name: str) -> torch.Tensor:
+        held = (self._parameters.get(part) is not None for part in (f"{name}_global_scale", "input_global_scale"))
+        return write_stamp(Stamp(*self._packed[name], *held))
 
     def _typed(self, name: str, data: torch.Tensor, scale: torch.Tensor, outer: torch.Tensor | None) -> QTensor:
         format, k = self._packed[name]
@@ -114,14 +126,16 @@ class PackedModule(torch.nn.Module):
         return super().__getstate__() | {"_views": {}}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self._awaited:
+            self._refuse_partial_weight()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, (format, k) in self._packed.items():
-            destination[f"{prefix}{name}_format"] = write_stamp(format, k)
+        for name in self._packed:
+            destination[f"{prefix}{name}_format"] = self._stamp(name)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes what `state_dict()` gives, or under a weight's own name a QTensor or a tensor to quantise."""
         missing_keys = rest[2]
-        for name, (format, k) in self._packed.items():
+        for name in self._packed:
             key = prefix + name
             stamp = state_dict.pop(f"{key}_format", None)
             if key in state_dict:
@@ -129,10 +143,35 @@ class PackedModule(torch.nn.Module):
                 state_dict.update({key + suffix: bits for suffix, bits in parts.items()})
             elif stamp is None:
                 missing_keys.append(f"{key}_format")
-            elif (saved := read_stamp(f"{key}_format", stamp)) != (format, k):
-                raise ArgumentError(f"{key}: got {saved[0]} with K = {saved[1]}, expected {format} with K = {k}")
+            else:
+                self._check_stamp(name, key, read_stamp(f"{key}_format", stamp))
+            if f"{key}_global_scale" in state_dict:
+                self._check_room(name, key)
+        for name in self._packed:
+            self._count_parts(name, prefix, state_dict)
         self._views.clear()
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _check_stamp(self, name: str, key: str, saved: Stamp) -> None:
+        format, k = self._packed[name]
+        if (saved.format, saved.k) != (format, k):
+            raise ArgumentError(f"{key}: got {saved.format} with K = {saved.k}, expected {format} with K = {k}")
+        if saved.global_scale:
+            self._check_room(name, key)
+
+    def _check_room(self, name: str, key: str) -> None:
+        if self._parameters[f"{name}_global_scale"] is None:
+            format = self._packed[name][0]
+            raise ArgumentError(f"{key}: got a global scale, expected none: this {format} layer has no room for one")
+
+    def _count_parts(self, name: str, prefix: str, state_dict: dict[str, Any]) -> None:
+        """New codes under old scales are neither weight, so the layer refuses to work until the rest has come."""
+        names = (name + suffix for suffix in ("_data", "_scale", "_global_scale"))
+        parts = {part: prefix + part for part in names if self._parameters[part] is not None}
+        if any(key in state_dict for key in parts.values()):
+            under_way = any(part in self._awaited for part in parts)
+            awaited = self._awaited if under_way else {**self._awaited, **parts}
+            self._awaited = {part: key for part, key in awaited.items() if prefix + part not in state_dict}
 
     def _rows_first(self, weight: torch.Tensor) -> torch.Tensor:
         """An unquantised weight, as the module that this one replaced held it, turned to (..., N, K)."""
@@ -150,10 +189,9 @@ class PackedModule(torch.nn.Module):
             raise ArgumentError(
                 f"{key}: got {weight.format} of shape {tuple(weight.shape)}, expected {format} of shape {shape}"
             )
-        has_global = self._parameters[f"{name}_global_scale"] is not None
-        if weight.global_scale is not None and not has_global:
-            raise ArgumentError(f"{key}: got a global scale, expected none: this {format} layer has no room for one")
-        return _stored_parts(weight, has_global)
+        if weight.global_scale is not None:
+            self._check_room(name, key)
+        return _stored_parts(weight, self._parameters[f"{name}_global_scale"] is not None)
 
 
 def quantize_weight(weight: torch.Tensor, format: str) -> QTensor:
