@@ -14,10 +14,12 @@ import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning
 from mxgen.formats import FormatLike, checked_precision
-from mxgen.nn.experts import Experts, is_experts
+from mxgen.nn.experts import PROJECTIONS, Experts, is_experts
 from mxgen.nn.linear import Linear
+from mxgen.nn.offloading import declared_ties, fetched, find_holders
 from mxgen.nn.options import activation_format, weight_format
 from mxgen.nn.packed import quantize_weight
+from mxgen.nn.patches import change_class, check_forward
 from mxgen.nn.training import TrainingLinear, checked_recipe
 from mxgen.ops.cast_recipe import WIDE_DTYPES
 
@@ -43,15 +45,19 @@ def convert(
     layers = _chosen(model, skip, lambda module: _is_plain_linear(module) or is_experts(module))
     chosen = set(map(id, layers))
     kept = {id(p) for module in model.modules() if id(module) not in chosen for p in module.parameters(recurse=False)}
-    layers = [layer for layer in layers if id(layer._parameters.get("weight")) not in kept]
+    holders = find_holders(model)
+    tied = {id(one) for one, other in declared_ties(model) if id(other) not in chosen} if holders else set()
+    layers = [layer for layer in layers if id(layer._parameters.get("weight")) not in kept and id(layer) not in tied]
     _check_layers(model, layers)
     for layer in layers:
         if is_experts(layer):
-            Experts.take_over(layer, format, activation, precision)
+            with fetched(layer, PROJECTIONS, holders.get(layer, [])):
+                Experts.take_over(layer, format, activation, precision)
         else:
-            packed, dtype = quantize_weight(layer.weight, format), layer.weight.dtype
-            layer.__class__ = Linear
-            layer._hold(packed, layer.bias, activation, precision, dtype)
+            with fetched(layer, ["weight"], holders.get(layer, [])):
+                packed, dtype = quantize_weight(layer.weight, format), layer.weight.dtype
+                change_class(layer, Linear)
+                layer._hold(packed, layer.bias, activation, precision, dtype)
     return model
 
 
@@ -65,7 +71,7 @@ def convert_for_training(model: Model, recipe: str = "mxfp8", *, skip: Skip = No
     layers = _chosen(model, skip, _is_plain_linear)
     _check_layers(model, layers)
     for layer in layers:
-        layer.__class__ = TrainingLinear
+        change_class(layer, TrainingLinear)
         layer.recipe, layer.precision = recipe, precision
     return model
 
@@ -102,5 +108,8 @@ def _check_layers(model: torch.nn.Module, layers: list[Any]) -> None:
     for name, parameter in model.named_parameters():
         if id(parameter) in weights and parameter.dtype not in WIDE_DTYPES:
             raise ArgumentTypeError(f"{name}: got {parameter.dtype}, expected bf16, fp16 or fp32, or its layer in skip")
+    names = {id(module): name for name, module in model.named_modules()}
+    for layer in layers:
+        check_forward(names[id(layer)], layer)
     if not layers:
         warnings.warn("the model is unchanged: it has no torch.nn.Linear left to convert", MxgenWarning, stacklevel=3)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mxgen.nn.packed import PackedModule, quantize_weight
+from mxgen.nn.patches import change_class
 from mxgen.nn.products import packed_product
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
@@ -35,7 +36,7 @@ class Experts(PackedModule):
         stacks = {name: module._parameters[name] for name in PROJECTIONS}
         packed = {name: quantize_weight(w.mT if module.is_transposed else w, format) for name, w in stacks.items()}
         module._gate = type(module)._apply_gate
-        module.__class__ = cls
+        change_class(module, cls)
         module._start_packing(activation, precision, stacks["down_proj"].dtype)
         for name, weight in packed.items():
             module._pack(name, weight)

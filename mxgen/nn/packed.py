@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -55,7 +56,7 @@ class PackedModule(torch.nn.Module):
     precision: str
     compute_dtype: torch.dtype
     _packed: dict[str, tuple[str, int]]  # each weight's format and K
-    _views: dict[str, tuple[object, QTensor]]
+    _views: dict[str, tuple[object, QTensor, object]]
     # Parts still to come, and their keys, after a load with strict=False, which may bring one shard at a time.
     _awaited: Mapping[str, str] = {}
 
@@ -89,8 +90,11 @@ class PackedModule(torch.nn.Module):
         where = (id(data), data.data_ptr(), scale.data_ptr(), outer is None or outer.data_ptr())
         known = self._views.get(name)
         if known is None or known[0] != where:
+            # Offloading replaces the parameters after each call, and the views must not hold on to their memory.
+            views = self._views
+            forget = weakref.ref(data, lambda _: views.pop(name, None))
             with torch.inference_mode(False):
-                known = self._views[name] = (where, self._typed(name, data, scale, outer))
+                known = views[name] = (where, self._typed(name, data, scale, outer), forget)
         return known[1]
 
     def _refuse_partial_weight(self) -> NoReturn:
