@@ -6,6 +6,7 @@ Names are imported on first use, so `import mxgen` neither imports torch nor sta
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mxgen import forking, places  # noqa: F401  (a fork or a chdir may come before the first use)
 from mxgen.errors import (
     ArgumentError,
     ArgumentTypeError,

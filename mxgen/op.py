@@ -9,8 +9,8 @@ from typing import Any
 
 from mxgen.catalogue import check_tile, default_target, spec_kernels
 from mxgen.codegen import render
-from mxgen.compiler import delaying_forks
 from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.forking import delaying_forks
 from mxgen.plan.program import Kernel
 from mxgen.spec import Spec, get_target, load_spec
 from mxgen.spec.files import SpecLike

@@ -369,12 +369,13 @@ def test_a_relative_path_stays_put_here_and_in_children(variable, module, functi
     monkeypatch.delenv("MXGEN_TUNING_FILE")
     monkeypatch.setenv(variable, "relative")
     ask = f"from {module} import {function}; print({function}().absolute(), flush=True)"
-    out, _ = run(f"""
-        import subprocess, {module}
+    code = f"""if True:
+        import os, subprocess, sys, mxgen
         os.chdir("/")
         subprocess.run([sys.executable, "-c", {ask!r}], check=True)
         {ask}
-    """)
+    """
+    out = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True, check=True).stdout
     assert out.splitlines() == [f"{tmp_path}/relative{inside}"] * 2
 
 

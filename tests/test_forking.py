@@ -95,7 +95,7 @@ HOLDING = {
         IMPORTING_BINDINGS,
     ),
     "an import on first use": (
-        "mxgen.load",
+        "",
         "mxgen.reference",
         "frame.f_globals['__name__'] == 'mxgen.reference'",
     ),
@@ -108,6 +108,11 @@ HOLDING = {
         "op = mxgen.load('fp8_row_bf16')",
         "op.kernels('sm_90')",
         "frame.f_back.f_code is functools.cached_property.__get__.__code__",
+    ),
+    "that of the prepared calls": (
+        "import torch; from mxgen.ops import dispatch",
+        "mxgen.quantize(torch.ones(1, 32), 'mxfp8')",
+        "dispatch._lock.locked()",
     ),
     "the store's own": (
         "from mxgen.compiler import store; os.environ['MXGEN_CACHE_DIR'] = os.devnull\n"
@@ -126,7 +131,8 @@ def test_while_a_thread_holds_a_lock(run, lock):
 
 def test_threads_that_fork_from_inside_wait_neither_for_themselves_nor_for_each_other(run):
     statuses = run("""
-        from mxgen.compiler import delaying_forks, nvrtc_version
+        from mxgen.compiler import nvrtc_version
+        from mxgen.forking import delaying_forks
         from concurrent.futures import ThreadPoolExecutor
         both = threading.Barrier(2)
 
@@ -142,7 +148,7 @@ def test_threads_that_fork_from_inside_wait_neither_for_themselves_nor_for_each_
 
 def test_a_fork_waits_for_a_thread_that_logs(run):
     statuses = run("""
-        from mxgen.compiler import delaying_forks
+        from mxgen.forking import delaying_forks
         import logging
 
         @delaying_forks()

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 
 # Each part imports only from itself and from the rows above it.
 LAYERS = [
-    {"errors", "resources", "targets"},
+    {"errors", "forking", "places", "resources", "targets"},
     {"formats"},
     {"reference", "spec", "plan", "compiler"},
     {"codegen"},

@@ -10,7 +10,7 @@ import jinja2
 from mxgen import formats, resources
 from mxgen.codegen.parsed import ParsedTemplates
 from mxgen.codegen.tidy import tidy
-from mxgen.compiler import delaying_forks
+from mxgen.forking import delaying_forks
 from mxgen.plan.program import Kernel
 
 _SYNTAX: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}

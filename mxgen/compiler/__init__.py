@@ -3,9 +3,10 @@
 from mxgen.compiler import nvrtc
 from mxgen.compiler.binary import Binary
 from mxgen.compiler.cache import cached_binaries, compile_source, is_cached, why_not_cached
-from mxgen.compiler.forking import delaying_forks
 from mxgen.compiler.nvdisasm import disassemble
-from mxgen.compiler.store import Store, cache_dir
+from mxgen.compiler.store import Store
+from mxgen.forking import delaying_forks
+from mxgen.places import cache_dir
 
 nvrtc_version = delaying_forks()(nvrtc.nvrtc_version)
 to_ptx = delaying_forks()(nvrtc.to_ptx)
@@ -16,7 +17,6 @@ __all__ = [
     "cache_dir",
     "cached_binaries",
     "compile_source",
-    "delaying_forks",
     "disassemble",
     "is_cached",
     "nvrtc_version",

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from mxgen.compiler import nvrtc
 from mxgen.compiler.binary import Binary
-from mxgen.compiler.forking import delaying_forks
 from mxgen.compiler.store import Store
 from mxgen.errors import CompileError
+from mxgen.forking import delaying_forks
 
 LAYOUT_VERSION = 1
 KERNELS = Store("kernels")

@@ -23,8 +23,9 @@ from typing import NamedTuple
 
 from mxgen.compiler import access
 from mxgen.compiler.files import write_atomically
-from mxgen.compiler.forking import delaying_forks
 from mxgen.errors import MxgenWarning
+from mxgen.forking import delaying_forks
+from mxgen.places import cache_dir
 
 DEFAULT_LIMIT_MB = 1024
 MAX_IN_MEMORY = 1024
@@ -49,25 +50,6 @@ _unwritten: dict[Path, _Unwritten] = {}
 _room: dict[tuple[Path, int], int] = {}  # by cache and limit: the bytes last seen free, less those written here since
 _warned: set[Path] = set()
 _lock = threading.Lock()
-
-
-def cache_dir() -> Path:
-    """MXGEN_CACHE_DIR, else mxgen's folder in the user's cache folder. It may not exist yet.
-
-    A relative one is made absolute in the environment, so it stays put after `os.chdir`, for child processes too.
-    """
-    if chosen := os.environ.get("MXGEN_CACHE_DIR"):
-        folder = Path(os.path.expanduser(chosen))
-    else:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mxgen")
-    if not folder.is_absolute():
-        with contextlib.suppress(OSError):  # the working directory is gone, and with it any cache inside
-            folder = folder.absolute()
-            os.environ["MXGEN_CACHE_DIR"] = str(folder)
-    return folder
-
-
-cache_dir()  # the first compile may come after a chdir
 
 
 def size_limit() -> int:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxgen.errors import ArgumentError
+from mxgen.forking import delaying_forks
 from mxgen.plan.program import NULL, WORKSPACE, Buffer, Pointer, Program
 from mxgen.runtime.device import Device, Launcher, OtherSms
 
@@ -25,7 +26,7 @@ _lock = threading.Lock()
 
 def remember(signature: Hashable, call: Any) -> None:
     """Adds to `PREPARED`, dropping the oldest entry when it is full."""
-    with _lock:
+    with delaying_forks(), _lock:
         if len(PREPARED) >= MAX_PREPARED:
             del PREPARED[next(iter(PREPARED))]
         PREPARED[signature] = call

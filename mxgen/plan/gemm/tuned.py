@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import json
-import os
 import typing
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
+from mxgen import places
 from mxgen.errors import MxgenError, MxgenWarning
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.tiling import Tiling
@@ -20,29 +19,11 @@ from mxgen.targets import Machine
 VERSION = 1
 COLUMN_MAJOR = " column-major-scales"  # in a key: A's scales lie as torch's scaled_mm wants them
 SHIPPED_FILE = Path(__file__).with_name("tuned.json")
+user_file = places.tuning_file
 
 
 class TuningFileError(MxgenError, ValueError):
     """A tuning file is damaged, has another version, or cannot be read or written."""
-
-
-def user_file() -> Path:
-    """`MXGEN_TUNING_FILE`, else tuning.json in the user's configuration folder.
-
-    A relative one is made absolute in the environment, so it stays put after `os.chdir`, for child processes too.
-    """
-    if named := os.environ.get("MXGEN_TUNING_FILE"):
-        file = Path(os.path.expanduser(named))
-    else:
-        file = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "mxgen", "tuning.json")
-    if not file.is_absolute():
-        with contextlib.suppress(OSError):  # the working directory is gone, and with it any file inside
-            file = file.absolute()
-            os.environ["MXGEN_TUNING_FILE"] = str(file)
-    return file
-
-
-user_file()  # the first lookup may come after a chdir
 
 
 def _recipe_key(problem: Problem, machine: Machine) -> str:

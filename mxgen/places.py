@@ -1,0 +1,33 @@
+"""Where the user's own files are."""
+
+import contextlib
+import os
+from pathlib import Path
+
+
+def _place(variable: str, base_variable: str, base: str, inside: str) -> Path:
+    """A relative one is made absolute in the environment, so it stays put after `os.chdir`, for child processes too."""
+    if chosen := os.environ.get(variable):
+        path = Path(os.path.expanduser(chosen))
+    else:
+        path = Path(os.environ.get(base_variable) or os.path.expanduser(base), inside)
+    if not path.is_absolute():
+        with contextlib.suppress(OSError):  # the working directory is gone, and with it whatever was inside
+            path = path.absolute()
+            os.environ[variable] = str(path)
+    return path
+
+
+def cache_dir() -> Path:
+    """MXGEN_CACHE_DIR, else mxgen's folder in the user's cache folder. It may not exist yet."""
+    return _place("MXGEN_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache", "mxgen")
+
+
+def tuning_file() -> Path:
+    """MXGEN_TUNING_FILE, else tuning.json in the user's configuration folder."""
+    return _place("MXGEN_TUNING_FILE", "XDG_CONFIG_HOME", "~/.config", "mxgen/tuning.json")
+
+
+# The first use of either may come after a chdir.
+cache_dir()
+tuning_file()
