@@ -862,7 +862,7 @@ __device__ __forceinline__ void load_factors(const Params& p) {
 
 // Tells every block that loads into this stage that one warp is done with it.
 __device__ __forceinline__ void release(const Worker& me, int stage) {
-    // No proxy fence: only wgmma reads the stage, and it has been waited for.
+    // No proxy fence: only wgmma reads what TMA writes here, and it has been waited for.
     __syncwarp();
     if (me.lane < CLUSTER) barrier_arrive_in_cluster(address_in_block(emptied(stage), me.lane));
 }

@@ -179,10 +179,12 @@ class Layout:
         return "by_warp" if self.tiling.variant == "mma" else "promoted" if self.promoted else "kept"
 
     @property
-    def only_wgmma_reads_stages(self) -> bool:
-        """Whether a stage may be released with no proxy fence. A main loop gets the fence unless it is named here."""
-        scaled = any(operand.scale_columns for operand in self.operands)
-        return self.main_loop in ("kept", "promoted") and self.fragments == "described" and not scaled
+    def only_wgmma_reads_boxes(self) -> bool:
+        """Whether a stage may be released with no proxy fence. A main loop gets the fence unless it is named here.
+
+        Staged scales do not count: they lie apart from TMA's boxes, and only ordinary stores write them.
+        """
+        return self.main_loop in ("kept", "promoted") and self.fragments == "described"
 
     @property
     def way_k(self) -> int:
