@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -95,9 +95,8 @@ def allocator(
     return allocate
 
 
-class _Loaded(NamedTuple):
-    launch: Launcher
-    allocate_workspace: Callable[[], torch.Tensor] | None
+_Loaded = tuple[Launcher, Callable[[], torch.Tensor] | None]
+"""A launcher, and what allocates its workspace."""
 
 
 class Runner:
@@ -125,7 +124,7 @@ class Runner:
     def _load(self, device: Device, program: Program) -> _Loaded:
         size = program.workspace_bytes
         workspace = allocator(self._place, (size,), (1,), torch.uint8) if size else None
-        return _Loaded(device.prepare(program, self._buffers), workspace)
+        return device.prepare(program, self._buffers), workspace
 
     def __call__(self, *addresses: int) -> None:
         self.run(addresses)

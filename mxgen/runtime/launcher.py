@@ -10,7 +10,7 @@ from ctypes import byref, c_uint, c_uint64, c_void_p
 
 from mxgen.plan.program import Launch, Pointer, TensorMap
 from mxgen.runtime import driver
-from mxgen.runtime.context import WHOLE_GPU, Contexts
+from mxgen.runtime.context import Contexts
 from mxgen.runtime.device import OtherSms
 from mxgen.runtime.driver import failure
 from mxgen.runtime.library import library, library_holding_gil, pointer
@@ -120,22 +120,26 @@ class ProgramLauncher:
     def __init__(
         self, contexts: Contexts, green_sms: int | None, launches: Sequence[tuple[Launch, int]], buffers: Sequence[str]
     ) -> None:
-        self._contexts, self._primary, self._green_sms = contexts, contexts.primary, green_sms
+        self._contexts, self._green_sms = contexts, green_sms
+        self._usual = -1 if green_sms else contexts.primary  # the context in which stream 0 needs no second look
         self._steps = [_Step(launch, handle, buffers) for launch, handle in launches]
         self._lock = threading.Lock()  # the driver has copied the arguments by the time a launch returns
         self._current = c_void_p()
         self._current_out = byref(self._current)
         self._get_context = library_holding_gil().cuCtxGetCurrent
 
+    def _check_sms(self, stream: int) -> None:
+        if (sms := self._contexts.green_sms(stream)) != self._green_sms:
+            raise OtherSms(f"stream: got one with {sms or 'all'} SMs, expected {self._green_sms or 'all'}")
+
     def launch(self, stream: int, addresses: Sequence[int]) -> None:
         with self._lock:
             self._get_context(self._current_out)
-            primary = self._current.value == self._primary
-            switched = not primary and self._contexts.enter()
+            unusual = self._current.value != self._usual
+            switched = unusual and self._contexts.enter()
             try:
-                sms = WHOLE_GPU if primary and not stream else self._contexts.green_sms(stream)
-                if sms != self._green_sms and self._green_sms is not None:
-                    raise OtherSms(f"stream: got one with {sms or 'all'} SMs, expected {self._green_sms or 'all'}")
+                if (unusual or stream) and self._green_sms is not None:
+                    self._check_sms(stream)
                 for step in self._steps:
                     words = step.words
                     for word, buffer, offset in step.pointers:
