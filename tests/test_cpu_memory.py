@@ -68,6 +68,9 @@ CALLS = {
     "tall_by_one_row": lambda: partial(gemm, codes("e2m1_fp32_128x128", COUNT // 4, 4), ones(1, 4)),
     "huge_k": lambda: partial(gemm, codes("mxfp4", 1, COUNT), codes("nvfp4", 1, COUNT)),
     "huge_output": lambda: partial(gemm, ones(4096, 2), ones(4096, 2), bias=ones(4096), out_dtype=torch.float32),
+    "a_k_that_fills_no_byte": lambda: partial(
+        gemm, ones(128 * MIB, 1), codes("mxfp4", 1, 1), out_dtype=torch.float8_e4m3fn
+    ),
     "batch_invariant": lambda: partial(gemm, ones(2, SIDE), codes("mxfp4", SIDE, SIDE), batch_invariant=True),
     "batched": lambda: partial(gemm, ones(2, 1, SIDE), codes("mxfp4", 2, SIDE, SIDE)),
     "grouped_m": lambda: partial(grouped_gemm, ones(2, SIDE), codes("mxfp4", 2, SIDE, SIDE), ends(0, 2)),

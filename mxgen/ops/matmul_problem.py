@@ -17,8 +17,11 @@ from mxgen.plan.gemm.problem import Bias, Output, Problem
 from mxgen.plan.matrix import Matrix
 
 
-def arranged(call: Matmul) -> Matmul:
-    """The same matmul with contiguous rows and exactly one leading axis on every tensor, the result included."""
+def arranged(call: Matmul, *, whole_bytes: bool) -> Matmul:
+    """The same matmul with contiguous rows and exactly one leading axis on every tensor, the result included.
+
+    Kernels also need rows of `whole_bytes`, and the reference does not.
+    """
     a, groups = call.a, call.groups
     if call.grouping == "batch" and a.leading and not call.w.leading and _can_fold(a):
         a, groups = _folded(a), 1
@@ -26,7 +29,7 @@ def arranged(call: Matmul) -> Matmul:
     bias = None if call.bias is None else _with_contiguous_rows(_stack(call.bias, 1))
     offs = None if call.offs is None else call.offs.contiguous()
     a, w = _stacked(a), _stacked(call.w)
-    if not fills_bytes(a, w):
+    if whole_bytes and not fills_bytes(a, w):
         a, w = _padded(a), _padded(w)
     return replace(call, a=a, w=w, shape=shape, groups=groups, bias=bias, offs=offs)
 
