@@ -256,6 +256,13 @@ def test_doctor(cli, monkeypatch):
         assert re.search(line, sick.out)
 
 
+def test_a_chip_that_only_nvrtc_knows_is_usable_and_gets_its_own_build(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(driver, "describe", lambda: (13020, [("Newcomer", (8, 8), 12)]))
+    assert re.search("ok +GPU 0 +Newcomer, sm_88.*\nnote +GPU 0 .*portable", cli("doctor").out)
+    built = cli("build", "dequantize_mxfp4", "--out", str(tmp_path))
+    assert built.status == 0 and re.search("dequantize_mxfp4 +sm_88", built.out)
+
+
 def test_doctor_changes_nothing_and_counts_only_sound_kernels(cli, tmp_path, monkeypatch):
     assert re.search("ok +cache .* 0 kernels", cli("doctor").out) and not (tmp_path / "cache").exists()
     assert cli("build", "dequantize_mxfp4", "--target", "80,90").status == 0

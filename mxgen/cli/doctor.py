@@ -12,6 +12,7 @@ from mxgen.cli.common import count, finish
 from mxgen.compiler import cache, nvdisasm, nvrtc, store
 from mxgen.errors import CompileError, DeviceError
 from mxgen.runtime import driver
+from mxgen.runtime.machine import target_of
 from mxgen.targets import TARGETS
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
@@ -44,12 +45,16 @@ def _gpus() -> Findings:
         yield NOTE, "GPU", "none usable. `mxgen build` works, and CPU tensors run the numpy reference"
         return
     yield OK, "driver", f"CUDA {version // 1000}.{version % 1000 // 10}"
-    for index, (name, (major, minor), sms) in enumerate(gpus):
-        target = f"sm_{major}{minor}"
-        if target in TARGETS:
-            yield OK, f"GPU {index}", f"{name}, {target}, {sms} SMs"
+    for index, (name, capability, sms) in enumerate(gpus):
+        try:
+            target = target_of(capability, name)
+            nvrtc.require_arch(target.arch)
+        except (CompileError, DeviceError) as error:
+            yield PROBLEM, f"GPU {index}", str(error)
         else:
-            yield PROBLEM, f"GPU {index}", f"{name} is {target}; use one of {', '.join(TARGETS)}"
+            yield OK, f"GPU {index}", f"{name}, {target.name}, {sms} SMs"
+            if not target.known:
+                yield NOTE, f"GPU {index}", "mxgen does not know this chip, so it uses its portable kernels there"
 
 
 def _torch(has_gpu: bool) -> Findings:
