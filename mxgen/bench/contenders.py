@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -79,6 +80,11 @@ class Recorder:
         return lambda stream, addresses: None
 
 
+def compile_kernel(kernel: Kernel) -> None:
+    """Into the cache."""
+    compile_source(render(kernel), kernel.target.arch)
+
+
 def compile_ahead(place: torch.device, rehearsals: Iterable[tuple[Machine, Callable[[], object]]]) -> int:
     """Runs each rehearsal with no launches, and compiles its kernels in parallel. Returns how many there were.
 
@@ -86,10 +92,7 @@ def compile_ahead(place: torch.device, rehearsals: Iterable[tuple[Machine, Calla
     """
     seen: set[Kernel] = set()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-
-        def start(kernel: Kernel) -> None:
-            pool.submit(lambda: compile_source(render(kernel), kernel.target.arch))
-
+        start = partial(pool.submit, compile_kernel)
         for machine, rehearse in rehearsals:
             with dispatch.substituted(place, Recorder(machine, start, seen)), contextlib.suppress(Exception):
                 rehearse()

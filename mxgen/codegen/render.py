@@ -34,7 +34,7 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def render(kernel: Kernel) -> str:
     """The self-contained source of one kernel. Sources of different kernels may be joined into one file."""
     with delaying_forks():

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from cuda.bindings import driver as cuda
@@ -73,11 +73,10 @@ class Gpu:
         checked(cuda.cuKernelSetAttribute(limit, kernel.shared_bytes, handle, self._contexts.device), doing)
         return int(handle)
 
-    def load(self, kernels: Iterable[Kernel]) -> None:
-        """Compiles, in parallel, and loads those that are new."""
-        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._handles]
+    def prepare(self, program: Program, buffers: Sequence[str]) -> Launcher:
+        missing = [kernel for kernel in program.kernels if kernel not in self._handles]
         if missing:
-            with ThreadPoolExecutor() as pool:
+            with ThreadPoolExecutor(len(missing)) as pool:
                 # Pools refuse work once the main thread has ended, which a server's threads may outlive.
                 each = pool.map if threading.main_thread().is_alive() else map
                 cubins = list(each(self._compile, missing))
@@ -85,9 +84,6 @@ class Gpu:
                 for kernel, cubin in zip(missing, cubins, strict=True):
                     if kernel not in self._handles:
                         self._handles[kernel] = self._load(kernel, cubin)
-
-    def prepare(self, program: Program, buffers: Sequence[str]) -> Launcher:
-        self.load(program.kernels)
         launches = [(launch, self._handles[launch.kernel]) for launch in program.launches]
         return ProgramLauncher(self._contexts, self._green_sms, launches, buffers).launch
 

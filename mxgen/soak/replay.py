@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from itertools import chain
 
 import torch
 
 from mxgen.bench import contenders, timer
 from mxgen.bench.supervisor import Failure, Watch
 from mxgen.formats import ceil_div
-from mxgen.ops.dispatch import device_for
 from mxgen.ops.matmul_call import forced
-from mxgen.runtime.gpu import Gpu
 from mxgen.soak.cases import Case, Soaked, cases_for, share_calls
 from mxgen.soak.rounds import Round, Weights
 from mxgen.spec import Spec
@@ -25,17 +26,21 @@ NOISE_SHARE = 0.5  # of a round's time
 def run(specs: Sequence[Spec], all_tuned: bool, calls: int, watch: Watch) -> Iterator[Soaked]:
     """The job for `supervise`."""
     place = contenders.current_gpu()
-    gpu = device_for(place)
-    assert isinstance(gpu, Gpu)
-    cases = cases_for(specs, gpu.machine, all_tuned=all_tuned)
-    pending = list(zip(cases, share_calls(cases, gpu.machine, calls), strict=True))[watch.delivered :]
-    kernels = {case: case.kernels(gpu.machine) for case, _ in pending}
-    gpu.load(kernel for each in kernels.values() for kernel in each)
-    weights = Weights(place)
-    for case, share in pending:
-        made, fault = soak(case, share, weights, watch)
-        yield Soaked(case, tuple(kernel.name for kernel in kernels[case]), made, fault)
-        contenders.release_memory(place)
+    machine, weights = contenders.machine_of(place), Weights(place)
+    cases = cases_for(specs, machine, all_tuned=all_tuned)
+    pending = list(zip(cases, share_calls(cases, machine, calls), strict=True))[watch.delivered :]
+    kernels = {case: case.kernels(machine) for case, _ in pending}
+    pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))  # it compiles while the GPU soaks
+    try:
+        in_order = dict.fromkeys(chain(*kernels.values()))
+        compiled = {kernel: pool.submit(contenders.compile_kernel, kernel) for kernel in in_order}
+        for case, share in pending:
+            wait([compiled[kernel] for kernel in kernels[case]])  # the call meets any error again, and reports it
+            made, fault = soak(case, share, weights, watch)
+            yield Soaked(case, tuple(kernel.name for kernel in kernels[case]), made, fault)
+            contenders.release_memory(place)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def soak(case: Case, calls: int, weights: Weights, watch: Watch) -> tuple[int, str | None]:
