@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("MXGEN_EMULATOR_CACHE") or Path.home() / ".cache" / "mxgen-emulator")
 
 _COMMON = ("-std=c++17", "-pipe", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti")
-_MODEL_FLAGS = (*_COMMON, "-O2", "-mavx2", "-mfma", "-Wall", "-fcf-protection=none")
+_MODEL_FLAGS = (*_COMMON, "-O2", "-ftree-vectorize", "-mavx2", "-mfma", "-Wall", "-fcf-protection=none")
 # AddressSanitizer's freestanding mode calls a function before each access. native/memory.cpp supplies them.
 _KERNEL_FLAGS = (
     *_COMMON,

@@ -20,19 +20,21 @@ _POISON = b"\xff"
 
 
 class Emulator:
-    """A `mxgen.runtime.device.Device`. `render` gives a kernel's source, and lets a test alter it."""
+    """A `mxgen.runtime.device.Device`. `render` gives a kernel's source, in place of `codegen.render`."""
 
-    def __init__(self, machine, render=codegen.render):
+    def __init__(self, machine, render=None):
         self.machine = machine
-        self._render = render
+        self._render = render or codegen.render
 
     def prepare(self, program, buffers):
         for launch in program.launches:
             _check_geometry(launch, self.machine.target)
         libraries = {kernel: build.library(self._source(kernel)) for kernel in program.kernels}
         used = _buffers_of(program)
+        workspace = None  # as the last run left it, which is how torch's allocator or a CUDA graph hands it back
 
         def run(stream, addresses):
+            nonlocal workspace
             host = dict(zip(buffers, addresses, strict=False))  # a program may have no workspace
             placed, before = {}, {}
             for region, (name, buffer) in enumerate(used.items(), _FIRST_REGION):
@@ -44,8 +46,12 @@ class Emulator:
                 # Aligned no better than the plan may assume.
                 low_bits = max(buffer.align, 16) + (0 if scratch else host[name] % 16)
                 placed[name] = (2 * region + 1 << _REGION_BITS - 1) + low_bits
-                before[name] = _POISON * buffer.nbytes if scratch else _view(host[name], buffer.nbytes).tobytes()
+                if scratch:
+                    before[name] = workspace or _POISON * buffer.nbytes
+                else:
+                    before[name] = _view(host[name], buffer.nbytes).tobytes()
             after = self._run(program, libraries, placed, before)
+            workspace = after.get(WORKSPACE)
             for name in after.keys() - {WORKSPACE}:
                 if after[name] != before[name]:  # buffers may overlap, so only changed bytes go back
                     old, new = (np.frombuffer(data[name], np.uint8) for data in (before, after))
@@ -62,9 +68,12 @@ class Emulator:
     def _run(self, program, libraries, placed, contents):
         major, minor = self.machine.target.capability
         params = [_params(launch, placed) for launch in program.launches]
+        writable = {each.buffer.name for each in _pointers_of(program) if not each.ctype.startswith("const ")}
         with child() as process:
             for name, address in placed.items():
-                process.ask("put", address, len(contents[name]), name, payload=contents[name])
+                process.ask(
+                    "put", address, len(contents[name]), int(name not in writable), name, payload=contents[name]
+                )
             for launch, packed in zip(program.launches, params, strict=True):
                 kernel = launch.kernel
                 geometry = (*launch.grid, kernel.threads, kernel.shared_bytes, kernel.cluster, 10 * major + minor)
@@ -73,7 +82,7 @@ class Emulator:
 
 
 @contextlib.contextmanager
-def emulated(target, sms=4, portable=False, *, render=codegen.render):
+def emulated(target, sms=4, portable=False, *, render=None):
     """Runs the kernels of calls on CPU tensors in the emulator. `target` is a Target or its name. Yields the CPU."""
     import torch
 
@@ -88,16 +97,21 @@ def _view(address, nbytes):
     return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
 
 
-def _buffers_of(program):
-    used = {}
+def _pointers_of(program):
     for launch in program.launches:
         for value in launch.args:
             pointer = value.base if isinstance(value, TensorMap) else value
             if isinstance(pointer, Pointer) and pointer:
-                new = pointer.buffer
-                old = used.get(new.name, new)
-                nbytes = program.workspace_bytes if new.name == WORKSPACE else max(old.nbytes, new.nbytes)
-                used[new.name] = Buffer(new.name, nbytes, max(old.align, new.align))
+                yield pointer
+
+
+def _buffers_of(program):
+    used = {}
+    for pointer in _pointers_of(program):
+        new = pointer.buffer
+        old = used.get(new.name, new)
+        nbytes = program.workspace_bytes if new.name == WORKSPACE else max(old.nbytes, new.nbytes)
+        used[new.name] = Buffer(new.name, nbytes, max(old.align, new.align))
     return used
 
 

@@ -61,23 +61,12 @@ def test_a_copy_lands_only_when_it_is_awaited():
     assert x.tolist() == [7, 0xFFFFFFFF, 7]
 
 
-def test_a_missing_barrier_shows_whichever_warp_writes():
-    x = np.zeros((2, 2), np.uint32)
-    run(
-        "if (t % 32 == 0) shared[t / 32] = 1, p.x[2 * blockIdx.x + t / 32] = shared[1 - t / 32];",
-        {"x": x},
-        threads=64,
-        grid=2,
-        shared_bytes=2,
-    )
-    assert x.tolist() == [[0xFF, 1], [1, 0xFF]]
-
-
 def test_an_mbarrier_can_await_copies():
     x = np.array([7, 0], np.uint32)
     copy = """asm("cp.async.ca.shared.global [%0+8], [%1], 4;" :: "r"(base), "l"(p.x));
               asm("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(base));"""
-    run(f"{INIT} if (t == 0) {{ {copy} }} {ARRIVE} {WAIT} p.x[1] = *(u32*)(shared + 8);", {"x": x}, shared_bytes=12)
+    body = f"{INIT} if (t == 0) {{ {copy} }} {ARRIVE} {WAIT} if (t == 1) p.x[1] = *(u32*)(shared + 8);"
+    run(body, {"x": x}, shared_bytes=12)
     assert x.tolist() == [7, 7]
 
 

@@ -16,7 +16,7 @@ NARROW = {
 }
 NAN, INF, ONE = 0x7FC00000, 0x7F800000, 0x3F800000
 
-BARRIER = 'asm("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(bar));'
+BARRIER = 'asm("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async;" :: "r"(bar));'
 WAIT = (
     'asm("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra again; }" :: "r"(bar));'
 )
@@ -75,7 +75,7 @@ def test_directed_rounding():
     out = np.zeros(4, np.float32)
     body = """p.out[0] = __fmaf_rz(1, 1, -0x1p-99f); p.out[1] = __fadd_ru(1, 0x1p-99f);
               p.out[2] = __fmul_rz(0x1p99f, 0x1p99f); p.out[3] = __fsub_rd(1, 1);"""
-    run(body, {"out": out})
+    run(body, {"out": out}, threads=1)
     assert out.view(np.uint32).tolist() == [ONE - 1, ONE + 1, INF - 1, 1 << 31]
 
 
@@ -157,6 +157,7 @@ def test_padded_ldmatrix_spreads_fp6_over_bytes():
     bits = np.unpackbits(codes[..., None], axis=-1, count=6, bitorder="little").reshape(8, 96)
     rows, out = np.pad(np.packbits(bits, axis=1, bitorder="little"), ((0, 0), (0, 4))), np.zeros(32, np.uint32)
     body = """for (int i = t; i < 128; i += 32) shared[i] = p.rows[i];
+        __syncwarp();
         asm("ldmatrix.sync.aligned.m8n16.x1.shared.b8x16.b6x16_p32 {%0}, [%1];"
             : "=r"(p.out[t]) : "r"(base + 16 * t));"""
     run(body, {"rows": rows, "out": out}, shared_bytes=128)

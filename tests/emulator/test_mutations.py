@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from mxgen import reference
-from mxgen.codegen import render
 from mxgen.formats import FP32
 from mxgen.ops.gemm import gemm
 from mxgen.ops.qtensor import to_reference
 from tests.emulator import EmulationError, emulated
+from tests.emulator.mutating import Mutant
 from tests.emulator.operands import operand
 
 SWAP_NIBBLES = r'"r"((\1 >> 4 & 0x0F0F0F0F) | (\1 << 4 & 0xF0F0F0F0))'
 WRONG_NUMBER = "wrong number"
+UNFENCED = "race .* no fence.proxy.async orders the write"
 
 # The target, the format, a pattern in the source, what replaces it, and what must come of that.
 MUTATIONS = {
@@ -26,14 +27,16 @@ MUTATIONS = {
     "missing arrival": ("sm_90", "fp8_row", r"mbarrier\.arrive\.shared::cta\.b64 _, \[%0\];", "", "deadlock"),
     "missing commit": ("sm_100", "mxfp4", r"tcgen05\.commit[^;]*;", "", "deadlock|never committed"),
     "missing wgmma wait": ("sm_90", "fp8_row", r"wgmma\.wait_group[^;]*;", "", "wgmma was never awaited"),
-    "missing proxy fence": ("sm_90", "fp8_row", r"fence\.proxy\.async[^;]*;", "", "no fence.proxy.async"),
+    "unfenced output": ("sm_90", "fp8_row", r"fence_async_proxy\(\);", "", UNFENCED),
+    "unfenced scales": ("sm_100", "mxfp4", r"fence_async_proxy\(\);", "", UNFENCED),
+    "unfenced barriers": ("sm_90", "fp8_row", r"(barrier_publish\(\) \{[^}]*)fence\.proxy[^;]*;", r"\1", UNFENCED),
     "missing copy wait": ("sm_80", "mxfp4", r"cp\.async\.wait_group[^;]*;", "", WRONG_NUMBER),
-    "missing block barrier": ("sm_80", "mxfp4", r"__syncthreads\(\);", ";", WRONG_NUMBER),
+    "missing block barrier": ("sm_80", "mxfp4", r"__syncthreads\(\);", ";", "race .* no barrier"),
     "read past the end": ("sm_80", "mxfp4", r'"l"\(from\)', '"l"((const u8*)from + 16)', "out of bounds"),
 }
 
 
-def outcome(target, format, source_of=render):
+def outcome(target, format, source_of=None):
     a, w = operand(format, 72, 256, 1), operand(format, 40, 256, 2)
     try:
         with emulated(target, render=source_of):
@@ -52,13 +55,7 @@ def test_the_unchanged_kernel_passes(target, format):
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_a_mutation_is_caught(name):
     target, format, pattern, replacement, expected = MUTATIONS[name]
-    changes = []
-
-    def mutated(kernel):
-        source, count = re.subn(pattern, replacement, render(kernel))
-        changes.append(count)
-        return source
-
-    result = outcome(target, format, mutated)
-    assert any(changes), f"no kernel contains {pattern}"
+    mutant = Mutant(pattern, replacement)
+    with mutant.applied():
+        result = outcome(target, format, mutant)
     assert re.search(expected, result or "it passed"), result

@@ -1,6 +1,6 @@
 // The copy engine: tiled and one-dimensional bulk copies.
 // A load poisons its destination at once and lands when its mbarrier is awaited. A store reads when it is awaited.
-#include "machine.h"
+#include "ordering.h"
 
 namespace {
 
@@ -71,19 +71,21 @@ struct Stores : State {
     }
 };
 
-// Starts `land(to)` for each block that a load goes to. The mbarrier is the operand `barrier_operand`.
+// Starts `land(copy, to)` for each block that a load goes to. The mbarrier is the operand `barrier_operand`.
 template <class Land>
 void start_load(const Call& call, int barrier_operand, bool multicast, u32 size, u32 align, int counted, Land land) {
     const u32 to = call.get(0), barrier = call.get(barrier_operand);
     if (to >> 24 != barrier >> 24) fail("the destination and the mbarrier are in different blocks");
     const u32 blocks = multicast ? u16(call.get(barrier_operand + 1)) : 1u << (to >> 24);
     if (!blocks || blocks >> cluster.size()) fail("block mask: got %#x, in a cluster of %zu", blocks, cluster.size());
+    const AsyncOperation copy(*self);
     for (size_t rank = 0; rank < cluster.size(); ++rank) {
         if (!(blocks >> rank & 1)) continue;
         const u32 its_to = in_block(to, rank), its_barrier = in_block(barrier, rank);
-        barrier_complete_bytes(its_barrier, 0);  // it must exist by now
-        memset(cluster_memory(its_to, size, align), POISON, size);
-        defer(its_barrier, [=] { land(its_to), barrier_complete_bytes(its_barrier, counted); });
+        const Moment done = barrier_moment(its_barrier);
+        copy.read(cluster_memory(its_barrier, 8, 8), 8);
+        memset(copy.write(cluster_memory(its_to, size, align), size, done), POISON, size);
+        defer(its_barrier, [=] { land(copy, its_to), barrier_complete_bytes(its_barrier, counted); });
     }
 }
 
@@ -101,10 +103,10 @@ u32 bulk_size(u32 bytes) {
 MODEL("cp.async.bulk.tensor.[1-5]d" TO_SHARED) {
     return [rank = op.number_after("tensor."), multicast = op.has("multicast::cluster")](Call& c) {
         const Box box(c, 1, rank);
-        start_load(c, 2, multicast, box.shared_size(), 128, box.global_size(), [box](u32 to) {
+        start_load(c, 2, multicast, box.shared_size(), 128, box.global_size(), [box](auto& copy, u32 to) {
             box.each_cell(to, [&](u8* cell, const u8* from, int bytes) {
                 memset(cell, 0, box.cell_bytes());  // padding stays poison
-                if (bytes) memcpy(cell, from, bytes);
+                if (bytes) memcpy(cell, copy.read(from, bytes), bytes);
             });
         });
     };
@@ -114,13 +116,13 @@ MODEL("cp.async.bulk.tensor.[1-5]d" TO_GLOBAL) {
     return [rank = op.number_after("tensor.")](Call& c) {
         const Box box(c, 0, rank);
         const u32 from = c.get(1);
-        read_asynchronously(shared_memory(from, box.shared_size(), 128), box.shared_size());
+        shared_memory(from, box.shared_size(), 128);
         if (box.padded()) fail("a store of a padded type has no model");
         for (int at : box.corner)
             if (at < 0) fail("coordinate: got %d, expected none below 0 in a store", at);
-        self->state<Stores>().add([=] {
-            box.each_cell(from, [](const u8* cell, u8* to, int bytes) {
-                if (bytes) memcpy(to, cell, bytes);
+        self->state<Stores>().add([=, copy = AsyncOperation(*self)] {
+            box.each_cell(from, [&](const u8* cell, u8* to, int bytes) {
+                if (bytes) memcpy(copy.write(to, bytes), copy.read(cell, bytes), bytes);
             });
         });
     };
@@ -131,16 +133,17 @@ MODEL("cp.async.bulk" TO_SHARED) {
         const u32 bytes = bulk_size(c.get(2));
         const u8* from = global_memory(c.get(1), bytes, 16);
         start_load(c, 3, multicast, bytes, 16, bytes,
-                   [=](u32 to) { memcpy(cluster_memory(to, bytes, 16), from, bytes); });
+                   [=](auto& copy, u32 to) { memcpy(cluster_memory(to, bytes, 16), copy.read(from, bytes), bytes); });
     };
 }
 
 MODEL("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes") {
     return [](Call& c) {
         const u32 bytes = bulk_size(c.get(2)), from = c.get(1);
-        read_asynchronously(shared_memory(from, bytes, 16), bytes);
-        start_load(c, 3, false, bytes, 16, bytes,
-                   [=](u32 to) { memcpy(cluster_memory(to, bytes, 16), cluster_memory(from, bytes, 16), bytes); });
+        shared_memory(from, bytes, 16);
+        start_load(c, 3, false, bytes, 16, bytes, [=](auto& copy, u32 to) {
+            memcpy(cluster_memory(to, bytes, 16), copy.read(cluster_memory(from, bytes, 16), bytes), bytes);
+        });
     };
 }
 
@@ -148,8 +151,8 @@ MODEL("cp.async.bulk" TO_GLOBAL) {
     return [](Call& c) {
         const u32 bytes = bulk_size(c.get(2));
         u8 *to = global_memory(c.get(0), bytes, 16), *from = shared_memory(c.get(1), bytes, 16);
-        read_asynchronously(from, bytes);
-        self->state<Stores>().add([=] { memcpy(to, from, bytes); });
+        const AsyncOperation copy(*self);
+        self->state<Stores>().add([=] { memcpy(copy.write(to, bytes), copy.read(from, bytes), bytes); });
     };
 }
 

@@ -71,7 +71,7 @@ SharedMatrix matrix_of(u64 descriptor) {
     static const u32 SPANS[4] = {0, 128, 64, 32};
     if (field(descriptor, 46, 3) != 1) fail("descriptor %#lx: bits 46 to 48 must hold 1", descriptor);
     if (field(descriptor, 61, 1)) fail("descriptor %#lx: this swizzle has no model", descriptor);
-    return SharedMatrix(descriptor, SPANS[descriptor >> 62]);
+    return SharedMatrix(descriptor, SPANS[descriptor >> 62], AsyncOperation(*self));
 }
 
 enum Kind { F16, F8F6F4, FP4 };
@@ -229,7 +229,7 @@ MODEL("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32") {
                 if (taken) continue;
                 for (int i = 0; i < count; ++i) memory.allocation[first + i] = count;
                 for (auto& lane : memory.cells) memset(lane + first, POISON, 4 * count);
-                memcpy(shared_memory(c.get(0), 4, 4), &first, 4);
+                memcpy(accessed(WRITE, shared_memory(c.get(0), 4, 4), 4), &first, 4);
                 return;
             }
             fail("deadlock: tensor memory has no %d free columns", count);
@@ -293,7 +293,7 @@ MODEL("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64") {
         Work& work = self->state<Issued>().uncommitted;
         for (auto& step : work) pipeline->steps.push_back(std::move(step));
         work.clear();
-        pipeline->steps.push_back([=] { barrier_arrive(barrier); });
+        pipeline->steps.push_back([=, released = Message::released(*self)] { barrier_arrive(barrier, released); });
         defer(barrier, [pipeline, block = self->block, end = pipeline->steps.size()] {
             while (block->live && pipeline->done < end) pipeline->steps[pipeline->done++]();
         });

@@ -63,7 +63,11 @@ u32 reduce_integers(int operation, u32 mask, u32 value) {
 }
 
 void sync_warp(u32 mask) {
-    meet_in_warp(mask, nullptr, [](Thread*, u32) {});
+    meet_in_warp(mask, nullptr, [](Thread* lanes, u32 present) {
+        Message message;
+        for (u32 rest = present; rest; rest &= rest - 1) message.release(lanes[__builtin_ctz(rest)]);
+        for (u32 rest = present; rest; rest &= rest - 1) message.acquire(lanes[__builtin_ctz(rest)]);
+    });
 }
 
 // Names a built-in in reports while it runs.

@@ -15,6 +15,7 @@ struct Product {
     bool in_registers, accumulates, left_transposed, right_transposed;
     float sign;
     u64 left, right;  // descriptors
+    AsyncOperation operation;
     u32 fragments[128][4];
     std::vector<u32*> sums;  // by thread, then by register
 };
@@ -35,9 +36,9 @@ struct Warpgroups : State {
 
 Warpgroup& own_warpgroup() { return self->block->state<Warpgroups>().all[self->index / 128]; }
 
-SharedMatrix matrix_of(u64 descriptor) {
+SharedMatrix matrix_of(const Product& p, u64 descriptor) {
     static const u32 SPANS[4] = {0, 128, 64, 32};
-    return SharedMatrix(descriptor, SPANS[descriptor >> 62]);
+    return SharedMatrix(descriptor, SPANS[descriptor >> 62], p.operation);
 }
 
 // The 32 bytes of K that one row holds.
@@ -54,7 +55,7 @@ void run(const Product& p) {
     const int registers = form.n / 2;
     u8 bytes[32];
     const auto code = [&](int k) { return form.element_bytes == 1 ? bytes[k] : bytes[2 * k] | bytes[2 * k + 1] << 8; };
-    const SharedMatrix right_matrix = matrix_of(p.right), left_matrix = matrix_of(p.in_registers ? 0 : p.left);
+    const SharedMatrix right_matrix = matrix_of(p, p.right), left_matrix = matrix_of(p, p.in_registers ? 0 : p.left);
     for (int column = 0; column < form.n; ++column) {
         read_row(right_matrix, p.right_transposed, column, bytes);
         for (int k = 0; k < form.k; ++k) right.set(k, column, form.right[code(k)]);
@@ -89,6 +90,7 @@ void start(const Form& form, Call** threads) {
     p.sign = int(first.get(4)) * int(first.get(5));
     p.left_transposed = first.arity == 8 && first.get(6),
     p.right_transposed = first.arity > 6 && first.get(first.arity - 1);
+    for (int warp = 0; warp < 4; ++warp) p.operation.add_issuer(self[32 * warp - self->index % 128]);
     p.sums.reserve(64 * form.n);
     for (int thread = 0; thread < 128; ++thread) {
         const Call& call = *threads[thread];

@@ -35,12 +35,14 @@ extern uint3 threadIdx, blockIdx, blockDim, gridDim;
 void emu_execute(int statement, emu_word* operands);
 emu_word emu_shuffle(int mode, unsigned mask, emu_word value, unsigned lane, unsigned clamp);
 unsigned emu_reduce(int operation, unsigned mask, unsigned value);
+void emu_begin_atomic(const void* at, void* old, int bytes), emu_end_atomic(void* at, const void* value, int bytes);
 float emu_fmax(float, float), emu_fmin(float, float);
 int printf(const char*, ...);
 
 size_t __cvta_generic_to_shared(const void*);
 void* __cvta_shared_to_generic(size_t);
 void __syncthreads(), __syncwarp(unsigned mask = ~0u), __nanosleep(unsigned), __trap();
+void __threadfence(), __threadfence_block();
 int __syncthreads_count(int), __syncthreads_or(int), __syncthreads_and(int);
 unsigned __byte_perm(unsigned, unsigned, unsigned), __brev(unsigned);
 unsigned __vmaxu2(unsigned, unsigned), __vminu2(unsigned, unsigned), __vmaxu4(unsigned, unsigned);
@@ -74,8 +76,6 @@ float truncf(float), copysignf(float, float), ldexpf(float, int);
 #define __expf expf
 #define __fdividef __fdiv_rn
 
-inline void __threadfence() {}
-inline void __threadfence_block() {}
 inline int abs(int a) { return a < 0 ? -a : a; }
 inline int __clz(unsigned a) { return a ? __builtin_clz(a) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return emu_word(a) * b >> 32; }
@@ -108,12 +108,17 @@ EMU_STORE(__stcs)
 EMU_STORE(__stwb)
 EMU_STORE(__stwt)
 
-// Threads take turns, so a plain update is atomic.
-#define EMU_ATOMIC(name, update)                           \
-    template <class T, class V> T name(T* at, V operand) { \
-        const T old = *at, value = operand;                \
-        *at = update;                                      \
-        return old;                                        \
+// Threads take turns, so nothing comes between the two halves.
+template <class T, class Update> T emu_atomic(T* at, Update update) {
+    T old;
+    emu_begin_atomic(at, &old, sizeof(T));
+    const T value = update(old);
+    emu_end_atomic(at, &value, sizeof(T));
+    return old;
+}
+#define EMU_ATOMIC(name, update)                                               \
+    template <class T, class V> T name(T* at, V operand) {                     \
+        return emu_atomic(at, [value = T(operand)](T old) { return update; }); \
     }
 EMU_ATOMIC(atomicAdd, old + value)
 EMU_ATOMIC(atomicSub, old - value)
@@ -124,9 +129,7 @@ EMU_ATOMIC(atomicOr, old | value)
 EMU_ATOMIC(atomicAnd, old& value)
 EMU_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 template <class T, class A, class B> T atomicCAS(T* at, A expected, B value) {
-    const T old = *at;
-    if (old == T(expected)) *at = value;
-    return old;
+    return emu_atomic(at, [=](T old) { return old == T(expected) ? T(value) : old; });
 }
 
 // The numbers are those of Shuffle and Reduction in machine.h.

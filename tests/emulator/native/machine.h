@@ -68,6 +68,7 @@ struct Block;
 struct Thread : States {
     Block* block;
     int index;
+    u32 number;  // in the launch: see ordering.h
     bool exited = false;
     bool may_touch_global;        // false until griddepcontrol.wait, from sm_90 on
     const char* doing = nullptr;  // the instruction or built-in under way
@@ -129,6 +130,20 @@ template <class Work> void meet_in_warp(u32 mask, void* operands, Work work) {
 constexpr u8 POISON = 0xFF;
 constexpr u32 SHARED_BASE = 1024;  // a shared address is rank << 24 | SHARED_BASE + offset
 
+// Each block's shared memory, by rank, and then each buffer. device.py places the buffers.
+constexpr int REGION_BITS = 36;
+constexpr u64 FIRST_REGION = 512, SHARED_REGIONS = 16, REGIONS = 64;
+
+struct Region {
+    u64 first, bytes;
+    bool read_only;  // kernels get only const pointers to it
+    char name[48];
+};
+extern Region regions[REGIONS];
+
+inline u64 region_number(u64 address) { return (address >> REGION_BITS) - FIRST_REGION; }
+inline u64 region_number(const u8* memory) { return region_number(reinterpret_cast<u64>(memory)); }
+
 u8* global_memory(u64 address, u64 bytes, u32 align);
 u8* shared_memory(u32 address, u32 bytes, u32 align);   // of the running block
 u8* cluster_memory(u32 address, u32 bytes, u32 align);  // of any block of the cluster
@@ -138,13 +153,7 @@ inline u32 swizzled(u32 address, u32 span) { return span ? address ^ (address >>
 extern "C" u64 __cvta_generic_to_shared(const void* pointer);
 extern "C" void* __cvta_shared_to_generic(u64 address);
 
-// The copy engine and the tensor cores may read what threads wrote to shared memory only after fence.proxy.async.
-// A fence by any thread of the block counts. Pointers to other memory are ignored.
-u8* written_by_thread(u8* memory, u32 bytes);
-void fence_async_proxy();
-const u8* read_asynchronously(const u8* memory, u32 bytes);
-
-u8* map_buffer(u64 address, u64 bytes, const char* name);
+u8* map_buffer(u64 address, u64 bytes, bool read_only, const char* name);
 u64 buffer_bytes(u64 address);
 void unmap_buffer(u64 address);
 u8* fresh_shared_memory(int rank);
@@ -219,7 +228,8 @@ void whole_warpgroup(Call& call, const std::function<void(Call** threads)>& work
 
 // ---- Shared by instructions and built-ins (models/barrier.cpp, models/warp.cpp)
 
-void barrier_arrive(u32 barrier, int count = 1);
+struct View;
+void barrier_arrive(u32 barrier, const View& released, int count = 1);
 void barrier_add_pending(u32 barrier);
 void barrier_complete_bytes(u32 barrier, int bytes);
 void describe_barrier(u32 barrier, char* text, int size);

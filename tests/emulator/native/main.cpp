@@ -68,13 +68,14 @@ int main() {
     alignas(64) static u8 params[4096];
     while (fgets(line, sizeof line, stdin)) {
         u64 address, bytes;
+        int read_only;
         Launch& l = launch;
         if (sscanf(line, "take %lu", &address) == 1) {
             fputs("ok\n", replies);
             fwrite(reinterpret_cast<void*>(address), 1, buffer_bytes(address), replies);
             unmap_buffer(address);
-        } else if (sscanf(line, "put %lu %lu %1023[^\n]", &address, &bytes, name) == 3) {
-            receive(map_buffer(address, bytes, name), bytes);
+        } else if (sscanf(line, "put %lu %lu %d %1023[^\n]", &address, &bytes, &read_only, name) == 4) {
+            receive(map_buffer(address, bytes, read_only, name), bytes);
             fputs("ok\n", replies);
         } else if (sscanf(line, "launch %u %u %u %d %d %d %d %lu %1023s %4095[^\n]", &l.grid.x, &l.grid.y, &l.grid.z,
                           &l.threads, &l.shared_bytes, &l.cluster, &l.sm, &bytes, name, path) == 10) {

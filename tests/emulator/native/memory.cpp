@@ -4,26 +4,13 @@
 
 #include <cstdio>
 
-#include "machine.h"
+#include "ordering.h"
+
+Region regions[REGIONS];
 
 namespace {
 
-constexpr int REGION_BITS = 36;
-constexpr u64 FIRST_REGION = 512, SHARED_REGIONS = 16, REGIONS = 64;  // device.py places buffers after the shared ones
 constexpr u64 PAGE = 4096, MAX_SHARED_BYTES = 256 * 1024;
-
-struct Region {
-    u64 first, bytes;
-    char name[48];
-} regions[REGIONS];
-
-// Time advances at each proxy fence. Each 16-byte cell of shared memory knows when a thread last wrote it.
-struct Fences {
-    u32 now;
-    u32 written[MAX_SHARED_BYTES / 16];
-} fences[SHARED_REGIONS];
-
-u64 region_number(u64 address) { return (address >> REGION_BITS) - FIRST_REGION; }
 
 u8* checked(const Region& region, u64 address, u64 bytes, u32 align) {
     const u64 offset = address - region.first;
@@ -38,10 +25,10 @@ u8* checked(const Region& region, u64 address, u64 bytes, u32 align) {
 
 }  // namespace
 
-u8* map_buffer(u64 address, u64 bytes, const char* name) {
+u8* map_buffer(u64 address, u64 bytes, bool read_only, const char* name) {
     if (region_number(address) >= REGIONS) fail("too many buffers");
     Region& region = regions[region_number(address)];
-    region.first = address, region.bytes = bytes;
+    region.first = address, region.bytes = bytes, region.read_only = read_only;
     snprintf(region.name, sizeof region.name, "%s", name);
     void* page = reinterpret_cast<void*>(address / PAGE * PAGE);
     if (mmap(page, bytes + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != page)
@@ -59,8 +46,8 @@ void unmap_buffer(u64 address) {
 u8* fresh_shared_memory(int rank) {
     Region& region = regions[rank];
     if (!region.first)
-        map_buffer((2 * (FIRST_REGION + rank) + 1) << (REGION_BITS - 1), MAX_SHARED_BYTES, "shared memory");
-    region.bytes = launch.shared_bytes, ++fences[rank].now;
+        map_buffer((2 * (FIRST_REGION + rank) + 1) << (REGION_BITS - 1), MAX_SHARED_BYTES, false, "shared memory");
+    region.bytes = launch.shared_bytes;
     return static_cast<u8*>(memset(reinterpret_cast<void*>(region.first), POISON, region.bytes));
 }
 
@@ -93,26 +80,6 @@ u8* generic_memory(u64 address, u32 bytes, u32 align) {
                                    : global_memory(address, bytes, align);
 }
 
-u8* written_by_thread(u8* memory, u32 bytes) {
-    const u64 address = reinterpret_cast<u64>(memory), rank = region_number(address);
-    if (rank >= SHARED_REGIONS) return memory;
-    const u64 offset = address - regions[rank].first;
-    for (u64 cell = offset / 16; 16 * cell < offset + bytes; ++cell) fences[rank].written[cell] = fences[rank].now;
-    return memory;
-}
-
-void fence_async_proxy() { ++fences[self->block->rank].now; }
-
-const u8* read_asynchronously(const u8* memory, u32 bytes) {
-    const u64 address = reinterpret_cast<u64>(memory), rank = region_number(address),
-              offset = address - regions[rank].first;
-    for (u64 cell = offset / 16; 16 * cell < offset + bytes; ++cell)
-        if (fences[rank].written[cell] == fences[rank].now)
-            fail("shared offset %lu is read asynchronously, but no fence.proxy.async followed a thread's write to it",
-                 16 * cell);
-    return memory;
-}
-
 extern "C" {
 
 u64 __cvta_generic_to_shared(const void* pointer) {
@@ -124,12 +91,12 @@ u64 __cvta_generic_to_shared(const void* pointer) {
 void* __cvta_shared_to_generic(u64 address) { return cluster_memory(address, 0, 1); }
 
 // The calls that AddressSanitizer puts before a kernel's accesses. The sized ones are for naturally aligned types.
-#define HOOKS(size, parameters, bytes, align)                                                                  \
-    void __asan_load##size##_noabort parameters {                                                              \
-        if (region_number(address) < REGIONS) generic_memory(address, bytes, align);                           \
-    }                                                                                                          \
-    void __asan_store##size##_noabort parameters {                                                             \
-        if (region_number(address) < REGIONS) written_by_thread(generic_memory(address, bytes, align), bytes); \
+#define HOOKS(size, parameters, bytes, align)                                                                \
+    void __asan_load##size##_noabort parameters {                                                            \
+        if (region_number(address) < REGIONS) accessed(READ, generic_memory(address, bytes, align), bytes);  \
+    }                                                                                                        \
+    void __asan_store##size##_noabort parameters {                                                           \
+        if (region_number(address) < REGIONS) accessed(WRITE, generic_memory(address, bytes, align), bytes); \
     }
 HOOKS(1, (u64 address), 1, 1)
 HOOKS(2, (u64 address), 2, 2)

@@ -156,23 +156,24 @@ float accumulate_fp4(float sum, const Fp4Vector& row, const Fp4Vector& column) {
     return truncated(total, top - FRACTION_BITS, 23);
 }
 
-SharedMatrix::SharedMatrix(u64 descriptor, u32 swizzle_span)
+SharedMatrix::SharedMatrix(u64 descriptor, u32 swizzle_span, AsyncOperation operation)
     : start(in_block(field(descriptor, 0, 14) << 4, self->block->rank)),
       leading(field(descriptor, 16, 14) << 4),
       stride(field(descriptor, 32, 14) << 4),
-      span(swizzle_span) {
+      span(swizzle_span),
+      reader(std::move(operation)) {
     if (field(descriptor, 49, 4))
         fail("descriptor %#lx: a base offset or an absolute leading offset has no model", descriptor);
 }
 
 const u8* SharedMatrix::k_major(int row, int byte) const {
     const u32 within = span ? row % 8 * span + byte : row % 8 * 16 + byte / 16 * leading;
-    return read_asynchronously(cluster_memory(swizzled(start + row / 8 * stride + within, span), 16, 16), 16);
+    return reader.read(cluster_memory(swizzled(start + row / 8 * stride + within, span), 16, 16), 16);
 }
 
 const u8* SharedMatrix::mn_major(int row, int k, int element_bytes) const {
     const u32 byte = row * element_bytes, width = span ? span : 16;
     const u32 outer = span ? byte / width * leading + k / 8 * stride : byte / width * stride + k / 8 * leading;
     const u32 address = swizzled(start + outer + k % 8 * width + byte % width, span);
-    return read_asynchronously(cluster_memory(address, element_bytes, element_bytes), element_bytes);
+    return reader.read(cluster_memory(address, element_bytes, element_bytes), element_bytes);
 }

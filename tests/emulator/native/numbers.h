@@ -1,7 +1,7 @@
 // Floating-point types by their bit fields, and the tensor cores' way of summing.
 #pragma once
 
-#include "machine.h"
+#include "ordering.h"
 
 // A value as significand * 2^exponent, not normalised: a subnormal keeps its type's smallest exponent.
 struct Term {
@@ -79,7 +79,8 @@ float accumulate_fp4(float sum, const Fp4Vector& row, const Fp4Vector& column);
 // An operand in shared memory, as a wgmma or tcgen05 descriptor gives it.
 struct SharedMatrix {
     u32 start, leading, stride, span;
-    SharedMatrix(u64 descriptor, u32 swizzle_span);
+    AsyncOperation reader;
+    SharedMatrix(u64 descriptor, u32 swizzle_span, AsyncOperation operation);
     const u8* k_major(int row, int byte) const;  // the 16 bytes that start there
     const u8* mn_major(int row, int k, int element_bytes) const;
 };

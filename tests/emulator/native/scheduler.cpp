@@ -4,7 +4,7 @@
 
 #include <cstdio>
 
-#include "machine.h"
+#include "ordering.h"
 
 Dim threadIdx, blockIdx, blockDim, gridDim;
 u8* emu_shared;
@@ -131,6 +131,7 @@ void run_cluster(Dim first) {
     cluster.assign(launch.cluster, Block());
     threads.assign(launch.cluster * launch.threads, Thread());
     cluster_gate = Gate();
+    const u32 earlier_blocks = (first.z * gridDim.y + first.y) * gridDim.x + first.x;
     for (int rank = 0; rank < launch.cluster; ++rank) {
         Block& block = cluster[rank];
         block.rank = rank, block.live = launch.threads, block.index = {first.x + rank, first.y, first.z};
@@ -138,10 +139,13 @@ void run_cluster(Dim first) {
         for (int i = 0; i < launch.threads; ++i) {
             Thread& thread = block.threads[i];
             thread.block = &block, thread.index = i, thread.may_touch_global = launch.sm < 90;
+            thread.number = (earlier_blocks + rank) * numbers_per_block() + i;
             thread.stack = new_stack(rank * launch.threads + i);
             block.warps[i / 32].live |= 1u << i % 32;
         }
     }
+    start_ordering();
+    forget_accesses();
     for (int idle_rounds = 0;;) {
         bool ran = false, live = false, polling = false;
         for (size_t i = 0; i < threads.size(); ++i) {
