@@ -21,6 +21,7 @@ from tests.casting import (
     poisoned_outputs,  # noqa: F401
     sample,
 )
+from tests.watching import watching
 
 UNNAMED = ["e2m1_e8m0_16", "e3m2_e4m3_64", "e5m2_e8m0_128", "e2m1_e4m3_row", "e2m3_e8m0_128x128", "e4m3_e4m3_tensor"]
 FORMATS = [*PRESETS, *UNNAMED]
@@ -130,6 +131,15 @@ def test_every_16_bit_value(device, format, dtype):
 def test_rows_of_any_length(device, format):
     for k in (16, 1000, 4096, 16384, 16384 + 17, 40000):
         check_quantize(sample((3, k), seed=k).to(device), format)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_128x128"])
+def test_a_tall_grid_continues_along_z(device, monkeypatch, format):
+    """In the row kernel and the tile kernel. Under a lower limit, five blocks make two layers with one to spare."""
+    monkeypatch.setattr("mxgen.plan.cast.quantize.MAX_GRID", 3)
+    with watching() as launches:
+        check_quantize(sample((600, 32)).to(device), format, "plain")
+    assert [launch.grid for launch in launches] == [(1, 3, 2)]
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8_row", "fp8_tensor"])

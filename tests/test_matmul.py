@@ -8,7 +8,6 @@ import torch
 
 import mxgen
 from mxgen import reference
-from mxgen.ops.matmul_call import forced
 from tests import sanitizer_cases
 from tests.multiplying import (
     HAS_GPU,
@@ -28,6 +27,7 @@ from tests.multiplying import (
     values,
     with_global,
 )
+from tests.watching import expecting_tile, running
 
 MAIN = [("fp8_row", "fp8_row"), ("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("bf16", "nvfp4")]
 main_recipes = pytest.mark.parametrize(("a", "w"), MAIN)
@@ -36,7 +36,7 @@ main_recipes = pytest.mark.parametrize(("a", "w"), MAIN)
 @pytest.mark.parametrize(("a", "w"), RECIPES + UNUSUAL_RECIPES)
 def test_each_family_of_each_recipe(device, a, w):
     for tiling in one_tiling_per_family(device, a, w):
-        with forced(tiling):
+        with running(tiling):
             check_integers(device, a, w, 19, 139, 416)
             check_gaussian(device, a, w, 131, 45, 160)
 
@@ -50,7 +50,7 @@ def test_each_target(every_device, a, w):
 @pytest.mark.parametrize(("a", "w"), [("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4"), ("bf16", "mxfp4")])
 def test_swizzled_scales_in_each_family(device, a, w):
     for tiling in one_tiling_per_family(device, a, w, layout="swizzled"):
-        with forced(tiling):
+        with running(tiling):
             check_integers(device, a, w, 130, 161, 176, layout="swizzled")
 
 
@@ -67,7 +67,7 @@ def test_swizzled_scales_in_each_family(device, a, w):
 )
 def test_faster_precisions(device, a, w, precision):
     for tiling in one_tiling_per_family(device, a, w, precision=precision):
-        with forced(tiling):
+        with running(tiling):
             check_integers(device, a, w, 70, 139, 672, precision=precision)
             check_gaussian(device, a, w, 70, 45, 256, precision=precision)
 
@@ -86,7 +86,7 @@ def test_every_candidate_tiling(device, a, w, part):
     expected = torch.from_numpy(reference.matmul(qa, qw, values(bias))).to(device, torch.bfloat16)
     for tiling in sorted(offered, key=repr)[part :: 3 if HAS_GPU else 6]:
         out = torch.full_like(expected, torch.nan)
-        with forced(tiling):
+        with running(tiling):
             mxgen.gemm(*operands, bias=bias.to(device), out=out)
         wrong = (out != expected).nonzero()
         assert not len(wrong), f"{tiling}: {len(wrong)} wrong, the first at {wrong[0].tolist()}"
@@ -110,7 +110,7 @@ def test_spare_bits_in_the_last_byte_do_not_count(device, a, w, k):
 @main_recipes
 def test_no_elements_along_k_gives_the_bias(every_device, a, w):
     for tiling in one_tiling_per_family(every_device, a, w):
-        with forced(tiling):
+        with running(tiling):
             check_integers(every_device, a, w, 5, 40, 0)
 
 
@@ -120,7 +120,7 @@ def test_no_elements_along_k_gives_the_bias(every_device, a, w):
 )
 def test_strides_and_alignment(device, a, w, strides):
     for tiling in one_tiling_per_family(device, a, w):
-        with forced(tiling):
+        with running(tiling):
             check_integers(device, a, w, 21, 72, 160, strides=strides)
 
 
@@ -151,7 +151,7 @@ def test_global_scales_for_each_row(every_device, a, w):
     qa, qw = integers(a, 21, 160), with_global(integers(w, 139, 160), (139, 1))
     qa = qa if qa.scale is None else with_global(qa, (21, 1), seed=1)
     for tiling in one_tiling_per_family(every_device, a, w):
-        with forced(tiling):
+        with running(tiling):
             assert_exact(multiply(every_device, qa, qw), reference.matmul(qa, qw))
 
 
@@ -208,7 +208,11 @@ def test_batch_invariance(every_device, a, w):
 
 
 def test_an_explicit_tile_is_obeyed_or_refused(device):
-    check_integers(device, "mxfp8", "mxfp8", 40, 72, 160, tile=(128, 128, 128))
+    square = (128, 128, 128)
+    offered = [(tiling.m, tiling.n, tiling.k) for tiling in tilings(device, "mxfp8", "mxfp8", 4096, 4096, 4096)]
+    for tile in (square, next(tile for tile in offered if tile != square)):  # the planner would choose at most one
+        with expecting_tile(tile):
+            check_integers(device, "mxfp8", "mxfp8", 40, 72, 160, tile=tile)
     with pytest.raises(mxgen.ArgumentError, match="nearest tiles"):
         check_integers(device, "mxfp8", "mxfp8", 40, 72, 160, tile=[100, 100, 100])
 

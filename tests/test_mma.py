@@ -14,7 +14,6 @@ from mxgen.errors import ArgumentError
 from mxgen.formats import E8M0, FP32, PRESETS, all_formats, get_format
 from mxgen.ops.dispatch import Runner, device_for, pointer_to
 from mxgen.ops.gemm import gemm, grouped_gemm
-from mxgen.ops.matmul_call import forced
 from mxgen.ops.qtensor import TORCH_DTYPES, from_reference
 from mxgen.plan.gemm.catalogue import example_problem
 from mxgen.plan.gemm.mma import MMA, MMA_SCALED, redo_marked
@@ -24,6 +23,7 @@ from mxgen.plan.program import Program
 from mxgen.targets import TARGETS, Machine
 from tests.emulator import emulated
 from tests.posing import posing_as
+from tests.watching import running, watching
 
 NARROW = Tiling("mma", 16, 32, 128)
 
@@ -63,7 +63,7 @@ def assert_product(got, a, w, bias=None, precision="exact"):
 def check(place, tiling, a, w, layout="plain", precision="exact"):
     bias = torch.linspace(0, 8, w.shape[-2])
     operands = tensor(a, place, layout), tensor(w, place, layout)
-    with forced(tiling):
+    with running(tiling):
         got = gemm(*operands, bias=bias.to(place), out_dtype=torch.float32, precision=precision)
     assert_product(got, a, w, bias.numpy(), precision)
     return got
@@ -125,7 +125,8 @@ def test_default_tilings_are_right_and_give_the_same_bits(target, name):
     problem = example_problem(format, format, 4096, 4096, 4096)
     invariant = candidates(replace(problem, batch_invariant=True), machine)
     others = {replace(tiling, splits=1) for tiling in candidates(problem, machine)} - set(invariant)
-    with portable(target) if invariant[0].family == MMA.name else emulated(target) as place:
+    assert invariant[0].family == (MMA if machine.portable else MMA_SCALED).name
+    with portable(target) if machine.portable else emulated(target) as place:
         first, *rest = (check(place, tiling, a, w) for tiling in invariant)
         assert len(rest) >= 2 and all(torch.equal(first, other) for other in rest)
         for tiling in others:
@@ -163,7 +164,7 @@ def test_two_terms_keep_infinities():
 def test_groups_along_k_may_start_off_16_bytes():
     ends = [48, 48, 352, 384]
     a, w = operand("nvfp4", 18, 384), operand("nvfp4", 35, 384)
-    with portable("sm_90") as place, forced(NARROW):
+    with portable("sm_90") as place, running(NARROW):
         offs = torch.tensor(ends, dtype=torch.int32, device=place)
         got = grouped_gemm(tensor(a, place), tensor(w, place), offs, out_dtype=torch.float32)
     for result, begin, end in zip(got, [0, *ends], ends, strict=False):
@@ -172,6 +173,17 @@ def test_groups_along_k_may_start_off_16_bytes():
             for q in (a, w)
         )
         assert_product(result, *cut)
+
+
+def redone(place, problem, arrays):
+    """The array "out", after the rows that "a_marks" and "w_marks" mark have been computed."""
+    tensors = {name: torch.tensor(array, device=place) for name, array in arrays.items()}
+    marks = {name[0]: pointer_to(name, tensor) for name, tensor in tensors.items() if name.endswith("_marks")}
+    program = Program(device_for(place).machine)
+    redo_marked(program, problem, marks)
+    assert program.workspace_bytes == 0
+    Runner(device_for(place), place, program, list(tensors))(*(t.data_ptr() for t in tensors.values()))
+    return tensors["out"].cpu().numpy()
 
 
 @pytest.mark.parametrize(("a_rows", "w_rows"), [([], []), ([0, 69], []), ([], [134]), ([64], [3, 135 + 128])])
@@ -183,31 +195,43 @@ def test_redo_writes_just_the_marked_rows(a_rows, w_rows):
     marks["a"][a_rows], marks["w"][w_rows] = 1, 1
     arrays = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale, "offsets": np.array(ends, np.int32)}
     arrays |= {"a_marks": marks["a"], "w_marks": marks["w"], "out": np.full((m, n), 1e30, np.float32)}
+    problem = example_problem(a.format, w.format, m, n, k, out=FP32, grouping="m", groups=2)
+    problem = replace(problem, a=replace(problem.a, scale_strides=(0, k // 32, 1)))
     with portable("sm_90") as place:
-        tensors = {name: torch.tensor(array, device=place) for name, array in arrays.items()}
-        program = Program(device_for(place).machine)
-        problem = example_problem(a.format, w.format, m, n, k, out=FP32, grouping="m", groups=2)
-        problem = replace(problem, a=replace(problem.a, scale_strides=(0, k // 32, 1)))
-        redo_marked(program, problem, {s: pointer_to(f"{s}_marks", tensors[f"{s}_marks"]) for s in "aw"})
-        Runner(device_for(place), place, program, list(tensors))(*(t.data_ptr() for t in tensors.values()))
-    assert program.workspace_bytes == 0
+        got = redone(place, problem, arrays)
     expected = arrays["out"].copy()
     for group, rows in enumerate((np.s_[:66], np.s_[66:70])):
         marked = marks["a"][rows, None] | marks["w"][group * n : (group + 1) * n]
         expected[rows] = np.where(marked, reference.matmul(a, w)[group, rows], expected[rows])
-    assert np.array_equal(tensors["out"].cpu().numpy(), expected)  # these sums are exact in fp32
+    assert np.array_equal(got, expected)  # these sums are exact in fp32
+
+
+@pytest.mark.parametrize("round", range(3))
+def test_redo_finds_a_mark_in_any_round_of_its_scan(device, round):
+    """One row of W is marked. Each of a block's 256 threads reads 128 marks in a round."""
+    row, k = 32768 * round + 17, 32
+    n = row + 15
+    a, w = operand("mxfp4", 1, k), operand("mxfp4", n, k)
+    arrays = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale}
+    arrays |= {"w_marks": np.uint8(np.arange(n) == row), "out": np.full((1, n), 1e30, np.float32)}
+    with watching() as launches:
+        got = redone(device, example_problem(a.format, w.format, 1, n, k, out=FP32), arrays)
+    assert launches[0].kernel.threads == 256
+    np.testing.assert_array_equal(got, np.where(arrays["w_marks"], reference.matmul(a, w), arrays["out"]))
 
 
 def test_every_format_has_tilings_that_fit():
     formats = list(dict.fromkeys(all_formats().values()))
     partners = [get_format(name) for name in ("bf16", "fp16", "mxfp6_e2m3", "fp8_1x128")]
-    machine = Machine(TARGETS["sm_120"], 4)
+    machine, served = Machine(TARGETS["sm_120"], 4), set()
     for a, w in [(x, x) for x in formats] + [(partners[i % 4], x) for i, x in enumerate(formats)]:
         problem = example_problem(a, w, 1, 1, 256)
         for family in (MMA, MMA_SCALED):
             if family.serves(problem, machine):
                 reasons = [family.misfit(problem, machine, t) for t in family.tilings(problem, machine, False)]
                 assert reasons[:2] == [None, None], (a.name, w.name)
+                served.add(family)
+    assert served == {MMA, MMA_SCALED}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import torch
 
 import mxgen
 from mxgen.formats import get_format
-from mxgen.ops.matmul_call import forced
 from mxgen.plan.gemm import overlap
 from mxgen.plan.gemm.catalogue import example_problem
 from mxgen.plan.gemm.select import candidates
@@ -15,6 +14,7 @@ from mxgen.plan.gemm.tiling import Tiling
 from mxgen.targets import TARGETS, Machine
 from tests.multiplying import check_integers, same_bits
 from tests.posing import posing_as
+from tests.watching import running
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
 DECODING = Tiling("wgmma_decoded", 128, 256, 64, cluster_m=2, overlaps=True)
@@ -25,22 +25,27 @@ def problem_for(a, w, m, n, k):
     return example_problem(get_format(a), get_format(w), m, n, k)
 
 
-@pytest.mark.parametrize(
-    ("a", "w", "tiling", "options"),
-    [
-        ("bf16", "nvfp4", DECODING, {"layout": "swizzled"}),
-        ("bf16", "mxfp6_e2m3", replace(DECODING, streams=True), {}),
-        ("mxfp8", "mxfp8", replace(SHIFTING, streams=True), {"precision": "fast"}),
-        ("mxfp4", "mxfp4", SHIFTING, {"precision": "fast_accum"}),
-    ],
-)
+def overlapped(launches):
+    return any(getattr(launch.kernel.config, "overlapped", None) for launch in launches)
+
+
+CONVERTING = {
+    "decoding": ("bf16", "nvfp4", DECODING, {"layout": "swizzled"}),
+    "decoding, stream-K": ("bf16", "mxfp6_e2m3", replace(DECODING, streams=True), {}),
+    "shifting, stream-K": ("mxfp8", "mxfp8", replace(SHIFTING, streams=True), {"precision": "fast"}),
+    "shifting": ("mxfp4", "mxfp4", SHIFTING, {"precision": "fast_accum"}),
+}
+
+
+@pytest.mark.parametrize(("a", "w", "tiling", "options"), CONVERTING.values(), ids=CONVERTING)
 @pytest.mark.parametrize(("m", "n", "k"), [(2200, 300, 96), (20, 1100, 2208)], ids=["later bands", "long rows"])
 def test_later_rows(hopper, a, w, tiling, options, m, n, k):
     machine = replace(HOPPER, sms=6)
     first = overlap.first_rows(problem_for(a, w, m, n, k), machine, tiling)
     assert first["w"] < n and (first["a"] < m or k > 96)
-    with posing_as(machine, on_gpu=hopper.type == "cuda") as place, forced(tiling):
+    with posing_as(machine, on_gpu=hopper.type == "cuda") as place, running(tiling) as launches:
         check_integers(place, a, w, m, n, k, dtype=torch.bfloat16, **options)
+    assert overlapped(launches)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +67,10 @@ def test_a_call_never_reads_the_rows_that_the_last_one_converted(hopper, tiling,
         [mxgen.quantize(torch.randn(rows, k, device=hopper) * 3**index, "mxfp8") for rows in (4200, 6000)]
         for index in range(3)
     ]
-    with forced(replace(tiling, overlaps=False)):
+    with running(replace(tiling, overlaps=False)):
         expected = [mxgen.gemm(*pair, precision=precision) for pair in pairs]
-    with forced(tiling):
+    with running(tiling) as launches:
         for _ in range(20):
             results = [mxgen.gemm(*pair, precision=precision) for pair in pairs]
             assert all(map(same_bits, results, expected))
+    assert overlapped(launches)

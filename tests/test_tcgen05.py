@@ -10,7 +10,6 @@ from mxgen import reference
 from mxgen.errors import ArgumentError
 from mxgen.formats import FP32, get_format
 from mxgen.ops.gemm import gemm, grouped_gemm
-from mxgen.ops.matmul_call import forced
 from mxgen.ops.qtensor import NUMBERS, QTensor, from_reference
 from mxgen.ops.scaled_mm import scaled_grouped_mm
 from mxgen.plan.gemm.catalogue import example_problem
@@ -21,6 +20,7 @@ from mxgen.plan.program import Buffer, Pointer
 from mxgen.targets import TARGETS, Machine
 from tests.emulator import emulated
 from tests.test_mma import assert_product, check, operand, tensor
+from tests.watching import running
 
 B200 = Machine.typical(TARGETS["sm_100"])
 
@@ -76,7 +76,7 @@ def test_nan_in_scale_padding_changes_nothing(place, name, n, k, nan):
     for q, stored in zip((a, w), operands, strict=True):
         padding = reference.swizzle_scales(np.ones_like(q.scale)) == 0
         stored.scale.view(torch.uint8).view(-1)[torch.from_numpy(padding.ravel())] = nan
-    with forced(tiling(name, name, n)):
+    with running(tiling(name, name, n)):
         assert_product(gemm(*operands, out_dtype=torch.float32), a, w)
 
 
@@ -99,7 +99,7 @@ def test_operands_at_any_address(place, offset):
         )
         return QTensor(data.view(q.data.shape), scale, stored.format, scale_layout="swizzled")
 
-    with forced(tiling("mxfp8", "mxfp4", 256)):
+    with running(tiling("mxfp8", "mxfp4", 256)):
         for each in (0, offset):
             assert_product(gemm(moved(a, each), moved(w, each), out_dtype=torch.float32), a, w)
 
@@ -114,7 +114,7 @@ def test_split_and_empty_k(place, a, w, layout):
 def test_output_types_and_global_scales(dtype):
     a = replace(operand("nvfp4", 2, 7, 96), global_scale=np.float32([0.5, 0.125]))
     w = replace(operand("nvfp4", 2, 33, 96), global_scale=np.linspace(0.1, 1, 66, dtype=np.float32).reshape(2, 33, 1))
-    with emulated("sm_103") as place, forced(tiling("nvfp4", "nvfp4")):
+    with emulated("sm_103") as place, running(tiling("nvfp4", "nvfp4")):
         got = gemm(from_reference(a, place, "swizzled"), from_reference(w, place, "plain"), out_dtype=dtype)
     assert reference.check_matmul(got.float().numpy(), a, w, out=NUMBERS[dtype]) is None
 
@@ -129,7 +129,7 @@ def test_groups_of_rows(place, name, layout):
         scale = np.concatenate([reference.swizzle_scales(group.scale).ravel() for group in groups])
         stored = QTensor._wrap(stored.data, torch.from_numpy(scale), name, None, "grouped", k)
         stored.offs, stored.offs_axis = offs, 0
-    with forced(tiling(name, name)):
+    with running(tiling(name, name)):
         got = grouped_gemm(stored, tensor(w, place, layout), offs, out_dtype=torch.float32)
     for index, part in enumerate(got.tensor_split(ends[:-1])):
         assert_product(part, groups[index], matrix_of(w, index))
@@ -142,7 +142,7 @@ def test_bad_offsets_stay_inside_swizzled_scales(place, ends):
     whole = tensor(a, place, "swizzled")
     stored = QTensor._wrap(whole.data, whole.scale, "mxfp8", None, "grouped", 128)
     stored.offs, stored.offs_axis = offs, 0
-    with forced(tiling("mxfp8", "mxfp8")):
+    with running(tiling("mxfp8", "mxfp8")):
         got = grouped_gemm(stored, tensor(w, place, "swizzled"), offs, out_dtype=torch.float32)
     first = min(max(ends[0], 0), 200)
     assert_product(got[:first], rows_of(a, 0, first), matrix_of(w, 0))
@@ -152,7 +152,7 @@ def test_groups_of_columns(place):
     ends, row_wise = [16, 160], torch.nn.functional.ScalingType.RowWise
     a, w = operand("fp8_row", 2, 9, 144), operand("fp8_row", 160, 144)
     qa, qw = tensor(a, place), tensor(w, place)
-    with forced(tiling("fp8_row", "fp8_row")):
+    with running(tiling("fp8_row", "fp8_row")):
         got = scaled_grouped_mm(
             *(qa.data, qw.data.T, qa.scale[..., 0], row_wise, qw.scale[..., 0], row_wise),
             offs=torch.tensor(ends, dtype=torch.int32),
