@@ -90,7 +90,12 @@ def test_default_dtypes():
 
 def test_options_reach_the_planner(device, monkeypatch):
     problems, plan = [], matmul_call.proven_gemm
-    monkeypatch.setattr(matmul_call, "proven_gemm", lambda *given: problems.append(given[1]) or plan(*given))
+
+    def noting(device, problem, tiling):
+        problems.append(problem)
+        return plan(device, problem, tiling)
+
+    monkeypatch.setattr(matmul_call, "proven_gemm", noting)
     dispatch.PREPARED.clear()
     arguments = torch_arguments(integers("fp8_row", 5, 32), integers("fp8_row", 8, 32), device)
     for fast in (False, True):
