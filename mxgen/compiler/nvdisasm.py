@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib.util
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,9 +13,7 @@ from mxgen.errors import CompileError
 
 def find_nvdisasm() -> str | None:
     """The one from pip, else the one on PATH."""
-    package = importlib.util.find_spec("nvidia")
-    folders = package.submodule_search_locations or () if package else ()
-    from_pip = (str(path) for folder in folders for path in Path(folder).glob("*/bin/nvdisasm"))
+    from_pip = (str(path) for entry in sys.path for path in Path(entry).absolute().glob("nvidia/*/bin/nvdisasm"))
     return next(from_pip, None) or shutil.which("nvdisasm")
 
 
