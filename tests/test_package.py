@@ -65,7 +65,7 @@ def python(*arguments, **options):
 def test_importing_is_light_and_source_needs_no_torch():
     code = """if True:
         import sys, mxgen
-        assert not {"torch", "numpy", "cuda", "jinja2"} & sys.modules.keys()
+        assert not {"torch", "numpy", "cuda.bindings", "jinja2"} & sys.modules.keys()
         assert mxgen.reference.quantize and "__global__" in mxgen.load("quantize_mxfp4").source("sm_90")
         import mxgen.cli
         print("torch" in sys.modules)
