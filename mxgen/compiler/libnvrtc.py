@@ -26,7 +26,7 @@ class Wheel(NamedTuple):
 
 WHEELS = {
     12: Wheel("nvidia-cuda-nvrtc-cu12>=12.8.93", "nvidia/cuda_nvrtc/lib"),
-    13: Wheel("nvidia-cuda-nvrtc>=13.0,<14", "nvidia/cu13/lib"),
+    13: Wheel("nvidia-cuda-nvrtc>=13.0.48,<14", "nvidia/cu13/lib"),
 }
 
 _OUTPUTS = ("ProgramLog", "PTX", "CUBIN")
