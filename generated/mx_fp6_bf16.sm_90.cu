@@ -654,7 +654,6 @@ __device__ __forceinline__ int a_batch(const Group& group) { return group.index;
 
 // The part of a row's scale that does not change along K, and so can wait for the epilogue.
 __device__ __forceinline__ float a_factor(const Params& p, const Group& group, int row) {
-    if (p.k == 0) return 1.0f;  // an empty sum is 0, even under a scale that is not finite
     const float global = p.a_global ? p.a_global[group.index * p.a_global_batch_stride + row * p.a_global_row_stride] : 1.0f;
     return global;
 }
@@ -663,7 +662,6 @@ __device__ __forceinline__ int w_batch(const Group& group) { return group.index;
 
 // The part of a row's scale that does not change along K, and so can wait for the epilogue.
 __device__ __forceinline__ float w_factor(const Params& p, const Group& group, int row) {
-    if (p.k == 0) return 1.0f;  // an empty sum is 0, even under a scale that is not finite
     const float global = p.w_global ? p.w_global[group.index * p.w_global_batch_stride + row * p.w_global_row_stride] : 1.0f;
     return global;
 }

@@ -253,7 +253,6 @@ __device__ __forceinline__ u32 a_scale_quad(const Params& p, const Group& group,
 
 // The part of a row's scale that does not change along K, and so can wait for the epilogue.
 __device__ __forceinline__ float a_factor(const Params& p, const Group& group, int row) {
-    if (p.k == 0) return 1.0f;  // an empty sum is 0, even under a scale that is not finite
     const float global = p.a_global ? p.a_global[group.index * p.a_global_batch_stride + row * p.a_global_row_stride] : 1.0f;
     return global;
 }
@@ -395,7 +394,6 @@ __device__ __forceinline__ u32 w_scale_quad(const Params& p, const Group& group,
 
 // The part of a row's scale that does not change along K, and so can wait for the epilogue.
 __device__ __forceinline__ float w_factor(const Params& p, const Group& group, int row) {
-    if (p.k == 0) return 1.0f;  // an empty sum is 0, even under a scale that is not finite
     const float global = p.w_global ? p.w_global[group.index * p.w_global_batch_stride + row * p.w_global_row_stride] : 1.0f;
     return global;
 }

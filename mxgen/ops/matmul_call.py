@@ -155,7 +155,7 @@ class MatmulOperator:
         given["out"] = result
         spans = tuple(map(span_of, given.values()))
 
-        call = arranged(described, whole_bytes=device is not None)
+        call = arranged(described, for_kernels=device is not None)
         target = writable_view(result, call)
         staged = target is None or _overlaps([tensor.data_ptr() for tensor in given.values()], spans)
         if staged or target is None:

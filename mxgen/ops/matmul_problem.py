@@ -17,10 +17,10 @@ from mxgen.plan.gemm.problem import Bias, Output, Problem
 from mxgen.plan.matrix import Matrix
 
 
-def arranged(call: Matmul, *, whole_bytes: bool) -> Matmul:
+def arranged(call: Matmul, *, for_kernels: bool) -> Matmul:
     """The same matmul with contiguous rows and exactly one leading axis on every tensor, the result included.
 
-    Kernels also need rows of `whole_bytes`, and the reference does not.
+    `for_kernels` adds what they need and the reference does not: rows of whole bytes, and finite scales if K is 0.
     """
     a, groups = call.a, call.groups
     if call.grouping == "batch" and a.leading and not call.w.leading and _can_fold(a):
@@ -29,8 +29,10 @@ def arranged(call: Matmul, *, whole_bytes: bool) -> Matmul:
     bias = None if call.bias is None else _with_contiguous_rows(_stack(call.bias, 1))
     offs = None if call.offs is None else call.offs.contiguous()
     a, w = _stacked(a), _stacked(call.w)
-    if whole_bytes and not fills_bytes(a, w):
+    if for_kernels and not fills_bytes(a, w):
         a, w = _padded(a), _padded(w)
+    if for_kernels and not a.k:
+        a, w = _with_zero_scales(a), _with_zero_scales(w)
     return replace(call, a=a, w=w, shape=shape, groups=groups, bias=bias, offs=offs)
 
 
@@ -42,6 +44,12 @@ def _padded(operand: Operand) -> Operand:
     if used_bits := operand.k * element.bits % 8:
         padded[..., stored - 1] &= (1 << used_bits) - 1
     return replace(operand, data=padded, k=k)
+
+
+def _with_zero_scales(operand: Operand) -> Operand:
+    """An empty sum is 0, and times Inf it would be NaN. A test for that in the kernels would slow short calls."""
+    scale, outer = (None if part is None else torch.zeros_like(part) for part in (operand.scale, operand.global_scale))
+    return replace(operand, scale=scale, global_scale=outer)
 
 
 def _can_fold(a: Operand) -> bool:
