@@ -19,7 +19,7 @@ from mxgen.runtime import driver
 from mxgen.runtime.context import WHOLE_GPU, Contexts
 from mxgen.runtime.device import Launcher
 from mxgen.runtime.driver import checked
-from mxgen.runtime.launcher import ProgramLauncher
+from mxgen.runtime.launcher import Handles, ProgramLauncher
 from mxgen.runtime.machine import machine_for, target_of
 from mxgen.targets import Machine
 
@@ -39,7 +39,7 @@ class Gpu:
         self.machine = machine or machine_for(target, green_sms or sms)
         self._green_sms = None if machine else green_sms
         self._contexts = Contexts(index)
-        self._handles: dict[Kernel, int] = {}
+        self._handles: dict[Kernel, Handles] = {}
         self._shares: dict[int, Gpu] = {green_sms: self}
         self._lock = threading.Lock()
 
@@ -51,27 +51,27 @@ class Gpu:
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
-        """Makes this GPU current, and allows loading even while a CUDA graph is being captured."""
-        with self._contexts.entered():
-            relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            mode = checked(cuda.cuThreadExchangeStreamCaptureMode(relaxed), "switching GPU")
-            try:
-                yield
-            finally:
-                cuda.cuThreadExchangeStreamCaptureMode(mode)
+        """Makes the primary context current, and allows loading even while a CUDA graph is being captured."""
+        doing = "switching GPU"
+        checked(cuda.cuCtxPushCurrent(self._contexts.primary), doing)
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = checked(cuda.cuThreadExchangeStreamCaptureMode(relaxed), doing)
+        try:
+            yield
+        finally:
+            cuda.cuThreadExchangeStreamCaptureMode(mode)
+            cuda.cuCtxPopCurrent()
 
     def _compile(self, kernel: Kernel) -> bytes:
         return compile_source(render(kernel), self.arch).cubin
 
-    def _load(self, kernel: Kernel, cubin: bytes) -> int:
-        """Unlike a module's function, a library's kernel may be launched in any context."""
+    def _load(self, kernel: Kernel, cubin: bytes) -> Handles:
         doing = f"loading {kernel.name}"
         library = checked(cuda.cuLibraryLoadData(cubin, [], [], 0, [], [], 0), doing)
         handle = checked(cuda.cuLibraryGetKernel(library, kernel.name.encode()), doing)
-        checked(cuda.cuKernelGetFunction(handle), doing)  # loads it now, and not in its first launch
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuKernelSetAttribute(limit, kernel.shared_bytes, handle, self._contexts.device), doing)
-        return int(handle)
+        return Handles(int(checked(cuda.cuKernelGetFunction(handle), doing)), int(handle))
 
     def prepare(self, program: Program, buffers: Sequence[str]) -> Launcher:
         missing = [kernel for kernel in program.kernels if kernel not in self._handles]

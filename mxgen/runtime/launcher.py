@@ -7,6 +7,7 @@ import functools
 import threading
 from collections.abc import Sequence
 from ctypes import byref, c_uint, c_uint64, c_void_p
+from typing import NamedTuple
 
 from mxgen.plan.program import Launch, Pointer, TensorMap
 from mxgen.runtime import driver
@@ -29,6 +30,13 @@ _MAP_ALIGNMENT = 128  # of a CUtensorMap in host memory. Maps come first among t
 _LAST_DRIVER_WITH_MAP_FAULT = 13010
 _SMALL_MAP_BYTES = 128 << 10
 _MAP_FAULT_WORD, _MAP_FAULT_BIT = 1, 21
+
+
+class Handles(NamedTuple):
+    """A loaded kernel. The driver finds a context's function anew for each launch by `in_any_context`."""
+
+    in_primary_context: int
+    in_any_context: int
 
 
 class _Attribute(ctypes.Structure):
@@ -87,7 +95,7 @@ class _MapSlot:
 class _Step:
     """One launch, ready for cuLaunchKernelEx."""
 
-    def __init__(self, launch: Launch, handle: int, buffers: Sequence[str]) -> None:
+    def __init__(self, launch: Launch, handles: Handles, buffers: Sequence[str]) -> None:
         kernel = launch.kernel
         self.name = kernel.name
         self._storage = (c_uint64 * ((kernel.params_bytes + _MAP_ALIGNMENT) // 8 + 1))()
@@ -110,19 +118,25 @@ class _Step:
         self._attributes = (_Attribute * len(wanted))(*wanted)
         attributes = ctypes.addressof(self._attributes)
         self.config = _Config(launch.grid, (kernel.threads, 1, 1), kernel.shared_bytes, None, attributes, len(wanted))
-        arguments = (byref(self.config), pointer(handle), byref((c_void_p * 1)(base)), None)
-        self.launch = functools.partial(library().cuLaunchKernelEx, *arguments)
+        config, arguments = byref(self.config), byref((c_void_p * 1)(base))
+        self.launch_in_primary, self.launch_anywhere = (
+            functools.partial(library().cuLaunchKernelEx, config, pointer(each), arguments, None) for each in handles
+        )
 
 
 class ProgramLauncher:
     """It raises `OtherSms` on a stream that does not have `green_sms`, unless that is None."""
 
     def __init__(
-        self, contexts: Contexts, green_sms: int | None, launches: Sequence[tuple[Launch, int]], buffers: Sequence[str]
+        self,
+        contexts: Contexts,
+        green_sms: int | None,
+        launches: Sequence[tuple[Launch, Handles]],
+        buffers: Sequence[str],
     ) -> None:
         self._contexts, self._green_sms = contexts, green_sms
         self._usual = -1 if green_sms else contexts.primary  # the context in which stream 0 needs no second look
-        self._steps = [_Step(launch, handle, buffers) for launch, handle in launches]
+        self._steps = [_Step(launch, handles, buffers) for launch, handles in launches]
         self._lock = threading.Lock()  # the driver has copied the arguments by the time a launch returns
         self._current = c_void_p()
         self._current_out = byref(self._current)
@@ -135,10 +149,10 @@ class ProgramLauncher:
     def launch(self, stream: int, addresses: Sequence[int]) -> None:
         with self._lock:
             self._get_context(self._current_out)
-            unusual = self._current.value != self._usual
-            switched = unusual and self._contexts.enter()
+            elsewhere = self._current.value != self._usual
+            switched, unusual = elsewhere and self._contexts.enter(), elsewhere or stream
             try:
-                if (unusual or stream) and self._green_sms is not None:
+                if unusual and self._green_sms is not None:
                     self._check_sms(stream)
                 for step in self._steps:
                     words = step.words
@@ -148,7 +162,7 @@ class ProgramLauncher:
                         if (address := addresses[slot.buffer] + slot.offset) != slot.address:
                             slot.point_at(address)
                     step.config.stream = stream
-                    if status := step.launch():
+                    if status := step.launch_anywhere() if unusual else step.launch_in_primary():
                         raise failure(status, f"launching {step.name}")
             finally:
                 if switched:

@@ -13,12 +13,12 @@
 
 namespace {
 
-enum { SUCCESS = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, INVALID_DEVICE = 101, INVALID_CONTEXT = 201 };
+enum { SUCCESS = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, INVALID_HANDLE = 400 };
 constexpr int GPUS = 2, RELAXED_CAPTURE = 2, CAPTURE_UNSUPPORTED = 900;
 
 struct Context { int device; unsigned green_sms = 0; };
 struct Library { int params_bytes; };
-struct Kernel { Library* library; std::string name; unsigned shared_limits[GPUS] = {48 << 10, 48 << 10}; };
+struct Kernel { Library* library; std::string name; unsigned shared_limits[GPUS] = {48 << 10, 48 << 10}; Context* only_in = nullptr; };
 struct Resource { int type; char padding[92]; unsigned sms; };
 struct Attribute { int id; alignas(8) unsigned value[16]; };
 struct Config { unsigned grid[3], block[3], shared_bytes; void* stream; Attribute* attributes; unsigned attribute_count; };
@@ -112,7 +112,8 @@ int cuLibraryGetKernel(Kernel** kernel, Library* library, const char* name) { re
 int cuKernelGetFunction(Kernel** function, Kernel* kernel) {
     if (!current()) return INVALID_CONTEXT;
     if (setting("MOCK_CAPTURING", 0) && capture_mode != RELAXED_CAPTURE) return CAPTURE_UNSUPPORTED;
-    return *function = kernel, setting("MOCK_LOAD_STATUS", SUCCESS);
+    *function = new Kernel{*kernel};
+    return (*function)->only_in = current(), setting("MOCK_LOAD_STATUS", SUCCESS);
 }
 
 int cuKernelSetAttribute(int attribute, int value, Kernel* kernel, int device) {
@@ -143,6 +144,7 @@ int cuTensorMapReplaceAddress(Map* map, uint64_t address) { return map->rank ? p
 int cuLaunchKernelEx(const Config* config, Kernel* kernel, unsigned char** arguments, void** extra) {
     if (!current()) return INVALID_CONTEXT;
     const Context* context = owner(config->stream);
+    if (kernel->only_in && kernel->only_in != context) return INVALID_HANDLE;
     if (extra || config->shared_bytes > kernel->shared_limits[context->device] || config->block[0] > 1024) return INVALID_VALUE;
     if (!config->grid[0] || config->grid[1] - 1 >= 65535 || config->grid[2] - 1 >= 65535) return INVALID_VALUE;
     for (unsigned i = 0; i < config->attribute_count; ++i) {
