@@ -9,12 +9,13 @@ import mxgen
 from mxgen import resources
 from mxgen.catalogue import large_problem, spec_kernels
 from mxgen.cli import trials
-from mxgen.ops.dispatch import PREPARED, device_for
+from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import from_reference, to_reference
 from mxgen.plan.gemm.catalogue import example_problem
 from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.spec import find_specs, load_spec
 from mxgen.targets import TARGETS, Machine
+from tests.watching import watching
 
 SHIPPED = find_specs([str(resources.SPECS)])[0]
 CPU = torch.device("cpu")
@@ -31,18 +32,13 @@ def same(q, expected):
 
 
 @pytest.fixture
-def launched(device, monkeypatch):
-    """The names of the kernels that were prepared on `device`."""
-    names, runner = [], device_for(device)
-    prepare = runner.prepare
+def launched(device):
+    with watching() as launches:
+        yield launches
 
-    def record(program, buffers):
-        names.extend(kernel.name for kernel in program.kernels)
-        return prepare(program, buffers)
 
-    PREPARED.clear()
-    monkeypatch.setattr(runner, "prepare", record)
-    return names
+def names(launches):
+    return {launch.kernel.name for launch in launches}
 
 
 def test_a_matmul_op_passes_on_what_the_spec_fixes():
@@ -116,7 +112,7 @@ def test_scales_swizzled_as_one_matrix_launch_only_listed_kernels(device, launch
     a, w = (from_reference(q, device, "swizzled") for q in stored)
     y = op(a, w, torch.tensor([5], dtype=torch.int32, device=device))
     assert mxgen.reference.check_matmul(y[None].float().cpu().numpy(), *stored, out=op.spec.out) is None
-    assert launched and set(launched) <= set(op.kernels(device_for(device).machine.target))
+    assert launched and names(launched) <= set(op.kernels(device_for(device).machine.target))
 
 
 def test_source_and_kernels():
@@ -156,8 +152,8 @@ def test_an_explicit_tile_is_obeyed(device, launched):
     op = mxgen.load({"format": "fp8_row", "tile": {machine.target.name: [best.m, best.n, best.k]}})
     launched.clear()
     y = op(a, w)
-    assert any(f"{best.m}x{best.n}x{best.k}" in name for name in launched)
-    assert set(launched) <= set(op.kernels(machine.target))
+    assert any(f"{best.m}x{best.n}x{best.k}" in name for name in names(launched))
+    assert names(launched) <= set(op.kernels(machine.target))
     stored = (to_reference(q) for q in (a, w))
     assert mxgen.reference.check_matmul(y.float().cpu().numpy(), *stored, out=op.spec.out) is None
 
@@ -201,4 +197,5 @@ def test_the_listed_kernels_serve_a_stack_with_swizzled_scales(device, launched)
     a, w = (mxgen.quantize(x, "mxfp8", scale_layout="swizzled").to(device) for x in (randn(2, 5, 64), randn(8, 64)))
     launched.clear()
     op(a, w)
-    assert "swizzle_scales" in launched and set(launched) <= set(op.kernels(device_for(device).machine.target))
+    assert "swizzle_scales" in names(launched)
+    assert names(launched) <= set(op.kernels(device_for(device).machine.target))

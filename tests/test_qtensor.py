@@ -92,7 +92,7 @@ def test_refuses_a_cut_through_a_group(index):
 @pytest.mark.parametrize("layout", ["plain", "swizzled"])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "nvfp4"])
 def test_to_torchao_and_back(format, layout):
-    pytest.importorskip("torchao")
+    pytest.importorskip("torchao", "0.18" if format == "nvfp4" else None)
     q = mxgen.quantize(sample((130, 160)), format, scale_layout=layout)
     theirs = q.to_torchao()
     # torchao rounds the product of NVFP4's two scales first.

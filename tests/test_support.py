@@ -10,6 +10,7 @@ from mxgen import support
 from mxgen.catalogue import spec_kernels
 from mxgen.codegen import render
 from mxgen.compiler import compile_source, disassemble
+from mxgen.compiler.nvrtc import supported_archs
 from mxgen.formats import BF16, PRESETS, get_format
 from mxgen.plan.cast.catalogue import dequantize_kernels, quantize_kernels
 from mxgen.plan.gemm.catalogue import example_problem, gemm_kernels
@@ -51,6 +52,8 @@ def test_the_table_in_the_docs_is_current():
 
 @each_target
 def test_the_machine_code_has_each_instruction_of_the_table(target):
+    if int(target.name.removeprefix("sm_")) not in supported_archs():
+        pytest.skip("needs a later NVRTC")
     kernels = {name: kernel for row in support.rows_for(target).values() for name, kernel in row.items()}
     kernels.pop("software", None)
     assert len(kernels) >= 2

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 
@@ -92,7 +91,10 @@ def compile_ahead(place: torch.device, rehearsals: Iterable[tuple[Machine, Calla
     """
     seen: set[Kernel] = set()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        start = partial(pool.submit, compile_kernel)
+
+        def start(kernel: Kernel) -> None:
+            pool.submit(compile_kernel, kernel)
+
         for machine, rehearse in rehearsals:
             with dispatch.substituted(place, Recorder(machine, start, seen)), contextlib.suppress(Exception):
                 rehearse()

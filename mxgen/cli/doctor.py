@@ -59,14 +59,14 @@ def _gpus() -> Findings:
 
 def _torch(has_gpu: bool) -> Findings:
     if importlib.util.find_spec("torch") is None:
-        yield PROBLEM, "torch", "missing, so kernels can be built but not called. Run: pip install 'torch>=2.11'"
+        yield PROBLEM, "torch", "missing, so kernels can be built but not called. Run: pip install 'torch>=2.10'"
         return
     import torch
 
-    if torch.__version__ < "2.11":
+    if torch.__version__ < "2.10":
         yield PROBLEM, "torch", f"{torch.__version__} is too old. Run: pip install --upgrade torch"
     elif has_gpu and not torch.cuda.is_available():
-        yield PROBLEM, "torch", f"{torch.__version__} cannot use the GPU. Install a CUDA 13 build of torch"
+        yield PROBLEM, "torch", f"{torch.__version__} cannot use the GPU. Install a build for this driver's CUDA"
     else:
         yield OK, "torch", str(torch.__version__)
 

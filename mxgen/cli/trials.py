@@ -35,7 +35,7 @@ def find_device() -> tuple[torch.device, Target]:
     if device is None:
         try:
             driver.describe()
-            reason = f"torch {torch.__version__} cannot use the GPU. Install a CUDA 13 build of torch."
+            reason = f"torch {torch.__version__} cannot use the GPU. Install a build for this driver's CUDA."
         except DeviceError as error:
             reason = str(error)
         raise DeviceError(f"no kernel was run, so nothing was checked: {reason}")
