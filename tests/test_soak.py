@@ -12,18 +12,21 @@ from mxgen.bench.supervisor import Watch
 from mxgen.catalogue import spec_kernels
 from mxgen.cli import main
 from mxgen.formats import BF16, E4M3, FP16, FP32, get_format
-from mxgen.ops import matmul_call
+from mxgen.ops import matmul_call, proving
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import to_reference
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.catalogue import example_problem, with_column_major_scales
 from mxgen.plan.gemm.select import choose
 from mxgen.plan.gemm.streaming import Stream
+from mxgen.plan.gemm.tiling import Tiling
 from mxgen.soak import operands, replay, rounds
 from mxgen.soak.cases import Case, Soaked, cases_for, share_calls
 from mxgen.soak.rounds import Round, Weights
 from mxgen.spec import find_specs, load_spec
 from mxgen.targets import TARGETS, Machine
+from mxgen.tune.store import add_choices
+from tests.emulator import emulated
 from tests.multiplying import RECIPES, UNUSUAL_RECIPES, values
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
@@ -66,18 +69,42 @@ def test_every_tuned_choice_has_a_case_at_its_own_size():
     assert cases_for([], replace(HOPPER, sms=114), all_tuned=True) == []
 
 
+def test_a_users_choice_is_soaked_even_if_only_fewer_rows_take_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("MXGEN_TUNING_FILE", str(tmp_path / "tuning.json"))
+    monkeypatch.setattr(tuned, "SHIPPED_FILE", tmp_path / "none.json")
+    short, tall, other = (problem_of("fp8_row", "fp8_row", m, 4096, 4096) for m in (1100, 1536, 16))
+    split = Tiling("wgmma", 128, 128, 128, splits=2)
+    try:
+        choices = {tuned.key_for(short, HOPPER): split, tuned.key_for(other, HOPPER): replace(split, m=7)}
+        add_choices(tuned.user_file(), choices)
+        assert choose(short, HOPPER) == split != choose(tall, HOPPER)
+        assert cases_for([], HOPPER, all_tuned=True) == [Case(tall, split)]
+    finally:
+        tuned.reload()
+
+
+def test_a_kernel_that_fails_its_first_check_does_not_pass_through_its_stand_in(monkeypatch):
+    monkeypatch.setattr(proving, "rig_for", lambda device: "a rig")
+    monkeypatch.setattr(proving, "_passes", lambda *_: False)
+    problem = problem_of("mxfp8", "mxfp8")
+    with emulated("sm_100") as place:
+        case = Case(problem, choose(problem, device_for(place).machine))
+        calls, fault = replay.soak(case, 10, Weights(place), Watch())
+    assert calls == 0 and "not soaked" in fault
+
+
 @pytest.mark.parametrize("name", sorted({name for recipe in RECIPES + UNUSUAL_RECIPES for name in recipe}))
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_an_operand_holds_the_values_that_it_claims(name, seed):
     matrix = problem_of(name, name, 130, k=301, a_swizzled=get_format(name).can_swizzle and seed == 2).a
     known = operands.make_operand(matrix, CPU, seed, stacked=False)
-    np.testing.assert_array_equal(reference.dequantize(to_reference(known.stored)), values(known.values))
-    assert {0, 1, -2} <= set(np.unique(values(known.values))) or matrix.format.group_rows == 0
+    np.testing.assert_array_equal(reference.dequantize(to_reference(known.stored)), values(known.values()))
+    assert {0, 1, -2} <= set(np.unique(values(known.values()))) or matrix.format.group_rows == 0
 
 
 def test_sums_over_a_long_k_still_fit_14_bits():
     problem = problem_of("fp8_row", "fp8_row", 32, 32, 2**20)
-    a, w = (operands.make_operand(x, CPU, seed, stacked=False).values for x, seed in ((problem.a, 2), (problem.w, 3)))
+    a, w = (operands.make_operand(x, CPU, seed, stacked=False) for x, seed in ((problem.a, 2), (problem.w, 3)))
     assert 100 < operands.exact_product(problem, a, w).abs().max() < 2**13
 
 

@@ -33,6 +33,11 @@ class Matrix:
         return self.format.element.bytes_for(self.k)
 
     @property
+    def nbytes(self) -> int:
+        """Of the codes, with no gaps."""
+        return self.batch * self.rows * self.row_bytes
+
+    @property
     def aligned(self) -> bool:
         """Whether every row starts on 16 bytes, as TMA and cp.async need."""
         return self.data.aligned(16, self.row_stride * (self.rows > 1), self.batch_stride * (self.batch > 1))

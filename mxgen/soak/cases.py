@@ -69,7 +69,7 @@ class Soaked:
 def cases_for(specs: Iterable[Spec], machine: Machine, *, all_tuned: bool) -> list[Case]:
     """They launch all the kernels of the specs' matmuls. Those with the same weights come together."""
     recipes = [large_problem(spec, machine.target) for spec in specs if spec.is_matmul]
-    cases = [Case(problem, choose(problem, machine)) for problem in _tuned_problems(machine)] if all_tuned else []
+    cases = list(_tuned_cases(machine)) if all_tuned else []
     others = [case for each in cases for case in _swizzled(each)]
     others += [_at_layer_size(*call, machine) for recipe in recipes for call in selectable(recipe, machine)]
     sequences = {tuple(case.kernels(machine)) for case in cases}
@@ -91,9 +91,9 @@ def share_calls(cases: Sequence[Case], machine: Machine, calls: int) -> list[int
     return [int(calls * weight / total) + 1 for weight in weights]
 
 
-def _tuned_problems(machine: Machine) -> Iterator[Problem]:
-    """The tallest call of each entry for this machine."""
-    for key in tuned.read(tuned.SHIPPED_FILE) | tuned.read(tuned.user_file()):
+def _tuned_cases(machine: Machine) -> Iterator[Case]:
+    """Each entry for this machine that can still be built, at the most rows that it covers."""
+    for key, tiling in (tuned.read(tuned.SHIPPED_FILE) | tuned.read(tuned.user_file())).items():
         if found := _KEY.fullmatch(key):
             problem = example_problem(
                 get_format(found["a"]),
@@ -105,8 +105,10 @@ def _tuned_problems(machine: Machine) -> Iterator[Problem]:
                 groups=int(found["groups"] or 1),
             )
             problem = with_column_major_scales(problem) if found["column_major"] else problem
-            if tuned.key_for(problem, machine) == key:
-                yield problem
+            if tuned.key_for(problem, machine) != key:
+                continue
+            if tiling == choose(problem, machine) or (problem, tiling) in selectable(problem, machine):
+                yield Case(problem, tiling)
 
 
 def _swizzled(case: Case) -> Iterator[Case]:

@@ -9,12 +9,13 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 
 import numpy as np
 import torch
 
 from mxgen import reference
-from mxgen.formats import E8M0, FP32, Format, Number, ceil_div, swizzled_size
+from mxgen.formats import E8M0, FP32, Number, ceil_div, swizzled_size
 from mxgen.ops.cast_swizzle import swizzle_scales
 from mxgen.ops.qtensor import TORCH_DTYPES, QTensor, to_numpy
 from mxgen.plan.gemm.problem import Problem
@@ -32,8 +33,23 @@ TINY_SCALE = 2.0**-30
 
 @dataclass(frozen=True)
 class Known:
+    """Its values are worked out when they are needed: a stack of experts would not fit in memory as fp32."""
+
     stored: torch.Tensor | QTensor
-    values: torch.Tensor  # bf16, which holds them exactly
+    matrix: Matrix
+    runs: torch.Tensor  # indices into RUNS
+    scales: torch.Tensor | None
+
+    def values(self, index: int | EllipsisType = ...) -> torch.Tensor:
+        """All of them, or one matrix of a stack, in fp32."""
+        format, rows, k = self.matrix.format, self.matrix.rows, self.matrix.k
+        values = _runs(format.element, self.runs.device)[1][self.runs[index].int()].flatten(-2)[..., :k]
+        if self.scales is not None:
+            scales = self.scales[index]
+            if format.group_rows > 1:
+                scales = scales.repeat_interleave(format.group_rows, -2)[..., :rows, :]
+            values *= scales.repeat_interleave(format.group_k, -1)[..., :k] if format.group_k else scales
+        return values.float()
 
 
 def group_ends(problem: Problem) -> list[int]:
@@ -54,40 +70,43 @@ def make_operand(
     """
     format, k = matrix.format, matrix.k
     random, stack = torch.Generator(place).manual_seed(seed), (matrix.batch,) * stacked
-    draw = functools.partial(torch.randint, generator=random, device=place, dtype=torch.int32)
+    draw = functools.partial(torch.randint, generator=random, device=place)
     shape = (*stack, matrix.rows, ceil_div(k, RUN))
-    runs = draw(len(RUNS), shape)
+    runs = draw(len(RUNS), shape, dtype=torch.int16)
     if k > DENSE_K:
-        runs *= draw(k, shape) < DENSE_K
+        runs *= draw(k, shape, dtype=torch.int32) < DENSE_K
     runs[..., k // RUN :] = 0
     has_room = k >= 2 * GROUP_K
     if seed == 1 and has_room:
         runs[..., : GROUP_K // RUN] = 0
-    run_bytes, run_values = _runs(format.element, place)
-    data = _placed(run_bytes[runs].flatten(-2)[..., : matrix.row_bytes], matrix.data.offset)
-    values = run_values[runs].flatten(-2)[..., :k]
+    # Contiguous, and as far past an aligned address as the matrix says.
+    offset, run_bytes = matrix.data.offset, _runs(format.element, place)[0]
+    data = run_bytes.new_empty(offset + matrix.nbytes)[offset:].view(*stack, matrix.rows, matrix.row_bytes)
+    for to, each in zip(data, runs, strict=True) if stacked else [(data, runs)]:
+        to.copy_(run_bytes[each.int()].flatten(-2)[:, : matrix.row_bytes])
     if format.scale is None:
-        return Known(data.view(TORCH_DTYPES[format.element]), values)
+        return Known(data.view(TORCH_DTYPES[format.element]), matrix, runs, None)
 
-    scales = 1.0 + draw(2, (*stack, *format.scale_shape(matrix.rows, k)))
+    scales = draw(1, 3, (*stack, *format.scale_shape(matrix.rows, k)), dtype=torch.bfloat16)
     if seed == 0 and has_room and format.scale == E8M0 and format.scaled_along_k:
         scales[..., 0, 0] = TINY_SCALE
-    values = values * _for_each_element(scales.bfloat16(), format, matrix.rows, k)
-    return Known(_quantized(data, scales.to(TORCH_DTYPES[format.scale]), matrix, cut), values)
+    return Known(_quantized(data, scales.float().to(TORCH_DTYPES[format.scale]), matrix, cut), matrix, runs, scales)
 
 
-def exact_product(problem: Problem, a: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+def exact_product(problem: Problem, a: Known, w: Known) -> torch.Tensor:
     """In fp32, which no sum outgrows. A zero is +0, as the kernels' bias of +0 makes it."""
-    a, w = a.float(), w.float()
     cuts = list(enumerate(itertools.starmap(slice, itertools.pairwise([0, *group_ends(problem)]))))
     if problem.grouping == "m":
-        product = torch.cat([a[cut] @ w[group].T for group, cut in cuts])
+        left = a.values()
+        product = torch.cat([left[cut] @ w.values(group).T for group, cut in cuts])
     elif problem.grouping == "n":
-        product = torch.cat([a[group] @ w[cut].T for group, cut in cuts], 1)
+        right = w.values()
+        product = torch.cat([a.values(group) @ right[cut].T for group, cut in cuts], 1)
     elif problem.grouping == "k":
-        product = torch.stack([a[:, cut] @ w[:, cut].T for _, cut in cuts])
+        left, right = a.values(), w.values()
+        product = torch.stack([left[:, cut] @ right[:, cut].T for _, cut in cuts])
     else:
-        product = a @ w.mT
+        product = a.values() @ w.values().mT
     return product.add_(0.0)
 
 
@@ -96,17 +115,6 @@ def _runs(element: Number, place: torch.device) -> tuple[torch.Tensor, torch.Ten
     """The bytes and the values of every run."""
     packed = reference.pack(reference.encode(RUNS, element), element)
     return torch.tensor(packed, device=place), torch.tensor(RUNS, device=place).bfloat16()
-
-
-def _placed(data: torch.Tensor, offset: int) -> torch.Tensor:
-    """A contiguous copy that starts `offset` bytes past an aligned address."""
-    return data.new_empty(offset + data.numel())[offset:].view(data.shape).copy_(data)
-
-
-def _for_each_element(scales: torch.Tensor, format: Format, rows: int, k: int) -> torch.Tensor:
-    if format.group_rows > 1:
-        scales = scales.repeat_interleave(format.group_rows, -2)[..., :rows, :]
-    return scales.repeat_interleave(format.group_k, -1)[..., :k] if format.group_k else scales
 
 
 def _quantized(

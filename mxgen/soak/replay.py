@@ -14,7 +14,9 @@ import torch
 from mxgen.bench import contenders, timer
 from mxgen.bench.supervisor import Failure, Watch
 from mxgen.formats import ceil_div
+from mxgen.ops.dispatch import device_for
 from mxgen.ops.matmul_call import forced
+from mxgen.ops.proving import proven_gemm
 from mxgen.soak.cases import Case, Soaked, cases_for, share_calls
 from mxgen.soak.rounds import Round, Weights
 from mxgen.spec import Spec
@@ -51,6 +53,9 @@ def soak(case: Case, calls: int, weights: Weights, watch: Watch) -> tuple[int, s
 
 
 def _replay(case: Case, calls: int, weights: Weights) -> tuple[int, str | None]:
+    device = device_for(weights.place)
+    if device is not None and proven_gemm(device, case.problem, case.tiling).machine != device.machine:
+        return 0, "it did not pass its check on first use, so it was not soaked"
     round = Round(case.problem, weights)
     with forced(case.tiling):
         replay = timer.capture([round], seconds=0)

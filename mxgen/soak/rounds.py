@@ -13,7 +13,6 @@ import mxgen
 from mxgen.bench.timer import copies_needed
 from mxgen.ops.qtensor import TORCH_DTYPES
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.matrix import Matrix
 from mxgen.soak.operands import Known, exact_product, group_ends, make_operand
 
 CALLS = 24  # if their outputs fit in the bytes below
@@ -36,7 +35,7 @@ class Weights:
         w, cut = problem.w, _cut(problem, "n")
         if self._key != (w, cut):
             self._key, self._sets = (w, cut), []
-        nbytes = _nbytes(problem.a) + _nbytes(w) + problem.out.number.bytes_for(problem.m * problem.n)
+        nbytes = problem.a.nbytes + w.nbytes + problem.out.number.bytes_for(problem.m * problem.n)
         count, stacked = copies_needed(nbytes, self.place), problem.grouping == "m" or w.batch > 1
         for index in range(len(self._sets), count):
             self._sets.append(make_operand(w, self.place, 2 * index + 1, stacked=stacked, cut=cut))
@@ -60,7 +59,7 @@ class Round:
         for index, w in enumerate(weights.sets_for(problem)):
             a = make_operand(problem.a, place, 2 * index, stacked=stacked, cut=_cut(problem, "m"))
             self._calls.append(partial(multiply, a.stored, w.stored))
-            exact = exact_product(problem, a.values, w.values)
+            exact = exact_product(problem, a, w)
             if dtype.itemsize == 1:
                 exact = (exact / FP8_DIVISOR).clamp(-problem.out.number.max, problem.out.number.max)
             results.append(exact.to(dtype))
@@ -81,10 +80,6 @@ class Round:
     def tally(self) -> tuple[int, int]:
         """The calls so far, and how many of them had a wrong bit. It waits for the device."""
         return int(self._rounds) * self.size, int(self._wrong)
-
-
-def _nbytes(matrix: Matrix) -> int:
-    return matrix.batch * matrix.rows * matrix.row_bytes
 
 
 def _cut(problem: Problem, rows: str) -> tuple[int, list[int]] | None:

@@ -71,7 +71,8 @@ def search(
     rough, final = raced
     times, weights = rough | final, Weights(place)
     finalists = sorted(final, key=lambda tiling: final[tiling] * (MARGIN if tiling == default else 1))
-    replays.clear()  # their memory
+    replays.clear()
+    del entry  # the soak needs the memory
     for tiling in finalists:
         calls = min(round(SOAK_SECONDS * 1e6 / final[tiling]), MAX_SOAK_CALLS)
         _, fault = soak(Case(task.problem, tiling), calls, weights, watch)
