@@ -11,7 +11,7 @@ from mxgen import reference
 from mxgen.formats import E4M3, Format, Number, ceil_div
 from mxgen.plan.cast.problem import Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
-from mxgen.plan.gemm.catalogue import example_problem
+from mxgen.plan.gemm.catalogue import resized
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm
 from mxgen.plan.gemm.tiling import Tiling
@@ -78,10 +78,7 @@ def gemm_trial(problem: Problem, machine: Machine, tiling: Tiling) -> Trial:
     """The kernel that `tiling` gives for `problem`, on six ragged tiles. One block takes all if it is persistent."""
     m, n, k = tiling.m + 9, 2 * tiling.n + 24, 4 * tiling.k + 64
     a, w, out = problem.a, problem.w, problem.out.number
-    small = example_problem(a.format, w.format, m, n, k, a_swizzled=a.swizzled, w_swizzled=w.swizzled, out=out)
-    small = replace(small, precision=problem.precision, batch_invariant=problem.batch_invariant)
-    if problem.grouping != "batch":
-        small = replace(small, grouping=problem.grouping, offsets=Pointer(Buffer("offsets", 4)))
+    small = resized(replace(problem, groups=1, tile=None), m, n, k)
 
     def setup() -> tuple[dict[str, bytes], Judge]:
         qa, qw = _quantized(_values(0, m, k), a.format), _quantized(_values(1, n, k), w.format)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from mxgen.catalogue import large_problem
 from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm import cost, tuned
-from mxgen.plan.gemm.catalogue import example_problem, selectable, with_column_major_scales
+from mxgen.plan.gemm.catalogue import example_problem, resized, selectable, with_column_major_scales
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import choose, plan_gemm
@@ -116,27 +116,7 @@ def _swizzled(case: Case) -> Iterator[Case]:
     problem = case.problem
     a, w = (replace(matrix, swizzled=matrix.format.can_swizzle) for matrix in (problem.a, problem.w))
     if a.swizzled or w.swizzled:
-        yield replace(case, problem=_resized(replace(problem, a=a, w=w), problem.m, problem.n, problem.k))
-
-
-def _resized(problem: Problem, m: int, n: int, k: int) -> Problem:
-    sized = example_problem(
-        problem.a.format,
-        problem.w.format,
-        m,
-        n,
-        k,
-        a_swizzled=problem.a.swizzled,
-        w_swizzled=problem.w.swizzled,
-        out=problem.out.number,
-        precision=problem.precision,
-        grouping=problem.grouping,
-        groups=problem.groups,
-        batch_invariant=problem.batch_invariant,
-        tile=problem.tile,
-    )
-    a, w = (replace(new, data=new.data + old.data.offset) for new, old in ((sized.a, problem.a), (sized.w, problem.w)))
-    return replace(sized, a=a, w=w)
+        yield replace(case, problem=resized(replace(problem, a=a, w=w), problem.m, problem.n, problem.k))
 
 
 def _at_layer_size(recipe: Problem, tiling: Tiling, machine: Machine) -> Case:
@@ -149,7 +129,7 @@ def _at_layer_size(recipe: Problem, tiling: Tiling, machine: Machine) -> Case:
     usable = []
     for tiles_down in range(1, MAX_TILES_DOWN + 1):
         m = tiles_down * tiling.m * tiling.cluster_m * experts - short
-        case = Case(_resized(recipe, m, n // experts, k), tiling)
+        case = Case(resized(recipe, m, n // experts, k), tiling)
         if case.cycles(machine) and (not tiling.streams or Stream.of(case.problem, machine, tiling).shared_steps):
             usable.append(case)
             if split or tiling.work_items(case.problem) * tiling.cluster > machine.sms:

@@ -46,6 +46,27 @@ def example_problem(
     )
 
 
+def resized(problem: Problem, m: int, n: int, k: int) -> Problem:
+    """An `example_problem` with the same recipe and options, and the same offsets into its operands' buffers."""
+    sized = example_problem(
+        problem.a.format,
+        problem.w.format,
+        m,
+        n,
+        k,
+        a_swizzled=problem.a.swizzled,
+        w_swizzled=problem.w.swizzled,
+        out=problem.out.number,
+        precision=problem.precision,
+        grouping=problem.grouping,
+        groups=problem.groups,
+        batch_invariant=problem.batch_invariant,
+        tile=problem.tile,
+    )
+    a, w = (replace(new, data=new.data + old.data.offset) for new, old in ((sized.a, problem.a), (sized.w, problem.w)))
+    return replace(sized, a=a, w=w)
+
+
 def with_column_major_scales(problem: Problem) -> Problem:
     """With A's scales as torch's scaled_mm wants them."""
     return replace(problem, a=replace(problem.a, scale_strides=(0, 1, problem.m)))

@@ -116,7 +116,7 @@ class ThinFamily:
             w_bits=problem.w.format.element.bits,
             blocks_per_sm=sizes.blocks_per_sm,
             passes=len(copied),
-            pass_bytes=sum(2 * x.batch * x.rows * x.row_bytes for x in copied),
+            pass_bytes=sum(2 * x.nbytes for x in copied),
             copies_weights=not passes.tma_can_read(problem.w),
         )
 
