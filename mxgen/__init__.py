@@ -29,14 +29,14 @@ if TYPE_CHECKING:
     from mxgen.ops.cast import swiglu_quantize as swiglu_quantize
     from mxgen.ops.cast import swizzle_scales as swizzle_scales
     from mxgen.ops.cast import unswizzle_scales as unswizzle_scales
+    from mxgen.ops.compat.named import f4f4bf16 as f4f4bf16
+    from mxgen.ops.compat.named import f4f4bf16_grouped_mm as f4f4bf16_grouped_mm
+    from mxgen.ops.compat.named import mx_fp8_bf16 as mx_fp8_bf16
+    from mxgen.ops.compat.scaled_mm import scaled_grouped_mm as scaled_grouped_mm
+    from mxgen.ops.compat.scaled_mm import scaled_mm as scaled_mm
     from mxgen.ops.gemm import gemm as gemm
     from mxgen.ops.gemm import grouped_gemm as grouped_gemm
-    from mxgen.ops.named import f4f4bf16 as f4f4bf16
-    from mxgen.ops.named import f4f4bf16_grouped_mm as f4f4bf16_grouped_mm
-    from mxgen.ops.named import mx_fp8_bf16 as mx_fp8_bf16
     from mxgen.ops.qtensor import QTensor as QTensor
-    from mxgen.ops.scaled_mm import scaled_grouped_mm as scaled_grouped_mm
-    from mxgen.ops.scaled_mm import scaled_mm as scaled_mm
 
 __version__ = "0.1.0"
 
@@ -55,11 +55,11 @@ _EXPORTS = {
     "unswizzle_scales": "mxgen.ops.cast",
     "gemm": "mxgen.ops.gemm",
     "grouped_gemm": "mxgen.ops.gemm",
-    "scaled_mm": "mxgen.ops.scaled_mm",
-    "scaled_grouped_mm": "mxgen.ops.scaled_mm",
-    "f4f4bf16": "mxgen.ops.named",
-    "f4f4bf16_grouped_mm": "mxgen.ops.named",
-    "mx_fp8_bf16": "mxgen.ops.named",
+    "scaled_mm": "mxgen.ops.compat.scaled_mm",
+    "scaled_grouped_mm": "mxgen.ops.compat.scaled_mm",
+    "f4f4bf16": "mxgen.ops.compat.named",
+    "f4f4bf16_grouped_mm": "mxgen.ops.compat.named",
+    "mx_fp8_bf16": "mxgen.ops.compat.named",
 }
 
 __all__ = [

@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from mxgen.catalogue import check_tile, default_target, spec_kernels
 from mxgen.codegen import render
-from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.errors import ArgumentError, ArgumentTypeError, DeviceError
 from mxgen.forking import delaying_forks
 from mxgen.plan.program import Kernel
+from mxgen.plan.variants import check_tile, spec_kernels
+from mxgen.runtime import driver
+from mxgen.runtime.machine import target_of
 from mxgen.spec import Spec, get_target, load_spec
-from mxgen.spec.files import SpecLike
+from mxgen.spec.finding import SpecLike
+from mxgen.targets import TARGETS, Target
+
+
+def _present_targets() -> list[Target]:
+    targets = []
+    with contextlib.suppress(DeviceError):
+        for name, capability, _ in driver.describe()[1]:
+            with contextlib.suppress(DeviceError):
+                targets.append(target_of(capability, name))
+    return targets
+
+
+def default_target(spec: Spec) -> Target:
+    """The GPU present, else sm_90; but the spec's first target if it lists some and that one is not among them."""
+    for target in (*_present_targets(), TARGETS["sm_90"]):
+        if target in spec.targets or not spec.targets:
+            return target
+    return spec.targets[0]
 
 
 class Op:

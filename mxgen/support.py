@@ -10,10 +10,10 @@ from collections.abc import Iterable
 
 from mxgen.codegen import render
 from mxgen.formats import BF16, PRESETS, Format, get_format
-from mxgen.plan.cast.catalogue import quantize_kernels
-from mxgen.plan.gemm.catalogue import example_problem
+from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.select import plan_gemm, possible_tilings
 from mxgen.plan.program import Kernel
+from mxgen.plan.variants import quantize_kernels
 from mxgen.targets import TARGETS, Machine, Target
 
 EMULATED = "compiled and emulated"

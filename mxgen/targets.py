@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mxgen.switches import switch
+
 
 @dataclass(frozen=True)
 class Target:
@@ -56,3 +58,8 @@ class Machine:
     @classmethod
     def typical(cls, target: Target) -> Machine:
         return cls(target, target.typical_sms)
+
+
+def machine_for(target: Target, sms: int) -> Machine:
+    """With the switches that the environment sets."""
+    return Machine(target, sms, switch("MXGEN_PORTABLE"), switch("MXGEN_DEPENDENT_LAUNCH", default=True))

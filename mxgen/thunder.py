@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import mxgen
-from mxgen.ops.scaled_mm import scaled_mm
+from mxgen.ops.compat.scaled_mm import scaled_mm
 
 __all__ = ["executor"]
 

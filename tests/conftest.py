@@ -66,7 +66,7 @@ def every_device(request):
     """Like `device`, once for each target. A GPU runs its own source and that of sm_8x; the rest is emulated."""
     import torch
 
-    from tests.posing import posing_as
+    from tests.support.posing import posing_as
 
     target = TARGETS[request.param]
     capability = torch.cuda.get_device_capability() if _has_gpu() else (0, 0)

@@ -14,7 +14,7 @@ from mxgen.bench.supervisor import Failure
 from mxgen.codegen import render
 from mxgen.compiler import compile_source, nvrtc_version
 from mxgen.formats import get_format
-from mxgen.plan.gemm.catalogue import example_problem
+from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.select import plan_gemm
 from mxgen.targets import Machine
 

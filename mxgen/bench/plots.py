@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from mxgen.bench.results import Results, Row, geometric_mean
 from mxgen.bench.suites import SUITES, Read
-from mxgen.compiler.files import write_atomically
+from mxgen.compiler.atomic import write_atomically
 from mxgen.errors import ArgumentError, MxgenError
 
 if TYPE_CHECKING:

@@ -35,7 +35,7 @@ def plan_read(nbytes: int, machine: Machine) -> Program:
         "needle": NEEDLE,
     }
     grid = ceil_div(chunks, THREADS * config.loads)
-    program.launch("read_memory", "kernels/read.cu.j2", config, arguments, grid=grid, threads=THREADS)
+    program.launch("read_memory", "bench/read.cu.j2", config, arguments, grid=grid, threads=THREADS)
     return program
 
 

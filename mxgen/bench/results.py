@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mxgen.compiler.files import write_atomically
+from mxgen.compiler.atomic import write_atomically
 from mxgen.errors import ArgumentError
 
 VERSION = 1

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from mxgen.checkpoint.config import Config
+from mxgen.checkpoint.quantization_config import Config
 from mxgen.checkpoint.stamp import read_stamp
 from mxgen.errors import ArgumentError, MxgenError
 from mxgen.formats import E2M3, E4M3, E8M0, FP32, PRESETS, Format, Number

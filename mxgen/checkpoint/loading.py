@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from mxgen.checkpoint.config import read_config
-from mxgen.checkpoint.files import Files
 from mxgen.checkpoint.fusing import fused_names, join
 from mxgen.checkpoint.layouts import find_entries
+from mxgen.checkpoint.quantization_config import read_config
+from mxgen.checkpoint.shards import Files
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.ops.qtensor import QTensor, checked_device
 

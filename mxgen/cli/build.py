@@ -13,12 +13,13 @@ from typing import Annotated, NamedTuple
 import typer
 
 from mxgen import compiler
-from mxgen.catalogue import default_target, spec_kernels
 from mxgen.cli.common import SPEC_HELP, count, finish, print_table, progress_bar, read_specs, report
 from mxgen.cli.generated import file_name, file_text, write_generated
 from mxgen.codegen import render
 from mxgen.errors import ArgumentError, CompileError, MxgenError
+from mxgen.op import default_target
 from mxgen.plan.program import Kernel
+from mxgen.plan.variants import spec_kernels
 from mxgen.spec import Spec, get_targets
 from mxgen.targets import Target
 

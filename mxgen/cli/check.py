@@ -15,7 +15,7 @@ from mxgen.bench.supervisor import Watch, supervise
 from mxgen.cli.common import SPEC_HELP, count, finish, read_specs
 from mxgen.errors import ArgumentError, MxgenError
 from mxgen.op import Op
-from mxgen.soak.cases import Soaked
+from mxgen.soak.selection import Soaked
 from mxgen.spec import Spec
 
 SOAK_CALLS = 1_000_000

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from mxgen.catalogue import LARGE, spec_kernels
 from mxgen.codegen import render
-from mxgen.compiler.files import write_atomically
+from mxgen.compiler.atomic import write_atomically
 from mxgen.errors import ArgumentError
+from mxgen.plan.variants import LARGE, spec_kernels
 from mxgen.spec import Spec
 from mxgen.targets import Target
 

@@ -14,7 +14,7 @@ from mxgen.bench.supervisor import Watch, supervise
 from mxgen.cli.common import SPEC_HELP, count, finish, read_specs, report
 from mxgen.errors import ArgumentError
 from mxgen.plan.gemm import tuned
-from mxgen.tune.store import add_choices
+from mxgen.tune.saving import add_choices
 from mxgen.tune.tasks import Outcome, Task, parse_shape, spec_tasks, suite_tasks
 
 

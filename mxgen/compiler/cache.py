@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator
 
 from mxgen.compiler import nvrtc
@@ -11,6 +10,7 @@ from mxgen.compiler.binary import Binary
 from mxgen.compiler.store import Store
 from mxgen.errors import CompileError
 from mxgen.forking import delaying_forks
+from mxgen.switches import switch
 
 LAYOUT_VERSION = 1
 KERNELS = Store("kernels")
@@ -23,7 +23,7 @@ def cache_key(source: str, arch: str) -> str:
 
 
 def compiling_is_off() -> bool:
-    return os.environ.get("MXGEN_NO_COMPILE", "").strip().lower() not in ("", "0", "false", "no", "off")
+    return switch("MXGEN_NO_COMPILE")
 
 
 def compile_source(source: str, arch: str) -> Binary:

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mxgen.compiler import access
-from mxgen.compiler.files import write_atomically
+from mxgen.compiler.atomic import write_atomically
 from mxgen.errors import MxgenWarning
 from mxgen.forking import delaying_forks
 from mxgen.places import cache_dir

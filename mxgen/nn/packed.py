@@ -13,7 +13,7 @@ from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FP32
 from mxgen.ops.cast import quantize, unswizzle_scales
-from mxgen.ops.library import is_traced
+from mxgen.ops.operators import is_traced
 from mxgen.ops.qtensor import DTYPES, FORMATS, QTensor
 
 _STORED_TYPES = {

@@ -12,7 +12,7 @@ from mxgen.formats import checked_precision
 from mxgen.nn.products import check_features, output_dtype
 from mxgen.ops.cast import quantize, quantize_both
 from mxgen.ops.gemm import gemm
-from mxgen.ops.library import NoDerivativeError, define
+from mxgen.ops.operators import NoDerivativeError, define
 from mxgen.ops.qtensor import QTensor
 
 HADAMARD_SIGNS = 0xD7E8

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from mxgen.formats import BF16, FP16, FP32, Number, ceil_div, checked_precision, round_up
 from mxgen.reference.codes import nearest
-from mxgen.reference.operand import PROMOTION, Operand
 from mxgen.reference.quantized import Quantized, bias_values, matmul
+from mxgen.reference.tensor_core import PROMOTION, Operand
 
 FP8_SUM_BITS = 13
 """Fraction bits that the FP8 tensor cores of sm_89 and sm_90 keep."""

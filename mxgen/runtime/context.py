@@ -14,7 +14,7 @@ from cuda.bindings import driver as cuda
 
 from mxgen.runtime import driver
 from mxgen.runtime.driver import checked, failure
-from mxgen.runtime.library import library, library_holding_gil, pointer
+from mxgen.runtime.libcuda import library, library_holding_gil, pointer
 
 WHOLE_GPU = 0
 """In place of the SMs of a green context."""

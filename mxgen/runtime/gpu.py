@@ -20,8 +20,8 @@ from mxgen.runtime.context import WHOLE_GPU, Contexts
 from mxgen.runtime.device import Launcher
 from mxgen.runtime.driver import checked
 from mxgen.runtime.launcher import Handles, ProgramLauncher
-from mxgen.runtime.machine import machine_for, target_of
-from mxgen.targets import Machine
+from mxgen.runtime.machine import target_of
+from mxgen.targets import Machine, machine_for
 
 
 class Gpu:

@@ -14,7 +14,7 @@ from mxgen.runtime import driver
 from mxgen.runtime.context import Contexts
 from mxgen.runtime.device import OtherSms
 from mxgen.runtime.driver import failure
-from mxgen.runtime.library import library, library_holding_gil, pointer
+from mxgen.runtime.libcuda import library, library_holding_gil, pointer
 from mxgen.targets import Target
 
 # Values of the driver's enumerations.

@@ -15,11 +15,11 @@ from mxgen.bench import contenders, timer
 from mxgen.bench.supervisor import Failure, Watch
 from mxgen.formats import ceil_div
 from mxgen.ops.dispatch import device_for
-from mxgen.ops.matmul_call import forced
-from mxgen.ops.proving import proven_gemm
-from mxgen.soak.cases import Case, Soaked, cases_for, share_calls
+from mxgen.ops.gemm.call import forced
 from mxgen.soak.rounds import Round, Weights
+from mxgen.soak.selection import Case, Soaked, cases_for, share_calls
 from mxgen.spec import Spec
+from mxgen.verify.first_use import proven_gemm
 
 NOISE_PIECES, NOISE_BYTES = 16, 2**23
 NOISE_SHARE = 0.5  # of a round's time

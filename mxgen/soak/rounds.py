@@ -13,7 +13,7 @@ import mxgen
 from mxgen.bench.timer import copies_needed
 from mxgen.ops.qtensor import TORCH_DTYPES
 from mxgen.plan.gemm.problem import Problem
-from mxgen.soak.operands import Known, exact_product, group_ends, make_operand
+from mxgen.soak.exact import Known, exact_product, group_ends, make_operand
 
 CALLS = 24  # if their outputs fit in the bytes below
 OUTPUT_BYTES = 2**28

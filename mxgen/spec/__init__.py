@@ -1,6 +1,6 @@
 """YAML specs to frozen dataclasses. A spec is data: each value picks from a table, and none reaches a template."""
 
-from mxgen.spec.files import find_specs, load_spec
+from mxgen.spec.finding import find_specs, load_spec
 from mxgen.spec.model import Operand, Spec
 from mxgen.spec.values import get_target, get_targets
 

@@ -13,11 +13,11 @@ from mxgen.bench.operands import Entry
 from mxgen.bench.runner import OUR_LIMIT
 from mxgen.bench.supervisor import Failure, Watch
 from mxgen.errors import MxgenError
-from mxgen.ops.matmul_call import forced
-from mxgen.plan.gemm.tiling import Tiling
-from mxgen.soak.cases import Case
+from mxgen.ops.gemm.call import forced
+from mxgen.plan.gemm.config import Tiling
 from mxgen.soak.replay import soak
 from mxgen.soak.rounds import Weights
+from mxgen.soak.selection import Case
 from mxgen.tune.tasks import Outcome, Task, by_key, shortlist
 
 REPLAY_SECONDS = 1e-3

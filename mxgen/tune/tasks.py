@@ -11,10 +11,10 @@ from mxgen.bench.suites import Matmul, Shape, Suite
 from mxgen.errors import ArgumentError
 from mxgen.formats import OUTPUTS, get_format
 from mxgen.plan.gemm import tuned
-from mxgen.plan.gemm.catalogue import example_problem, with_column_major_scales
+from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import candidates
-from mxgen.plan.gemm.tiling import Tiling
 from mxgen.spec import Spec
 from mxgen.targets import Machine
 

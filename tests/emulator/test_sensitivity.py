@@ -10,10 +10,10 @@ import pytest
 
 from mxgen import codegen
 from mxgen.plan.cast import quantize
-from tests import test_cast_kernels, test_mma, test_overlap, test_wgmma
-from tests.casting import poisoned_outputs  # noqa: F401
 from tests.emulator import EmulationError, emulated
 from tests.emulator.mutating import Mutant
+from tests.kernels import test_cast_kernels, test_mma, test_overlap, test_wgmma
+from tests.support.casting import poisoned_outputs  # noqa: F401
 
 FAILURES = (EmulationError, AssertionError, pytest.fail.Exception)
 WRONG_NUMBERS = "Arrays are not equal"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from mxgen.formats import Format, Number, ceil_div
 from mxgen.plan.cast.problem import Groups
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
-from mxgen.plan.matrix import Matrix
+from mxgen.plan.operand import Matrix
 from mxgen.plan.program import Long, Pointer, Program
 from mxgen.targets import Machine
 
@@ -40,7 +40,7 @@ def plan_dequantize(q: Matrix, out: Pointer, number: Number, machine: Machine, g
     load_bytes = format.element.bits & -format.element.bits
     program.launch(
         f"dequantize_{format.name}{'_swizzled' * q.swizzled}_to_{number.name}",
-        "kernels/dequantize.cu.j2",
+        "cast/dequantize.cu.j2",
         DequantizeConfig(format, number, q.swizzled),
         {
             "data": q.data,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from mxgen.formats import Number
-from mxgen.plan.matrix import Matrix
+from mxgen.plan.operand import Matrix
 from mxgen.plan.program import NULL, Pointer
 
 RUN = 16

@@ -13,7 +13,7 @@ from mxgen.errors import ArgumentError
 from mxgen.formats import BF16, E4M3, E8M0, PRESETS, WHOLE, Format, Number, ceil_div, round_up
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
-from mxgen.plan.matrix import Matrix
+from mxgen.plan.operand import Matrix
 from mxgen.plan.program import INT_MAX, MAX_GRID, NULL, Argument, Long, Pointer, Program
 from mxgen.targets import Machine
 
@@ -167,7 +167,7 @@ def _reserve_maxima(program: Program, outputs: list[_Output], measured: bool) ->
         return outputs
     words = program.scratch(4 * total).to("u32")
     args: dict[str, Argument] = {"words": words, "count": total}
-    program.launch("clear_maxima", "kernels/clear.cu.j2", None, args, grid=ceil_div(total, THREADS), threads=THREADS)
+    program.launch("clear_maxima", "cast/clear.cu.j2", None, args, grid=ceil_div(total, THREADS), threads=THREADS)
     slots = [words + 4 * sum(counts[:index]) if count else NULL for index, count in enumerate(counts)]
     return [_Output(each.side, each.result, *slots[2 * index : 2 * index + 2]) for index, each in enumerate(outputs)]
 
@@ -202,7 +202,7 @@ def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], c
         args["eps"] = cast.eps
     program.launch(
         config.name("rows"),
-        "kernels/quantize_rows.cu.j2",
+        "cast/quantize_rows.cu.j2",
         config,
         args,
         grid=_grid(1 if whole_rows else chunks, x.batch * row_tiles),
@@ -228,7 +228,7 @@ def _add_tiles(program: Program, cast: Cast, x: Source, outputs: list[_Output], 
     args |= {"rows": Long(x.rows), "k": Long(x.k), "bands": bands, "band_bits": band_bits}
     program.launch(
         config.name("tiles"),
-        "kernels/quantize_tiles.cu.j2",
+        "cast/quantize_tiles.cu.j2",
         config,
         args,
         grid=_grid(k_tiles << band_bits, x.batch * bands),

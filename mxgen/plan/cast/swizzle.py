@@ -64,4 +64,4 @@ def add_swizzle(
         name += "_by_k_groups" if groups.axis else "_by_row_groups"
     config = SwizzleConfig(inverse, groups.axis if groups else None)
     grid = ceil_div(tiles * plain.batch, WARPS)
-    program.launch(name, "kernels/swizzle.cu.j2", config, args, grid=grid, threads=32 * WARPS)
+    program.launch(name, "cast/swizzle.cu.j2", config, args, grid=grid, threads=32 * WARPS)

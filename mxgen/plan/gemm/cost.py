@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from mxgen.formats import ceil_div
+from mxgen.plan.gemm.config import Cost, Tiling
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.streaming import Stream
-from mxgen.plan.gemm.tiling import Cost, Tiling
+from mxgen.plan.gemm.scheduler import Stream
 from mxgen.targets import Machine
 
 # Fitted to races of tilings on an H200, mostly on random shapes. Rates are bytes an SM clock.

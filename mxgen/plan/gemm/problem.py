@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mxgen.formats import BF16, Number
-from mxgen.plan.matrix import Matrix
+from mxgen.plan.operand import Matrix
 from mxgen.plan.program import NULL, Pointer
 
 Grouping = Literal["batch", "m", "n", "k"]

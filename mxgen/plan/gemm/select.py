@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from mxgen.errors import ArgumentError
 from mxgen.formats import FP32, ceil_div
-from mxgen.plan.gemm import cost, passes, tuned
+from mxgen.plan.gemm import cost, tuned
+from mxgen.plan.gemm.config import Cost, Family, Tiling
 from mxgen.plan.gemm.families import FAMILIES, NATIVE, PORTABLE
+from mxgen.plan.gemm.passes import align as passes
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.streaming import Stream
-from mxgen.plan.gemm.tiling import Cost, Family, Tiling
+from mxgen.plan.gemm.scheduler import Stream
 from mxgen.plan.program import Program
 from mxgen.targets import Machine
 

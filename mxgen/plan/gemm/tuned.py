@@ -12,8 +12,8 @@ from pathlib import Path
 
 from mxgen import places
 from mxgen.errors import MxgenError, MxgenWarning
+from mxgen.plan.gemm.config import Tiling
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.tiling import Tiling
 from mxgen.targets import Machine
 
 VERSION = 1

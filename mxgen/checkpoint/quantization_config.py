@@ -1,0 +1,100 @@
+"""What a checkpoint's config says that its tensors cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mxgen.checkpoint.shards import read_json
+from mxgen.errors import ArgumentError
+from mxgen.formats import E2M1, E2M3, E3M2, Format, Number
+
+FP6 = {number.name: number for number in (E2M3, E3M2)}
+
+
+@dataclass(frozen=True)
+class Config:
+    """What holds for the checkpoint as a whole. Which layers each of its schemes covers is not read."""
+
+    fp6: frozenset[Number]  # the FP6 elements that weights may have
+    types: frozenset[str]  # the weights' types in the publisher's words, such as "fp4" or "int4"
+    group_sizes: frozenset[int]
+    calibrated: bool  # every scheme stores a scale for its inputs
+
+    def check(self, name: str, format: Format, k: int) -> None:
+        """Refuses a weight whose tensors fit `format` although the config describes something else."""
+        if format.element == E2M1 and self.types & {"int4", "uint4"} and not self.types & {"fp4", "float4"}:
+            raise ArgumentError(f"{name}: got 4-bit integers according to config.json, expected FP4")
+        # With K = 192, groups of 96 and ragged groups of 128 both have two scales in a row.
+        ragged = format.group_rows == 1 and 0 < format.group_k < k and k % format.group_k
+        if ragged and self.group_sizes and format.group_k not in self.group_sizes:
+            sizes = " or ".join(map(str, sorted(self.group_sizes)))
+            raise ArgumentError(f"{name}: got groups of {sizes} according to config.json, expected {format.group_k}")
+
+
+def read_config(file: Path, fp6: str | None) -> Config:
+    """`file` need not exist. `fp6` is the caller's word on the FP6 element."""
+    if fp6 not in (None, *FP6):
+        raise ArgumentError(f"fp6: got {fp6!r}, expected 'e2m3', 'e3m2' or None")
+    sections = list(_sections(file, read_json(file))) if file.is_file() else []
+    for section in sections:
+        _check_section(file, section)
+    schemes = [scheme for section in sections for scheme in _schemes(section)]
+    weights = [spec for scheme in schemes for spec in _weight_specs(scheme)]
+    types = frozenset(map(_type_of, weights))
+    elements = [name for name in FP6 if f"fp6_{name}" in types]
+    if fp6 is not None and elements and fp6 not in elements:
+        raise ArgumentError(f"fp6: got {fp6!r}, expected {elements[0]!r} as {file} says, or None")
+    return Config(
+        fp6=frozenset(FP6[name] for name in (elements if fp6 is None else [fp6])),
+        types=types,
+        group_sizes=frozenset(size for spec in weights if isinstance(size := spec.get("group_size"), int) and size > 0),
+        calibrated=bool(schemes) and all(map(_is_calibrated, schemes)),
+    )
+
+
+def _sections(file: Path, config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for key, value in config.items():
+        if key == "quantization_config" and value:
+            if not isinstance(value, dict):
+                raise ArgumentError(f"{file}: got the quantization_config {value!r}, expected a JSON object")
+            yield value
+        elif isinstance(value, dict):  # a multimodal model has a config for each part
+            yield from _sections(file, value)
+
+
+def _check_section(file: Path, section: dict[str, Any]) -> None:
+    if section.get("transform_config"):
+        raise ArgumentError(f"{file}: got a transform_config, expected weights that need no transform at run time")
+    for block in (part.get(key) for part in _parts(section) for key in ("weight_block_size", "block_structure")):
+        if block not in (None, [128, 128], [1, 128]):
+            raise ArgumentError(f"{file}: got weights in blocks of {block}, expected [128, 128] or [1, 128]")
+
+
+def _parts(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """`settings` and every object inside it, but for those about activations."""
+    yield settings
+    for key, value in settings.items():
+        if isinstance(value, dict) and not key.endswith("_activations"):
+            yield from _parts(value)
+
+
+def _schemes(section: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    return (part for part in _parts(section) if _weight_specs(part))
+
+
+def _weight_specs(scheme: dict[str, Any]) -> list[dict[str, Any]]:
+    """compressed-tensors and ModelOpt say "weights". Quark says "weight", and may list several stages."""
+    stages = scheme.get("weights") or scheme.get("weight")
+    return [stage for stage in (stages if isinstance(stages, list) else [stages]) if isinstance(stage, dict)]
+
+
+def _type_of(spec: dict[str, Any]) -> str:
+    return str(spec.get("mx_element_dtype") or spec.get("dtype") or f"{spec.get('type')}{spec.get('num_bits')}")
+
+
+def _is_calibrated(scheme: dict[str, Any]) -> bool:
+    inputs = scheme.get("input_activations")
+    return isinstance(inputs, dict) and inputs.get("dynamic") in (False, "local")  # local: only the groups' scales

@@ -1,0 +1,133 @@
+"""Quantising casts of CPU tensors: the numpy reference, chunk by chunk."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from mxgen import reference
+from mxgen.formats import FP32, Format
+from mxgen.ops.cast.quantize_arguments import Allocation, Inputs, Recipe, derives_global_scale
+from mxgen.ops.chunks import Chunk, chunks, data_index, length, scale_index, spans, within
+from mxgen.ops.qtensor import FORMATS, scale_shape, to_numpy
+from mxgen.reference.grouped import swizzle_groups
+from mxgen.reference.quantized import Quantized, global_values, group_maxima
+from mxgen.reference.quantizing import PER_MATRIX, derived_global_scale, magnitude_bits, quantize_part
+from mxgen.reference.transforms import RUN, inverse_rms, normalized, square_sums
+
+Reader = Callable[[Chunk], np.ndarray]
+"""Gives a chunk of what is to be cast, in fp32. The array may be a view of the caller's tensor."""
+
+
+def run_reference(recipe: Recipe, parts: list[Allocation], inputs: Inputs) -> list[torch.Tensor]:
+    """The tensors of `allocations`, for an input that has elements."""
+    x = inputs.x if inputs.x.dim() > 1 else inputs.x[None]
+    shape, read = tuple(x.shape), _after_prologue(recipe, x, inputs.other)
+    sides: list[tuple[tuple[int, ...], Reader]] = [(shape, read)]
+    if recipe.both:
+        sides.append((_transposed(shape), lambda chunk: read(_transposed(chunk)).mT))
+    if (signs := recipe.hadamard) is not None:
+        last_shape, read_last = sides.pop()
+        sides.append((last_shape, lambda chunk: reference.hadamard_transform(read_last(chunk), signs)))
+
+    made: list[torch.Tensor] = []
+    for side in sides:
+        for array in _stored(_quantize(recipe, inputs, *side), recipe, inputs, parts):
+            size, dtype = parts[len(made)]
+            made.append(torch.tensor(array.reshape(size), device=x.device).contiguous().view(dtype))
+    return made
+
+
+def _transposed(axes: tuple) -> tuple:
+    return (*axes[:-2], axes[-1], axes[-2])
+
+
+def _floats(tensor: torch.Tensor, chunk: Chunk) -> np.ndarray:
+    chunk = chunk[-tensor.dim() :]
+    return to_numpy((tensor if tuple(map(length, chunk)) == tensor.shape else tensor[chunk]).float())
+
+
+def _after_prologue(recipe: Recipe, x: torch.Tensor, other: torch.Tensor | None) -> Reader:
+    if recipe.prologue is None or other is None:
+        return functools.partial(_floats, x)
+    if recipe.prologue == "swiglu":
+        return lambda chunk: reference.swiglu(_floats(x, chunk), _floats(other, chunk))
+    k, factors = x.shape[-1], np.empty((*x.shape[:-1], 1), np.float32)
+    for *rows, whole in chunks(x.shape, 1, k):
+        sums = [square_sums(_floats(x, (*rows, span))) for span in spans(whole, 1, RUN)]
+        factors[tuple(rows)] = inverse_rms(np.concatenate(sums, -1), k, recipe.eps)
+    return lambda chunk: normalized(_floats(x, chunk), factors[chunk[:-1]], _floats(other, chunk))
+
+
+def _quantize(recipe: Recipe, inputs: Inputs, shape: tuple[int, ...], read: Reader) -> Quantized:
+    format = FORMATS[recipe.format]
+    cast = functools.partial(
+        quantize_part,
+        format=format,
+        scale_rounding=recipe.scale_rounding,
+        seed=None if inputs.seed is None else int(inputs.seed),
+        square_blocks=recipe.square_blocks,
+    )
+    outer = None if inputs.global_scale is None else to_numpy(inputs.global_scale)
+    row_unit = format.group_k if recipe.square_blocks else format.group_rows or 1
+    pieces = list(chunks(shape, row_unit, max(format.group_k, RUN)))
+    if len(pieces) == 1:
+        return cast(read(pieces[0]), global_scale=PER_MATRIX if recipe.per_matrix else outer)
+
+    # What depends on more than one chunk is found first, in a pass of its own.
+    if derives_global_scale(recipe, inputs):
+        outer = _global_scale(format, shape, read, pieces, recipe.per_matrix)
+    largest = _maxima_of_cut_groups(format, shape, read, pieces)
+    data = np.empty((*shape[:-1], format.element.bytes_for(shape[-1])), np.uint8)
+    scale = np.empty(scale_shape(format, shape, swizzled=False), np.float32 if format.scale == FP32 else np.uint8)
+    for chunk in pieces:
+        first_row = int(np.ravel_multi_index([span.start for span in chunk[:-1]], shape[:-1]))
+        part = cast(
+            read(chunk),
+            global_scale=None if outer is None else within(global_values(outer, shape), chunk),
+            largest=None if largest is None else within(largest, chunk),
+            origin=(first_row, chunk[-1].start),
+        )
+        data[data_index(chunk, format)], scale[scale_index(chunk, format)] = part.data, part.scale
+    return Quantized(data, scale, format, shape[-1], outer)
+
+
+def _global_scale(
+    format: Format, shape: tuple[int, ...], read: Reader, pieces: list[Chunk], per_matrix: bool
+) -> np.ndarray:
+    """It grows with the largest magnitude, so the whole's is the largest of the chunks'."""
+    outer = np.zeros(shape[:-2] if per_matrix else (), np.float32)
+    for chunk in pieces:
+        index = chunk[: outer.ndim]
+        found = derived_global_scale(magnitude_bits(read(chunk)), format.element, per_matrix)
+        outer[index] = np.maximum(outer[index], found)
+    return outer
+
+
+def _maxima_of_cut_groups(
+    format: Format, shape: tuple[int, ...], read: Reader, pieces: list[Chunk]
+) -> np.ndarray | None:
+    """Each group's largest `magnitude_bits`, if groups are whole rows or matrices that no chunk holds."""
+    extents = {-2: format.group_rows, -1: format.group_k}
+    if all(extent or length(pieces[0][axis]) == shape[axis] for axis, extent in extents.items()):
+        return None
+    largest = np.zeros(scale_shape(format, shape, swizzled=False), np.int32)
+    for chunk in pieces:
+        so_far = within(largest, chunk)
+        np.maximum(so_far, group_maxima(magnitude_bits(read(chunk)), format), out=so_far)
+    return largest
+
+
+def _stored(q: Quantized, recipe: Recipe, inputs: Inputs, parts: list[Allocation]) -> list[np.ndarray]:
+    """The data, the scales in their layout, and the global scale if it was derived."""
+    assert q.scale is not None
+    scale = q.scale
+    if inputs.offs is not None:
+        scale = swizzle_groups(scale, inputs.offs.tolist(), recipe.offs_axis, q.format.group_k, math.prod(parts[1][0]))
+    elif recipe.scale_layout == "swizzled":
+        scale = reference.swizzle_scales(scale)
+    return [q.data, scale, *([np.asarray(q.global_scale)] if derives_global_scale(recipe, inputs) else [])]

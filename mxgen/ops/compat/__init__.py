@@ -1,0 +1,1 @@
+"""Matmuls under the names and signatures that torch, torchao and FBGEMM gave them."""

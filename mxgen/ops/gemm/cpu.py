@@ -1,0 +1,117 @@
+"""Matmuls on CPU tensors: the numpy reference, chunk by chunk."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise, repeat
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mxgen import reference
+from mxgen.errors import ArgumentError
+from mxgen.formats import swizzled_size
+from mxgen.ops import chunks
+from mxgen.ops.chunks import Chunk, length, part_of, scale_index, spans
+from mxgen.ops.gemm.checks import Matmul, Operand
+from mxgen.ops.qtensor import NUMBERS, to_numpy
+from mxgen.reference import Quantized
+from mxgen.reference.codes import nearest
+
+_Stack = TypeVar("_Stack", Tensor, np.ndarray)
+
+_K_UNIT = 128
+"""Every format's groups and bytes start at the multiples of this."""
+
+
+def run_reference(call: Matmul, out: Tensor) -> None:
+    """Computes an arranged call into `out`, a `writable_view`."""
+    out = out.detach()
+    a, w = _Side(call.a, call.grouping in ("m", "k")), _Side(call.w, call.grouping in ("n", "k"))
+    for group, (all_rows, all_columns, k) in enumerate(_groups(call)):
+        a.unswizzle_group(group, (all_rows, k))
+        w.unswizzle_group(group, (all_columns, k))
+        if not (length(all_rows) and length(all_columns)):
+            continue
+        left, right = a.matrix(group), w.matrix(group)
+        # Square chunks are decoded the fewest times. K and N are cut alike for every M, which batch invariance needs.
+        steps = spans(k, min(length(all_columns), math.isqrt(chunks.ELEMENTS)), _K_UNIT)
+        for columns in spans(all_columns, length(steps[0])):
+            bias = None if call.bias is None else _entry(call.bias.detach(), group)[columns].double().numpy()
+            for rows in spans(all_rows, max(length(steps[0]), length(columns))):
+                parts = ((part_of(left, (rows, step)), part_of(right, (columns, step))) for step in steps)
+                _entry(out, group)[rows, columns] = _result(call, parts, bias)
+
+
+def _result(call: Matmul, parts: Iterator[tuple[Quantized, Quantized]], bias: np.ndarray | None) -> Tensor:
+    """Adds up the products of the parts along K in float64, and rounds once."""
+    multiply = _row_by_row if call.batch_invariant else reference.matmul
+    with np.errstate(all="ignore"):
+        total = multiply(*next(parts))
+        for a, w in parts:
+            total += multiply(a, w)
+        if bias is not None:
+            total += bias
+        if call.out_scale is not None:
+            total /= call.out_scale.item()
+    return torch.from_numpy(nearest(total, NUMBERS[call.dtype])).to(call.dtype)
+
+
+def _row_by_row(a: Quantized, w: Quantized) -> np.ndarray:
+    """BLAS picks the order of a sum by the number of rows, and where terms cancel that shows even in bf16."""
+    return (reference.dequantize(a)[:, None] @ reference.dequantize(w).T)[:, 0]
+
+
+def _groups(call: Matmul) -> Iterator[Chunk]:
+    """Each group's part of M, N and K. An offset counts as no less than the one before it."""
+    whole = {"m": slice(0, call.a.rows), "n": slice(0, call.w.rows), "k": slice(0, call.a.k)}
+    if call.offs is None:
+        return repeat(tuple(whole.values()), call.groups)
+    extent = whole[call.grouping].stop
+    ends = [0, *call.offs.clamp(0, extent).cummax(0).values.tolist()]
+    step = max(16, call.a.format.group_k, call.w.format.group_k)
+    if call.grouping == "k" and any(end % step and end != extent for end in ends):
+        raise ArgumentError(f"offs: got {call.offs.tolist()}, expected multiples of {step} along K")
+    return (tuple((whole | {call.grouping: slice(*cut)}).values()) for cut in pairwise(ends))
+
+
+def _entry(stack: _Stack, group: int) -> _Stack:
+    return stack[group if len(stack) > 1 else 0]
+
+
+class _Side:
+    """An operand's matrices as the reference takes them: views, but for scales that are swizzled."""
+
+    def __init__(self, operand: Operand, is_cut: bool) -> None:
+        self._operand, self._data = operand, to_numpy(operand.data)
+        self._scale = None if operand.scale is None else to_numpy(operand.scale)
+        self._outer = None if operand.global_scale is None else to_numpy(operand.global_scale)
+        self._plain_shape = operand.format.scale_shape(operand.rows, operand.k)
+        # Scales that were swizzled group by group are gathered here, as the groups come.
+        self._plain = np.empty(self._plain_shape, np.uint8) if is_cut and operand.swizzled else None
+        self._position = 0
+
+    def unswizzle_group(self, group: int, chunk: Chunk) -> None:
+        """Must see every group in order, since each one's scales start where those of the last end."""
+        if self._plain is None or self._scale is None:
+            return
+        plain, flat = self._plain[scale_index(chunk, self._operand.format)], self._scale[0]
+        start, self._position = self._position, self._position + swizzled_size(*plain.shape)
+        if self._position > len(flat):
+            raise ArgumentError(
+                f"{self._operand.name}: got {len(flat)} swizzled scales, expected at least {self._position} "
+                f"for groups 0 to {group}, each padded alone"
+            )
+        plain[...] = reference.unswizzle_scales(flat[start : self._position], *plain.shape)
+
+    def matrix(self, group: int) -> Quantized:
+        operand, scale = self._operand, self._plain
+        if scale is None and self._scale is not None:
+            scale = _entry(self._scale, group)
+            if operand.swizzled:
+                scale = reference.unswizzle_scales(scale, *self._plain_shape)
+        outer = None if self._outer is None else _entry(self._outer, group)[:, None]
+        return Quantized(_entry(self._data, group), scale, operand.format, operand.k, outer)

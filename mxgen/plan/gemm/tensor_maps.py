@@ -1,0 +1,44 @@
+"""Tensor maps for matmul operands and outputs. All have three axes: along a row, rows, and matrices."""
+
+from __future__ import annotations
+
+from mxgen.formats import round_up
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.operand import Matrix
+from mxgen.plan.program import NULL, TensorMap
+
+
+def swizzle_for(row_bytes: int) -> int:
+    """The swizzle that spreads box rows of this width over the shared-memory banks, or 0 if there is none."""
+    return row_bytes if row_bytes in (32, 64, 128) else 0
+
+
+def operand_map(matrix: Matrix, box_bytes: int, box_rows: int) -> TensorMap:
+    """An aligned operand. Coordinates along a row count elements of 16 bits, or else bytes. No rows, no map."""
+    unit = 2 if matrix.format.element.bits == 16 else 1
+    row_stride = matrix.row_stride if matrix.rows > 1 else round_up(matrix.row_bytes, 16)
+    batch_stride = matrix.batch_stride if matrix.batch > 1 else row_stride
+    return TensorMap(
+        matrix.data if matrix.k and box_rows else NULL,
+        f"u{8 * unit}",
+        (matrix.row_bytes // unit, matrix.rows, matrix.batch),
+        (row_stride, batch_stride),
+        (box_bytes // unit, box_rows, 1),
+        swizzle_for(box_bytes),
+    )
+
+
+def output_map(problem: Problem, splits: int, box_columns: int, box_rows: int) -> TensorMap:
+    """The output, in elements. The base is null if its rows do not start and end on 16 bytes, as TMA needs."""
+    out, size = problem.out, problem.out.number.bits // 8
+    matrices = problem.groups * splits if problem.grouping in ("batch", "k") else 1
+    row_stride = size * (out.row_stride if problem.m > 1 else problem.n)
+    batch_stride = size * out.batch_stride if matrices > 1 else row_stride
+    return TensorMap(
+        out.data if out.data.aligned(16, row_stride, batch_stride, size * problem.n) else NULL,
+        f"u{8 * size}",
+        (problem.n, problem.m, matrices),
+        (row_stride, batch_stride),
+        (box_columns, box_rows, 1),
+        swizzle_for(box_columns * size),
+    )

@@ -1,0 +1,183 @@
+"""Lists the kernels that a spec, a matmul or a cast may launch, so that they can be read and built ahead of time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mxgen.errors import ArgumentError, SpecError
+from mxgen.formats import E4M3, Format, Number
+from mxgen.plan.cast.dequantize import plan_dequantize
+from mxgen.plan.cast.problem import RUN, Cast, Result, Source
+from mxgen.plan.cast.quantize import plan_quantize
+from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
+from mxgen.plan.gemm import tuned
+from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.examples import example_problem
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.select import plan_gemm, possible_tilings
+from mxgen.plan.operand import Matrix
+from mxgen.plan.program import Buffer, Kernel, Pointer, Program
+from mxgen.spec import Operand, Spec
+from mxgen.targets import TARGETS, Machine, Target, machine_for
+
+LARGE = 4096
+GROUPS = 8
+_SIZE = 1024
+_ANYWHERE = Pointer(Buffer("x", 8 * _SIZE * _SIZE))
+
+
+def selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Tiling]]:
+    """Every tiling that this recipe may use at some size, each with the aligned or unaligned call that may take it."""
+    unaligned = replace(
+        problem, a=replace(problem.a, data=problem.a.data + 2), w=replace(problem.w, data=problem.w.data + 2)
+    )
+    for call in (problem, unaligned):
+        for tilings in possible_tilings(call, machine):
+            for tiling in tilings:
+                yield from ((call, replace(tiling, splits=splits)) for splits in sorted({1, tiling.splits}))
+            if call is problem:
+                break  # later tiers serve only weights that the first would have to copy
+    if measured := tuned.for_recipe(problem, machine):
+        legal = {replace(t, splits=1) for tier in possible_tilings(problem, machine, wide=True) for t in tier}
+        for tiling in measured:
+            if replace(tiling, splits=1) in legal and (tiling.splits == 1 or problem.groups == 1):
+                yield problem, tiling
+
+
+def gemm_kernels(problem: Problem, machine: Machine) -> list[Kernel]:
+    """Every kernel that this recipe may launch, at any size and alignment."""
+    programs = (plan_gemm(call, machine, tiling) for call, tiling in selectable(problem, machine))
+    return list(dict.fromkeys(kernel for program in programs for kernel in program.kernels))
+
+
+def quantize_kernels(
+    format: Format,
+    *,
+    source: Number,
+    swizzled: bool,
+    scale_rounding: str | None,
+    prologue: str | None,
+    machine: Machine,
+    main_only: bool = False,
+) -> list[Kernel]:
+    """Those of a row-wise call first. The options for training, and `offs`, select further kernels."""
+    prologue = None if prologue == "none" else prologue
+
+    def cast(k: int) -> Cast:
+        x = Source(source, _ANYWHERE, _SIZE, k, k)
+        matrix = Matrix.dense("q", format, _SIZE, k, swizzled=swizzled)
+        result = Result(replace(matrix, global_scale=_ANYWHERE), derive=format.scale == E4M3)
+        return Cast(x, result, scale_rounding=scale_rounding, prologue=prologue, other=x if prologue else None)
+
+    square = cast(_SIZE)
+    casts = [cast(_SIZE - RUN), cast(2 * _SIZE)] if prologue == "rmsnorm" else [square]  # with edges, and without
+    if not main_only and not prologue:
+        casts += [replace(square, x=square.x.transposed()), replace(square, transposed=square.result)]
+    return list(dict.fromkeys(kernel for each in casts for kernel in plan_quantize(each, machine).kernels))
+
+
+def dequantize_kernels(format: Format, *, out: Number, swizzled: bool, machine: Machine) -> list[Kernel]:
+    return plan_dequantize(Matrix.dense("q", format, _SIZE, _SIZE, swizzled=swizzled), _ANYWHERE, out, machine).kernels
+
+
+def large_problem(spec: Spec, target: Target) -> Problem:
+    return example_problem(
+        spec.a.format,
+        spec.b.format,
+        LARGE,
+        LARGE,
+        LARGE,
+        a_swizzled=spec.a.swizzled,
+        w_swizzled=spec.b.swizzled,
+        out=spec.out,
+        precision=spec.precision,
+        grouping=spec.grouping,
+        groups=GROUPS if spec.op == "grouped_gemm" else 1,
+        batch_invariant=spec.batch_invariant,
+        tile=spec.tile_for(target),
+    )
+
+
+def _matmul_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
+    problem = large_problem(spec, machine.target)
+    try:
+        main = plan_gemm(problem, machine).kernels
+        return main if main_only else main + gemm_kernels(problem, machine) + _unswizzling_kernels(spec, machine)
+    except ArgumentError as error:
+        reason = str(error)
+        if reason.startswith("tile: "):
+            raise SpecError(spec.tile_origin + reason.removeprefix("tile")) from None
+        raise SpecError(f"{spec.origin}: {reason}") from None
+
+
+def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
+    """Where offsets cut an operand whose scales were swizzled as one matrix, the call makes them plain first.
+
+    A stack of `a` with swizzled scales is made plain and swizzled again, as one tall matrix.
+    """
+    program, anywhere = Program(machine), Pointer(Buffer("scales", LARGE))
+    scales = PlainScales(anywhere, 1, 1, 1, (0, 0, 1))
+    add_swizzle(program, scales, anywhere, inverse=True)
+    if spec.grouping == "batch":
+        add_swizzle(program, scales, anywhere)
+        return program.kernels if spec.a.swizzled else []
+    a_choices = (spec.a, Operand(spec.a.format)) if spec.grouping in ("m", "k") else (spec.a,)
+    b_choices = (spec.b, Operand(spec.b.format)) if spec.grouping in ("n", "k") else (spec.b,)
+    others = [replace(spec, a=a, b=b) for a in a_choices for b in b_choices if (a, b) != (spec.a, spec.b)]
+    if not others:
+        return []
+    return program.kernels + [
+        k for other in others for k in gemm_kernels(large_problem(other, machine.target), machine)
+    ]
+
+
+def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
+    format, swizzled = spec.a.format, spec.a.swizzled
+    try:
+        if spec.op == "dequantize":
+            return dequantize_kernels(format, out=spec.out, swizzled=swizzled, machine=machine)
+        return [
+            kernel
+            for source in spec.inputs[: 1 if main_only else None]
+            for kernel in quantize_kernels(
+                format,
+                source=source,
+                swizzled=swizzled,
+                scale_rounding=spec.scale_rounding,
+                prologue=spec.prologue,
+                machine=machine,
+                main_only=main_only,
+            )
+        ]
+    except ArgumentError as error:
+        raise SpecError(f"{spec.origin}: {error}") from None
+
+
+def spec_kernels(spec: Spec, target: Target, *, main_only: bool = False) -> list[Kernel]:
+    """All that any call may launch on `target`, or with `main_only` those of one large, aligned call."""
+    machine = machine_for(target, target.typical_sms)
+    list_kernels = _matmul_kernels if spec.is_matmul else _cast_kernels
+    kernels = list_kernels(spec, machine, main_only)
+    if (target.narrow_convert or not target.known) and not machine.portable and not main_only:
+        # Blackwell's own kernels, and all on an unknown chip, prove themselves before they serve, a fused cast through
+        # the plain one. On Blackwell, the portable kernels stand in for any that fail.
+        if spec.prologue:
+            kernels += _cast_kernels(replace(spec, prologue=None), machine, main_only=False)
+        with contextlib.suppress(SpecError):  # an explicit tile that only the chip's own kernels fit
+            kernels += list_kernels(spec, replace(machine, portable=True), main_only)
+    return list(dict.fromkeys(kernels))
+
+
+def check_tile(spec: Spec) -> None:
+    """Refuses an explicit tile that fits none of the spec's targets. It starts no GPU, so it is safe before a fork."""
+    refusals = []
+    for target in (spec.targets or (TARGETS["sm_90"], *TARGETS.values())) if spec.tiles else ():
+        try:
+            spec_kernels(spec, target, main_only=True)
+            return
+        except SpecError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]

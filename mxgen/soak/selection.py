@@ -1,0 +1,137 @@
+"""What is soaked: each tiling that may be chosen, at a layer's size, and each tuned choice at its own."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from mxgen.formats import BF16, E4M3, FP32, get_format
+from mxgen.plan.gemm import cost, tuned
+from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.examples import example_problem, resized, with_column_major_scales
+from mxgen.plan.gemm.families import FAMILIES
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.scheduler import Stream
+from mxgen.plan.gemm.select import choose, plan_gemm
+from mxgen.plan.program import Kernel
+from mxgen.plan.variants import large_problem, selectable
+from mxgen.spec import Spec
+from mxgen.targets import Machine
+
+# N and K in the MLP of Llama 3 8B.
+UP = 28672, 4096
+DOWN = 4096, 14336
+SPLITS = 4
+MAX_TILES_DOWN = 32
+
+_KEY = re.compile(
+    rf".* (?P<a>\w+) by (?P<w>\w+) (?P<precision>\w+) out=(?P<out>8|16|32)(?P<column_major>{tuned.COLUMN_MAJOR})?"
+    r"(?: (?P<grouping>batch|m|n|k)-groups=(?P<groups>\d+))? n=(?P<n>\d+) k=(?P<k>\d+) m<=(?P<m>\d+)"
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    problem: Problem
+    tiling: Tiling
+
+    def kernels(self, machine: Machine) -> list[Kernel]:
+        return plan_gemm(self.problem, machine, self.tiling).kernels
+
+    def cycles(self, machine: Machine) -> float | None:
+        """The estimated time of one call. None if the tiling is not meant for these sizes."""
+        figures = FAMILIES[self.tiling.family].cost(self.problem, machine, self.tiling)
+        return cost.cycles(self.problem, machine, self.tiling, figures) if figures else None
+
+    @property
+    def recipe(self) -> str:
+        problem = self.problem
+        notes = [problem.precision] * (problem.precision != "exact") + ["grouped"] * (problem.grouping != "batch")
+        return ", ".join([f"{problem.a.format.name} by {problem.w.format.name}", *notes])
+
+    def __str__(self) -> str:
+        problem = self.problem
+        notes = ["swizzled"] * (problem.a.swizzled or problem.w.swizzled) + ["unaligned"] * (not problem.w.aligned)
+        sizes = f"{problem.m}x{problem.n}x{problem.k} to {problem.out.number.name}"
+        return ", ".join([self.recipe, *notes, f"{sizes}: {self.tiling}"])
+
+
+@dataclass(frozen=True)
+class Soaked:
+    case: Case
+    kernels: tuple[str, ...]
+    calls: int
+    fault: str | None
+
+
+def cases_for(specs: Iterable[Spec], machine: Machine, *, all_tuned: bool) -> list[Case]:
+    """They launch all the kernels of the specs' matmuls. Those with the same weights come together."""
+    recipes = [large_problem(spec, machine.target) for spec in specs if spec.is_matmul]
+    cases = list(_tuned_cases(machine)) if all_tuned else []
+    others = [case for each in cases for case in _swizzled(each)]
+    others += [_at_layer_size(*call, machine) for recipe in recipes for call in selectable(recipe, machine)]
+    sequences = {tuple(case.kernels(machine)) for case in cases}
+    covered = {kernel for sequence in sequences for kernel in sequence}
+    for case in others:
+        # Each sequence of kernels gets a case, but the copy of unaligned operands is not tried before every one.
+        kernels = tuple(case.kernels(machine))
+        if kernels not in sequences and (case.problem.w.aligned or not covered.issuperset(kernels)):
+            sequences.add(kernels)
+            covered.update(kernels)
+            cases.append(case)
+    return sorted(cases, key=lambda case: (case.recipe, repr(case.problem.w), repr(case.problem)))
+
+
+def share_calls(cases: Sequence[Case], machine: Machine, calls: int) -> list[int]:
+    """Divides `calls`. A short kernel gets a little more time than a long one, as each start and end is a chance."""
+    weights = [(case.cycles(machine) or math.inf) ** -1.5 for case in cases]
+    total = sum(weights)
+    return [int(calls * weight / total) + 1 for weight in weights]
+
+
+def _tuned_cases(machine: Machine) -> Iterator[Case]:
+    """Each entry for this machine that can still be built, at the most rows that it covers."""
+    for key, tiling in (tuned.read(tuned.SHIPPED_FILE) | tuned.read(tuned.user_file())).items():
+        if found := _KEY.fullmatch(key):
+            problem = example_problem(
+                get_format(found["a"]),
+                get_format(found["w"]),
+                *map(int, found.group("m", "n", "k")),
+                out={"8": E4M3, "16": BF16, "32": FP32}[found["out"]],
+                precision=found["precision"],
+                grouping=found["grouping"] or "batch",  # type: ignore[arg-type]
+                groups=int(found["groups"] or 1),
+            )
+            problem = with_column_major_scales(problem) if found["column_major"] else problem
+            if tuned.key_for(problem, machine) != key:
+                continue
+            if tiling == choose(problem, machine) or (problem, tiling) in selectable(problem, machine):
+                yield Case(problem, tiling)
+
+
+def _swizzled(case: Case) -> Iterator[Case]:
+    """A tuned choice serves both layouts of scales, with a kernel for each."""
+    problem = case.problem
+    a, w = (replace(matrix, swizzled=matrix.format.can_swizzle) for matrix in (problem.a, problem.w))
+    if a.swizzled or w.swizzled:
+        yield replace(case, problem=resized(replace(problem, a=a, w=w), problem.m, problem.n, problem.k))
+
+
+def _at_layer_size(recipe: Problem, tiling: Tiling, machine: Machine) -> Case:
+    """With the fewest rows at which the tiling does all that it can: blocks take a second tile, and share some."""
+    split = tiling.splits > 1
+    n, k = DOWN if split else UP
+    experts = recipe.groups if recipe.grouping == "m" else 1
+    tiling = replace(tiling, splits=SPLITS) if split else tiling
+    short = tiling.m // 4 * tiling.streams  # the last rows come in a shorter box
+    usable = []
+    for tiles_down in range(1, MAX_TILES_DOWN + 1):
+        m = tiles_down * tiling.m * tiling.cluster_m * experts - short
+        case = Case(resized(recipe, m, n // experts, k), tiling)
+        if case.cycles(machine) and (not tiling.streams or Stream.of(case.problem, machine, tiling).shared_steps):
+            usable.append(case)
+            if split or tiling.work_items(case.problem) * tiling.cluster > machine.sms:
+                return case
+    return usable[-1] if usable else case

@@ -1,0 +1,1 @@
+"""Checks kernels against the reference on small calls with known answers."""

@@ -1,0 +1,79 @@
+"""The NVRTC that is installed compiles every kind of kernel for every target. CI repeats this with the oldest NVRTC."""
+
+import functools
+import re
+
+import pytest
+
+from mxgen import resources
+from mxgen.codegen import render
+from mxgen.compiler import compile_source
+from mxgen.compiler.nvrtc import supported_archs
+from mxgen.plan.gemm.families import FAMILIES
+from mxgen.plan.gemm.select import plan_gemm, possible_tilings
+from mxgen.plan.variants import large_problem, spec_kernels
+from mxgen.spec import find_specs
+from mxgen.targets import TARGETS, Machine
+
+NOT_FROM_A_SPEC = {"base.cu.j2", "bench/read.cu.j2"}
+
+
+def shipped_kernels(target):
+    """Kernels of the shipped specs, each matmul with its family: one tiling of each family, then passes and casts."""
+    machine = Machine.typical(target)
+    specs = find_specs([str(resources.SPECS)])[0]
+    templates = set()
+    for spec in specs:
+        if spec.is_matmul:
+            problem = large_problem(spec, target)
+            tilings = [tiling for tier in possible_tilings(problem, machine) for tiling in tier]
+            for family, tiling in {tiling.family: tiling for tiling in reversed(tilings)}.items():
+                yield from ((family, kernel) for kernel in plan_gemm(problem, machine, tiling).kernels)
+        else:
+            yield from ((None, kernel) for kernel in spec_kernels(spec, target, main_only=True))
+    for kernel in (kernel for spec in specs for kernel in spec_kernels(spec, target)):
+        if kernel.template not in templates:
+            templates.add(kernel.template)
+            yield None, kernel
+
+
+def instructions(source):
+    """Those of the inline PTX, with all their qualifiers but the shape."""
+    text = " ".join(re.findall(r'"(.*?)"', source))
+    return set(re.findall(r"\b[a-z]\w+(?:\.\w[\w:]*)+", re.sub(r"\.m\d+n\d+k\d+", "", text)))
+
+
+@functools.cache
+def sample(target):
+    """Few kernels that between them have every family, template and instruction; and those."""
+    sources, covered = {}, set()
+    for family, kernel in shipped_kernels(target):
+        source = render(kernel)
+        features = {family, kernel.template, *instructions(source)}
+        if not features <= covered:
+            sources[kernel.name] = source
+            covered |= features
+    return sources, covered
+
+
+@pytest.fixture(autouse=True)
+def native(monkeypatch):
+    monkeypatch.delenv("MXGEN_PORTABLE", raising=False)
+
+
+def test_the_samples_have_every_family_and_template():
+    covered = set().union(*(sample(TARGETS[name])[1] for name in ("sm_90", "sm_100", "sm_120")))
+    kernels = [path for path in resources.TEMPLATES.rglob("*.j2") if "{% extends" in path.read_text(encoding="utf-8")]
+    templates = {path.relative_to(resources.TEMPLATES).as_posix() for path in kernels} - NOT_FROM_A_SPEC
+    assert {*FAMILIES, *templates} - covered == set()
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_sample_compiles_cleanly(name):
+    target = TARGETS[name]
+    if int(name.removeprefix("sm_")) not in supported_archs():
+        pytest.skip(f"{name} came after this NVRTC")
+    sources, _ = sample(target)
+    binaries = {kernel: compile_source(source, target.arch) for kernel, source in sources.items()}
+    found = {kernel: (binary.entries, binary.spill_bytes, binary.notes) for kernel, binary in binaries.items()}
+    assert found and found == {kernel: ([kernel], 0, []) for kernel in sources}

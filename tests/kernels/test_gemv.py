@@ -1,0 +1,129 @@
+"""The matmul for a few rows. Its inner steps have code of their own, which the other tests' short K never reaches."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import mxgen
+from mxgen import reference
+from mxgen.formats import get_format
+from mxgen.plan.gemm.examples import example_problem
+from mxgen.plan.gemm.select import candidates
+from mxgen.targets import TARGETS, Machine
+from tests.support.multiplying import (
+    HAS_GPU,
+    assert_exact,
+    assert_within_bound,
+    check_gaussian,
+    check_integers,
+    integers,
+    multiply,
+    placed,
+    stored,
+)
+from tests.support.watching import expecting_tile, running
+
+HOPPER = Machine.typical(TARGETS["sm_90"])
+
+
+def offered(a, w, m=1, wide=False):
+    problem = example_problem(get_format(a), get_format(w), m, 4096, 4096)
+    return [tiling for tiling in candidates(problem, HOPPER, wide=wide) if tiling.family == "mma_thin"]
+
+
+def thin_tilings(a, w, **options):
+    tilings = offered(a, w, **options)
+    assert tilings, f"the thin family does not serve {a} by {w}"
+    return tilings
+
+
+def in_each_tiling(device, a, w, **options):
+    for tiling in thin_tilings(a.format, w.format):
+        with running(tiling):
+            got = multiply(device, a, w, **options)
+        print(tiling)  # shown if the caller's check fails
+        yield got
+
+
+def test_it_serves_one_token_and_is_not_offered_for_many():
+    problem = example_problem(get_format("bf16"), get_format("mxfp4"), 1, 5120, 5120)
+    assert candidates(problem, HOPPER)[0].family == "mma_thin"
+    assert offered("bf16", "mxfp4", m=9) == []
+
+
+@pytest.mark.parametrize(
+    ("a", "w", "layout"),
+    [
+        ("bf16", "mxfp4", "plain"),
+        ("bf16", "nvfp4", "swizzled"),
+        ("mxfp8", "mxfp8_e5m2", "swizzled"),
+        ("fp16", "nvfp4", "plain"),
+        ("bf16", "e2m1_e8m0_16", "plain"),
+        ("bf16", "e4m3_e8m0_128", "swizzled"),
+    ],
+)
+def test_each_tiling(hopper, a, w, layout):
+    """Warps take several inner steps, one meets the end of K, and the last tile is cut short both ways."""
+    for tiling in thin_tilings(a, w, wide=HAS_GPU)[:: 1 if HAS_GPU or w == "mxfp4" else 3]:
+        with running(tiling):
+            check_integers(hopper, a, w, 5, 165 if HAS_GPU else 41, 2 * tiling.k + 1122, layout=layout)
+            check_gaussian(hopper, a, w, 3, 32, tiling.k, layout=layout)
+
+
+@pytest.mark.parametrize("strides", [{"pad": 16}, {"pad": 3}, {"transposed": True}])
+def test_strided_operands(hopper, strides):
+    with running(thin_tilings("bf16", "mxfp4", m=2)[0]):
+        check_integers(hopper, "bf16", "mxfp4", 2, 64, 2048, dtype=torch.bfloat16, strides=strides)
+
+
+def test_scales_that_many_rows_share(hopper):
+    a, w = integers("bf16", 2, 2048), integers("e2m1_e8m0_128x128", 290, 2048)
+    for got in in_each_tiling(hopper, a, w):
+        assert_exact(got, reference.matmul(a, w))
+
+
+def test_a_stack_of_matrices(hopper):
+    a, w = integers("bf16", 3, 2, 1024), integers("nvfp4", 3, 32, 1024, seed=1)
+    for got in in_each_tiling(hopper, a, w):
+        assert_exact(got, reference.matmul(a, w))
+
+
+@pytest.mark.parametrize("power", [-60, 0, 60])
+def test_every_e8m0_scale_code(hopper, power):
+    """Codes up to 128 take a shorter way. Only some tiles of the second weights have a larger one."""
+    a = stored("bf16", np.random.default_rng(0).integers(-3, 4, (2, 1024)) * 2.0**power)
+    for codes in (np.arange(256), np.arange(256) // 32 + 124):
+        w = replace(integers("mxfp4", 256, 1024), scale=codes.astype(np.uint8)[:, None].repeat(32, axis=1))
+        with running(thin_tilings("bf16", "mxfp4")[0]):
+            assert_within_bound(multiply(hopper, a, w), a, w)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "mxfp8"])
+def test_every_element_code_at_every_place_of_a_lane(hopper, name):
+    element = get_format(name).element
+    values = reference.decode(np.arange(2**element.bits, dtype=np.uint8), element)
+    values = values[np.isfinite(values)]
+    w = stored(name, values[np.add.outer(np.arange(max(32, len(values))), np.arange(1024)) % len(values)])
+    picked = np.arange(32) * 33
+    with running(thin_tilings("bf16", name, m=4)[0]):
+        assert_exact(multiply(hopper, stored("bf16", np.eye(1024)[picked]), w), reference.dequantize(w).T[picked])
+
+
+def test_inf_and_nan_stay_in_their_rows(hopper):
+    """mma also multiplies parts of K that do not belong together, and those sums must be dropped whole."""
+    values = np.ones((4, 2048))
+    values[1, 700], values[2, 5] = np.inf, np.nan
+    codes = np.zeros((32, 2048))
+    codes[:, 700] = 1
+    a, w = stored("bf16", values), stored("mxfp4", codes)
+    for got in in_each_tiling(hopper, a, w):
+        assert_exact(got, np.repeat([[1.0], [np.inf], [np.nan], [1.0]], 32, axis=1))
+
+
+def test_an_explicit_tile_is_obeyed_at_any_number_of_rows(hopper):
+    a, w = integers("bf16", 11, 1024), integers("mxfp4", 16, 1024)
+    with expecting_tile((4, 16, 1024), "mma_thin"):
+        got = mxgen.gemm(placed(a, hopper), placed(w, hopper), out_dtype=torch.float32, tile=(4, 16, 1024))
+    assert_exact(got, reference.matmul(a, w))
