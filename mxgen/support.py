@@ -50,7 +50,7 @@ def cast_instructions(format: Format, target: Target) -> dict[str, Kernel]:
     """How a cast rounds to the format's elements, with a kernel that does."""
     machine = Machine.typical(target)
     *_, kernel = quantize_kernels(
-        format, source=BF16, swizzled=False, scale_rounding=None, prologue=None, machine=machine, main_only=True
+        format, source=BF16, scale_layout="plain", scale_rounding=None, prologue=None, machine=machine, main_only=True
     )
     in_hardware = f"cvt.rn.satfinite.{format.element.name}x2.f32" in render(kernel)
     return {"cvt" if in_hardware else "software": kernel}

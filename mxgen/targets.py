@@ -4,21 +4,32 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, Number
 from mxgen.switches import switch
+
+FP8_TYPES = (E4M3, E5M2)
+NARROW_TYPES = (E2M3, E3M2, E2M1)
+"""With `FP8_TYPES`, the elements that some GPU converts and multiplies. Any other goes by its bit fields."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """One flag for each capability."""
+
     name: str
     arch: str  # as NVRTC spells it
     shared_bytes: int  # the most that one block may use
     typical_sms: int  # for planning when no GPU is present
-    fp8_convert: bool = False  # cvt to and from e4m3x2 and e5m2x2
+    xorsign_max: bool = False  # max.xorsign.abs
+    bf16_multiply: bool = False  # mul.bf16x2
+    fp8_convert: bool = False  # cvt to and from FP8_TYPES
+    narrow_convert: bool = False  # cvt to and from NARROW_TYPES and e8m0
+    dependent_launch: bool = False  # griddepcontrol
+    clusters: bool = False
+    tma: bool = False  # with the mbarrier transactions that count its bytes
     fp8_mma: bool = False  # mma.sync on FP8 runs on FP8 tensor cores
-    tma: bool = False  # also mbarrier transactions, stmatrix, mul.bf16x2 and dependent launch
-    wgmma: bool = False
-    narrow_convert: bool = False  # cvt to and from FP6, FP4 and e8m0
     scaled_mma: bool = False  # block-scaled mma.sync
+    wgmma: bool = False
     tcgen05: bool = False
     known: bool = True  # False for a chip that is not listed below
 
@@ -26,22 +37,29 @@ class Target:
     def capability(self) -> tuple[int, int]:
         return divmod(int(self.name.removeprefix("sm_")), 10)
 
+    def converts(self, element: Number) -> bool:
+        """Whether it has instructions that convert to and from `element`."""
+        return (self.fp8_convert and element in FP8_TYPES) or (self.narrow_convert and element in NARROW_TYPES)
 
-_BLACKWELL = {"fp8_convert": True, "tma": True, "narrow_convert": True}
+
+_SINCE_86 = {"xorsign_max": True}
+_SINCE_89 = _SINCE_86 | {"fp8_convert": True}
+_SINCE_90 = _SINCE_89 | {"bf16_multiply": True, "dependent_launch": True, "clusters": True, "tma": True}
+_SINCE_100 = _SINCE_90 | {"narrow_convert": True}
 
 TARGETS = {
     target.name: target
     for target in (
         Target("sm_80", "sm_80", 166_912, 108),
-        Target("sm_86", "sm_86", 101_376, 82),
-        Target("sm_87", "sm_87", 166_912, 16),
-        Target("sm_89", "sm_89", 101_376, 128, fp8_convert=True, fp8_mma=True),
-        Target("sm_90", "sm_90a", 232_448, 132, fp8_convert=True, tma=True, wgmma=True),
-        Target("sm_100", "sm_100a", 232_448, 148, tcgen05=True, **_BLACKWELL),
-        Target("sm_103", "sm_103a", 232_448, 148, tcgen05=True, **_BLACKWELL),
-        Target("sm_110", "sm_110a", 232_448, 20, tcgen05=True, **_BLACKWELL),
-        Target("sm_120", "sm_120a", 101_376, 170, fp8_mma=True, scaled_mma=True, **_BLACKWELL),
-        Target("sm_121", "sm_121a", 101_376, 48, fp8_mma=True, scaled_mma=True, **_BLACKWELL),
+        Target("sm_86", "sm_86", 101_376, 82, **_SINCE_86),
+        Target("sm_87", "sm_87", 166_912, 16, **_SINCE_86),
+        Target("sm_89", "sm_89", 101_376, 128, fp8_mma=True, **_SINCE_89),
+        Target("sm_90", "sm_90a", 232_448, 132, wgmma=True, **_SINCE_90),
+        Target("sm_100", "sm_100a", 232_448, 148, tcgen05=True, **_SINCE_100),
+        Target("sm_103", "sm_103a", 232_448, 148, tcgen05=True, **_SINCE_100),
+        Target("sm_110", "sm_110a", 232_448, 20, tcgen05=True, **_SINCE_100),
+        Target("sm_120", "sm_120a", 101_376, 170, fp8_mma=True, scaled_mma=True, **_SINCE_100),
+        Target("sm_121", "sm_121a", 101_376, 48, fp8_mma=True, scaled_mma=True, **_SINCE_100),
     )
 }
 

@@ -10,6 +10,7 @@ import jinja2
 from mxgen import formats, resources
 from mxgen.codegen.parsed import ParsedTemplates
 from mxgen.codegen.tidy import tidy
+from mxgen.compiler.nvrtc import flags_for
 from mxgen.forking import delaying_forks
 from mxgen.plan.program import Kernel
 
@@ -39,4 +40,5 @@ def render(kernel: Kernel) -> str:
     """The self-contained source of one kernel. Sources of different kernels may be joined into one file."""
     with delaying_forks():
         template = _environment().get_template(kernel.template)
-        return tidy(template.render(kernel=kernel, c=kernel.config, target=kernel.target))
+        flags = flags_for(kernel.target.arch)
+        return tidy(template.render(kernel=kernel, c=kernel.config, target=kernel.target, compile_flags=flags))

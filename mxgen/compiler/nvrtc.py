@@ -30,6 +30,11 @@ def nvrtc_version() -> tuple[int, int]:
     return libnvrtc.load().version
 
 
+def flags_for(arch: str) -> tuple[str, ...]:
+    """What any version of NVRTC is told."""
+    return f"--gpu-architecture={arch}", *OPTIONS
+
+
 def options() -> tuple[str, ...]:
     """All that this NVRTC is told, but for the target."""
     # NVRTC's own cache starts CUDA, which breaks a later fork, and a hit in it has no ptxas log.

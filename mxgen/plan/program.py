@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from mxgen.errors import ArgumentError
 from mxgen.formats import round_up
+from mxgen.plan.shared_memory import NO_SHARED_MEMORY, SharedMemory
 from mxgen.targets import Machine, Target
 
 WORKSPACE = "workspace"
@@ -41,6 +42,11 @@ class Pointer:
 
     def __add__(self, offset: int) -> Pointer:
         return replace(self, offset=self.offset + offset)
+
+    @property
+    def reach(self) -> int:
+        """The bytes from here to the end of the buffer."""
+        return self.buffer.nbytes - self.offset if self.buffer else 0
 
     def to(self, ctype: str) -> Pointer:
         return replace(self, ctype=ctype)
@@ -104,9 +110,13 @@ class Kernel:
     params: tuple[Param, ...]
     params_bytes: int
     threads: int
-    shared_bytes: int = 0
+    shared: SharedMemory = NO_SHARED_MEMORY
     cluster: int = 1  # blocks along x
     dependent_launch: bool = False  # it may start before the kernel ahead of it ends, and lets the next one do so
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.shared.nbytes
 
 
 @dataclass(frozen=True)
@@ -167,7 +177,7 @@ class Program:
         *,
         grid: int | tuple[int, int, int],
         threads: int,
-        shared_bytes: int = 0,
+        shared: SharedMemory = NO_SHARED_MEMORY,
         cluster: int = 1,
     ) -> None:
         """Appends a launch. `name` is a C identifier that differs whenever `config` does."""
@@ -179,8 +189,8 @@ class Program:
             params.append(Param(key, ctype, round_up(end, align)))
             end, widest = params[-1].offset + size, max(widest, align)
         target, nbytes = self.machine.target, round_up(end, widest)
-        early = target.tma and self.machine.dependent_launch
-        kernel = Kernel(name, template, target, config, tuple(params), nbytes, threads, shared_bytes, cluster, early)
+        early = target.dependent_launch and self.machine.dependent_launch
+        kernel = Kernel(name, template, target, config, tuple(params), nbytes, threads, shared, cluster, early)
         blocks = (grid, 1, 1) if isinstance(grid, int) else grid
         self.launches.append(Launch(kernel, blocks, tuple(value for _, value in ordered)))
 

@@ -17,7 +17,7 @@ from mxgen.plan.gemm.config import Tiling
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm, possible_tilings
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Kernel, Pointer, Program
 from mxgen.spec import Operand, Spec
 from mxgen.targets import TARGETS, Machine, Target, machine_for
@@ -56,7 +56,7 @@ def quantize_kernels(
     format: Format,
     *,
     source: Number,
-    swizzled: bool,
+    scale_layout: str,
     scale_rounding: str | None,
     prologue: str | None,
     machine: Machine,
@@ -67,8 +67,8 @@ def quantize_kernels(
 
     def cast(k: int) -> Cast:
         x = Source(source, _ANYWHERE, _SIZE, k, k)
-        matrix = Matrix.dense("q", format, _SIZE, k, swizzled=swizzled)
-        result = Result(replace(matrix, global_scale=_ANYWHERE), derive=format.scale == E4M3)
+        matrix = PlacedOperand.dense("q", format, _SIZE, k, scale_layout=scale_layout)
+        result = Result(replace(matrix, global_scale=View(_ANYWHERE)), derive=format.scale == E4M3)
         return Cast(x, result, scale_rounding=scale_rounding, prologue=prologue, other=x if prologue else None)
 
     square = cast(_SIZE)
@@ -78,8 +78,10 @@ def quantize_kernels(
     return list(dict.fromkeys(kernel for each in casts for kernel in plan_quantize(each, machine).kernels))
 
 
-def dequantize_kernels(format: Format, *, out: Number, swizzled: bool, machine: Machine) -> list[Kernel]:
-    return plan_dequantize(Matrix.dense("q", format, _SIZE, _SIZE, swizzled=swizzled), _ANYWHERE, out, machine).kernels
+def dequantize_kernels(format: Format, *, out: Number, scale_layout: str, machine: Machine) -> list[Kernel]:
+    return plan_dequantize(
+        PlacedOperand.dense("q", format, _SIZE, _SIZE, scale_layout=scale_layout), _ANYWHERE, out, machine
+    ).kernels
 
 
 def large_problem(spec: Spec, target: Target) -> Problem:
@@ -89,8 +91,8 @@ def large_problem(spec: Spec, target: Target) -> Problem:
         LARGE,
         LARGE,
         LARGE,
-        a_swizzled=spec.a.swizzled,
-        w_swizzled=spec.b.swizzled,
+        a_layout=spec.a.scale_layout,
+        w_layout=spec.b.scale_layout,
         out=spec.out,
         precision=spec.precision,
         grouping=spec.grouping,
@@ -118,7 +120,7 @@ def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
     A stack of `a` with swizzled scales is made plain and swizzled again, as one tall matrix.
     """
     program, anywhere = Program(machine), Pointer(Buffer("scales", LARGE))
-    scales = PlainScales(anywhere, 1, 1, 1, (0, 0, 1))
+    scales = PlainScales(View(anywhere, 0, 0, 1), 1, 1, 1)
     add_swizzle(program, scales, anywhere, inverse=True)
     if spec.grouping == "batch":
         add_swizzle(program, scales, anywhere)
@@ -134,17 +136,17 @@ def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
 
 
 def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
-    format, swizzled = spec.a.format, spec.a.swizzled
+    format, scale_layout = spec.a.format, spec.a.scale_layout
     try:
         if spec.op == "dequantize":
-            return dequantize_kernels(format, out=spec.out, swizzled=swizzled, machine=machine)
+            return dequantize_kernels(format, out=spec.out, scale_layout=scale_layout, machine=machine)
         return [
             kernel
             for source in spec.inputs[: 1 if main_only else None]
             for kernel in quantize_kernels(
                 format,
                 source=source,
-                swizzled=swizzled,
+                scale_layout=scale_layout,
                 scale_rounding=spec.scale_rounding,
                 prologue=spec.prologue,
                 machine=machine,

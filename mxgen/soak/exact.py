@@ -19,7 +19,7 @@ from mxgen.formats import E8M0, FP32, Number, ceil_div, swizzled_size
 from mxgen.ops.cast.swizzle_call import swizzle_scales
 from mxgen.ops.qtensor import TORCH_DTYPES, QTensor, to_numpy
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand
 from mxgen.reference.grouped import swizzle_groups
 
 RUN = 4  # elements of any type fill whole bytes in fours
@@ -36,7 +36,7 @@ class Known:
     """Its values are worked out when they are needed: a stack of experts would not fit in memory as fp32."""
 
     stored: torch.Tensor | QTensor
-    matrix: Matrix
+    matrix: PlacedOperand
     runs: torch.Tensor  # indices into RUNS
     scales: torch.Tensor | None
 
@@ -62,7 +62,12 @@ def group_ends(problem: Problem) -> list[int]:
 
 
 def make_operand(
-    matrix: Matrix, place: torch.device, seed: int, *, stacked: bool, cut: tuple[int, Sequence[int]] | None = None
+    matrix: PlacedOperand,
+    place: torch.device,
+    seed: int,
+    *,
+    stacked: bool,
+    cut: tuple[int, Sequence[int]] | None = None,
 ) -> Known:
     """`matrix` says how it is stored. `cut` is the axis that offsets cut, and those offsets.
 
@@ -80,7 +85,7 @@ def make_operand(
     if seed == 1 and has_room:
         runs[..., : GROUP_K // RUN] = 0
     # Contiguous, and as far past an aligned address as the matrix says.
-    offset, run_bytes = matrix.data.offset, _runs(format.element, place)[0]
+    offset, run_bytes = matrix.data.pointer.offset, _runs(format.element, place)[0]
     data = run_bytes.new_empty(offset + matrix.nbytes)[offset:].view(*stack, matrix.rows, matrix.row_bytes)
     for to, each in zip(data, runs, strict=True) if stacked else [(data, runs)]:
         to.copy_(run_bytes[each.int()].flatten(-2)[:, : matrix.row_bytes])
@@ -118,11 +123,11 @@ def _runs(element: Number, place: torch.device) -> tuple[torch.Tensor, torch.Ten
 
 
 def _quantized(
-    data: torch.Tensor, scale: torch.Tensor, matrix: Matrix, cut: tuple[int, Sequence[int]] | None
+    data: torch.Tensor, scale: torch.Tensor, matrix: PlacedOperand, cut: tuple[int, Sequence[int]] | None
 ) -> QTensor:
     format = matrix.format
     if not matrix.swizzled:
-        column_major = format.scale == FP32 and matrix.scale_strides[2] > 1
+        column_major = format.scale == FP32 and matrix.scale.column_stride > 1
         return QTensor(data, scale.mT.contiguous().mT if column_major else scale, format, k=matrix.k)
     if cut is None:
         return QTensor(data, swizzle_scales(scale), format, scale_layout="swizzled", k=matrix.k)

@@ -114,7 +114,9 @@ def _tuned_cases(machine: Machine) -> Iterator[Case]:
 def _swizzled(case: Case) -> Iterator[Case]:
     """A tuned choice serves both layouts of scales, with a kernel for each."""
     problem = case.problem
-    a, w = (replace(matrix, swizzled=matrix.format.can_swizzle) for matrix in (problem.a, problem.w))
+    a, w = (
+        replace(each, scale_layout="swizzled") if each.format.can_swizzle else each for each in (problem.a, problem.w)
+    )
     if a.swizzled or w.swizzled:
         yield replace(case, problem=resized(replace(problem, a=a, w=w), problem.m, problem.n, problem.k))
 

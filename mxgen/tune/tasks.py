@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from mxgen.bench.suites import Matmul, Shape, Suite
 from mxgen.errors import ArgumentError
-from mxgen.formats import OUTPUTS, get_format
+from mxgen.formats import OUTPUTS, SCALE_LAYOUTS, get_format
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.config import Tiling
 from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
@@ -35,8 +35,8 @@ class Task:
             shape.rows,
             shape.n,
             shape.k,
-            a_swizzled=matmul.swizzled[0],
-            w_swizzled=matmul.swizzled[1],
+            a_layout=SCALE_LAYOUTS[matmul.swizzled[0]],
+            w_layout=SCALE_LAYOUTS[matmul.swizzled[1]],
             out=OUTPUTS[matmul.out],
             precision=matmul.precision,
             grouping="m" if shape.groups else "batch",

@@ -15,7 +15,7 @@ from mxgen.plan.gemm.config import Tiling
 from mxgen.plan.gemm.examples import resized
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Pointer, Program
 from mxgen.reference import Quantized
 from mxgen.targets import Machine
@@ -99,8 +99,8 @@ def quantize_trial(cast: Cast, machine: Machine) -> Trial:
     """The plain row-wise cast between the same formats: all variants of it use the same conversions."""
     source, format, swizzled = cast.x.number, cast.result.matrix.format, cast.result.matrix.swizzled
     x = Source(source, Pointer(Buffer("x", source.bytes_for(CAST_ROWS * CAST_K))), CAST_ROWS, CAST_K, CAST_K)
-    matrix = Matrix.dense("q", format, CAST_ROWS, CAST_K, swizzled=swizzled)
-    result = Result(replace(matrix, global_scale=Pointer(Buffer("global", 4))))
+    matrix = PlacedOperand.dense("q", format, CAST_ROWS, CAST_K, scale_layout=cast.result.matrix.scale_layout)
+    result = Result(replace(matrix, global_scale=View(Pointer(Buffer("global", 4)))))
 
     def setup() -> tuple[dict[str, bytes], Judge]:
         # Rounding to a coarser type first makes many ties.

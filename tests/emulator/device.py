@@ -132,7 +132,7 @@ def _check_geometry(launch, target):
         "threads": (kernel.threads, 1, 1024),
         "shared bytes": (kernel.shared_bytes, 0, target.shared_bytes),
         "parameter bytes": (kernel.params_bytes, 0, 4096),
-        "cluster": (kernel.cluster, 1, 8 if target.tma else 1),
+        "cluster": (kernel.cluster, 1, 8 if target.clusters else 1),
         "grid x": (x, 1, 2**31 - 1),
         "grid y": (y, 1, 65535),
         "grid z": (z, 1, 65535),

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from mxgen.plan.program import Buffer, Pointer, Program
+from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import TARGETS, Machine
 from tests.emulator import Emulator
 
@@ -34,10 +35,11 @@ def source(body, kernel):
     return _SOURCE.format(fields=" ".join(f"{param.ctype} {param.name};" for param in kernel.params), body=body)
 
 
-def program_for(arrays, target, *, threads=32, grid=1, maps=None, **options):
+def program_for(arrays, target, *, threads=32, grid=1, maps=None, shared_bytes=0, **options):
     program = Program(Machine(TARGETS[target], 1))
     args = {name: pointer(name, array) for name, array in arrays.items()} | (maps or {}) | {"unused": 0}
-    program.launch("snippet", "", None, args, grid=grid, threads=threads, **options)
+    shared = SharedMemory.of([Region("all", shared_bytes, "anything")])
+    program.launch("snippet", "", None, args, grid=grid, threads=threads, shared=shared, **options)
     return program
 
 

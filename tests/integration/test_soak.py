@@ -10,7 +10,7 @@ import torch
 from mxgen import reference, resources
 from mxgen.bench.supervisor import Watch
 from mxgen.cli import main
-from mxgen.formats import BF16, E4M3, FP16, FP32, get_format
+from mxgen.formats import BF16, E4M3, FP16, FP32, SCALE_LAYOUTS, get_format
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.gemm import call as matmul_call
 from mxgen.ops.qtensor import to_reference
@@ -97,7 +97,7 @@ def test_a_kernel_that_fails_its_first_check_does_not_pass_through_its_stand_in(
 @pytest.mark.parametrize("name", sorted({name for recipe in RECIPES + UNUSUAL_RECIPES for name in recipe}))
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_an_operand_holds_the_values_that_it_claims(name, seed):
-    matrix = problem_of(name, name, 130, k=301, a_swizzled=get_format(name).can_swizzle and seed == 2).a
+    matrix = problem_of(name, name, 130, k=301, a_layout=SCALE_LAYOUTS[get_format(name).can_swizzle and seed == 2]).a
     known = exact.make_operand(matrix, CPU, seed, stacked=False)
     np.testing.assert_array_equal(reference.dequantize(to_reference(known.stored)), values(known.values()))
     assert {0, 1, -2} <= set(np.unique(values(known.values()))) or matrix.format.group_rows == 0
@@ -117,14 +117,14 @@ def unaligned(problem):
     "problem",
     [
         problem_of("bf16", "mxfp4", 16),
-        problem_of("mxfp4", "mxfp4", 264, 72, 256, a_swizzled=True, w_swizzled=True),
+        problem_of("mxfp4", "mxfp4", 264, 72, 256, a_layout="swizzled", w_layout="swizzled"),
         problem_of("mxfp8", "mxfp6_e3m2", 264, 72, 256, precision="fast", out=FP16),
         problem_of("fp8_tensor", "fp8_tensor", 3, 7, 1026, precision="fast_accum", out=E4M3),
         with_column_major_scales(problem_of("fp8_1x128", "fp8_128x128", out=FP32)),
         unaligned(problem_of("fp16", "nvfp4")),
-        problem_of("mxfp8", "mxfp8", 40, grouping="m", groups=3, a_swizzled=True, w_swizzled=True),
+        problem_of("mxfp8", "mxfp8", 40, grouping="m", groups=3, a_layout="swizzled", w_layout="swizzled"),
         problem_of("fp8_row", "fp8_row", grouping="n", groups=3),
-        problem_of("mxfp8", "mxfp8", k=640, grouping="k", groups=3, a_swizzled=True, w_swizzled=True),
+        problem_of("mxfp8", "mxfp8", k=640, grouping="k", groups=3, a_layout="swizzled", w_layout="swizzled"),
     ],
     ids=lambda problem: f"{problem.a.format.name}-{problem.w.format.name}-{problem.grouping}",
 )

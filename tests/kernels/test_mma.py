@@ -196,7 +196,7 @@ def test_redo_writes_just_the_marked_rows(a_rows, w_rows):
     arrays = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale, "offsets": np.array(ends, np.int32)}
     arrays |= {"a_marks": marks["a"], "w_marks": marks["w"], "out": np.full((m, n), 1e30, np.float32)}
     problem = example_problem(a.format, w.format, m, n, k, out=FP32, grouping="m", groups=2)
-    problem = replace(problem, a=replace(problem.a, scale_strides=(0, k // 32, 1)))
+    problem = replace(problem, a=replace(problem.a, scale=replace(problem.a.scale, batch_stride=0)))
     with portable("sm_90") as place:
         got = redone(place, problem, arrays)
     expected = arrays["out"].copy()

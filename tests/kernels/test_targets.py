@@ -10,7 +10,7 @@ from mxgen import support
 from mxgen.codegen import render
 from mxgen.compiler import compile_source, disassemble
 from mxgen.compiler.nvrtc import supported_archs
-from mxgen.formats import BF16, PRESETS, get_format
+from mxgen.formats import BF16, PRESETS, SCALE_LAYOUTS, get_format
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.select import possible_tilings
@@ -67,7 +67,14 @@ def test_the_machine_code_has_each_instruction_of_the_table(target):
 def test_the_fullest_tcgen05_kernels_do_not_spill(a, w, grouping):
     swizzled, target = get_format(a).can_swizzle, TARGETS["sm_100"]
     problem = example_problem(
-        get_format(a), get_format(w), 512, 512, 512, a_swizzled=swizzled, w_swizzled=swizzled, grouping=grouping
+        get_format(a),
+        get_format(w),
+        512,
+        512,
+        512,
+        a_layout=SCALE_LAYOUTS[swizzled],
+        w_layout=SCALE_LAYOUTS[swizzled],
+        grouping=grouping,
     )
     *_, kernel = (each for each in gemm_kernels(problem, Machine.typical(target)) if "tcgen05" in each.name)
     binary = compile_source(render(kernel), target.arch)
@@ -107,7 +114,13 @@ def test_kernels_that_are_never_proved_use_nothing_new_in_blackwell(target, name
 
     def cast(machine):
         return quantize_kernels(
-            format, source=BF16, swizzled=True, scale_rounding=None, prologue=None, machine=machine, main_only=True
+            format,
+            source=BF16,
+            scale_layout="swizzled",
+            scale_rounding=None,
+            prologue=None,
+            machine=machine,
+            main_only=True,
         )
 
     def any_new(kernels):
@@ -116,4 +129,4 @@ def test_kernels_that_are_never_proved_use_nothing_new_in_blackwell(target, name
     problem = example_problem(format, format, 4096, 4096, 4096)
     assert any_new(gemm_kernels(problem, native)) and any_new(cast(native)) == (format.element.bits < 8)
     assert not any_new([*gemm_kernels(problem, portable), *cast(portable)])
-    assert not any_new(dequantize_kernels(format, out=BF16, swizzled=True, machine=native))
+    assert not any_new(dequantize_kernels(format, out=BF16, scale_layout="swizzled", machine=native))

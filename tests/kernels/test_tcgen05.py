@@ -170,7 +170,7 @@ def test_instruction_descriptors(name, n, bits):
 def test_padded_operands_are_copied_only_when_tma_cannot_read_them():
     def launches(m, k, align):
         call = problem("mxfp8", "mxfp4", m, k)
-        w = replace(call.w, data=Pointer(Buffer("w", call.w.data.buffer.nbytes, align)))
+        w = replace(call.w, data=replace(call.w.data, pointer=Pointer(Buffer("w", call.w.nbytes, align))))
         return [kernel.template for kernel in plan_gemm(replace(call, w=w), B200).kernels]
 
     assert launches(4096, 4096, 32) == ["gemm/tcgen05/kernel.cu.j2"]

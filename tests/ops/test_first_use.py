@@ -184,9 +184,9 @@ def test_an_unwritable_cache_costs_one_trial_a_process(chip, children, monkeypat
 @pytest.mark.parametrize(
     ("target", "a", "w", "options"),
     [
-        ("sm_100", "mxfp6_e3m2", "mxfp4", {"a_swizzled": True, "grouping": "m", "groups": 3}),
+        ("sm_100", "mxfp6_e3m2", "mxfp4", {"a_layout": "swizzled", "grouping": "m", "groups": 3}),
         ("sm_103", "fp8_1x128", "fp8_128x128", {"out": E4M3, "precision": "fast_accum"}),
-        ("sm_120", "nvfp4", "nvfp4", {"w_swizzled": True, "grouping": "k", "groups": 2}),
+        ("sm_120", "nvfp4", "nvfp4", {"w_layout": "swizzled", "grouping": "k", "groups": 2}),
         ("sm_121", "fp8_row", "fp8_tensor", {"out": BF16, "grouping": "n", "groups": 2, "batch_invariant": True}),
     ],
 )

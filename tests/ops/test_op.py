@@ -175,7 +175,7 @@ def test_the_listed_kernels_serve_every_size(spec):
     """What `mxgen build` caches is enough for a server, on a chip with any number of SMs."""
     target = TARGETS["sm_90"]
     listed, large = set(spec_kernels(spec, target)), large_problem(spec, target)
-    options = {"a_swizzled": spec.a.swizzled, "w_swizzled": spec.b.swizzled, "out": spec.out}
+    options = {"a_layout": spec.a.scale_layout, "w_layout": spec.b.scale_layout, "out": spec.out}
     options |= {"precision": spec.precision, "grouping": spec.grouping, "groups": large.groups}
     for sms, n, k in ((132, 4096, 4096), (132, 8192, 8192), (132, 28672, 8192), (114, 200, 204), (78, 576, 2880)):
         for m in (1, 9, 16, 17, 33, 64, 100, 129, 256, 257, 1000, 2048, 4096, 8192, 16384):

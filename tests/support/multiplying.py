@@ -177,7 +177,7 @@ def check_gaussian(device, a_name, w_name, m, n, k, *, dtype=torch.float32, prec
 def tilings(device, a_name, w_name, m, n, k, *, layout="plain", dtype=torch.float32, **options):
     """Every tiling that the planner would weigh for this call, best first."""
     a, w = get_format(a_name), get_format(w_name)
-    swizzles = {f"{side}_swizzled": layout == "swizzled" and f.can_swizzle for side, f in (("a", a), ("w", w))}
+    swizzles = {f"{side}_layout": layout if f.can_swizzle else "plain" for side, f in (("a", a), ("w", w))}
     problem = example_problem(a, w, m, n, k, out=NUMBERS[dtype], **swizzles, **options)
     return candidates(problem, device_for(device).machine)
 

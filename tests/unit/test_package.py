@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 LAYERS = [
     {"errors", "forking", "places", "resources", "switches"},
     {"formats"},
-    {"targets"},
+    {"operand", "targets"},
     {"reference", "spec", "compiler"},
     {"plan"},
     {"codegen"},

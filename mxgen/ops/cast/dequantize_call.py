@@ -21,7 +21,7 @@ from mxgen.ops.qtensor import FORMATS, NUMBERS, QTensor, check_device, to_refere
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import Groups
 from mxgen.plan.cast.swizzle import grouped_shape
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Pointer
 
 
@@ -105,19 +105,14 @@ def _prepare(given: _Arguments) -> Callable[..., torch.Tensor]:
         return _run_on_copies
     batch, strides = axes[0] if axes else (1, (0, 0))
     entries = swizzled_size(*format.scale_shape(rows, q.k))
-    matrix = Matrix(
+    scale_strides = (strides[1], scale.stride(-2), scale.stride(-1)) if plain else (entries, 0, 0)
+    matrix = PlacedOperand(
         format,
-        batch,
-        rows,
-        q.k,
-        pointer_to("data", data),
-        data.stride(-2),
-        strides[0],
-        pointer_to("scale", scale),
-        swizzled=not plain,
-        scale_strides=(strides[1], scale.stride(-2), scale.stride(-1)) if plain else (entries, 0, 0),
-        global_scale=pointer_to("global_scale", q.global_scale),
-        global_strides=global_strides(q.global_scale, data),
+        (batch, rows, q.k),
+        View(pointer_to("data", data), strides[0], data.stride(-2)),
+        View(pointer_to("scale", scale), *scale_strides),
+        View(pointer_to("global_scale", q.global_scale), *global_strides(q.global_scale, data)),
+        "plain" if plain else "swizzled",
     )
     groups = None if q.offs is None else Groups(pointer_to("offs", q.offs), len(q.offs), q.offs_axis or 0)
     out = Pointer(Buffer("out", math.prod(shape) * dtype.itemsize))

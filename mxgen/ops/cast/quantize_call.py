@@ -17,7 +17,7 @@ from mxgen.ops.cast.strides import global_strides, layout_of, stack_axes
 from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
 from mxgen.ops.qtensor import FORMATS, NUMBERS
 from mxgen.plan.cast.problem import Cast, Groups, Result, Source
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import NULL, Buffer, Pointer
 from mxgen.runtime.device import Device
 from mxgen.verify.first_use import proven_quantize
@@ -114,17 +114,20 @@ def _describe(recipe: Recipe, inputs: Inputs, parts: list[Allocation]) -> Cast:
     ]
 
     def result(name: str, x: Source, hadamard: int | None) -> Result:
-        swizzled, derive = recipe.scale_layout == "swizzled", derives_global_scale(recipe, inputs)
-        matrix = Matrix.dense(name, FORMATS[recipe.format], x.rows, x.k, batch=x.batch, swizzled=swizzled)
+        derive = derives_global_scale(recipe, inputs)
+        matrix = PlacedOperand.dense(
+            name, FORMATS[recipe.format], x.rows, x.k, batch=x.batch, scale_layout=recipe.scale_layout
+        )
         if inputs.offs is not None:
-            matrix = replace(matrix, scale=Pointer(Buffer(f"{name}_scale", int(np.prod(parts[1][0])))))
+            grouped = Pointer(Buffer(f"{name}_scale", int(np.prod(parts[1][0]))))
+            matrix = replace(matrix, scale=replace(matrix.scale, pointer=grouped))
         if derive:
             count = x.batch if recipe.per_matrix else 1
             pointer, strides = Pointer(Buffer(f"{name}_global", 4 * count)), (int(count > 1), 0)
         else:
             pointer = pointer_to("global_scale", inputs.global_scale)
             strides = global_strides(inputs.global_scale, tensors[0])
-        return Result(replace(matrix, global_scale=pointer, global_strides=strides), derive, hadamard)
+        return Result(replace(matrix, global_scale=View(pointer, *strides)), derive, hadamard)
 
     x, offs = sources[0], inputs.offs
     return Cast(

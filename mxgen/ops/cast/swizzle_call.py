@@ -15,6 +15,7 @@ from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remembe
 from mxgen.ops.operators import can_skip_dispatcher, define
 from mxgen.ops.qtensor import check_tensor, to_numpy
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
+from mxgen.plan.placement import View
 from mxgen.plan.program import Buffer, Pointer, Program
 
 
@@ -85,12 +86,12 @@ def _prepare(scales: torch.Tensor, size: tuple[int, ...]) -> Callable[[torch.Ten
     program = Program(device.machine)
     if size:
         rows, columns = size
-        plain = PlainScales(made, math.prod(shape[:-2]), rows, columns, (rows * columns, columns, 1))
+        plain = PlainScales(View(made, rows * columns, columns, 1), math.prod(shape[:-2]), rows, columns)
         add_swizzle(program, plain, given, inverse=True)
     else:
         batch, (stride,) = axes[0] if axes else (1, (0,))
         strides = stride, scales.stride(-2), scales.stride(-1)
-        add_swizzle(program, PlainScales(given, batch, scales.shape[-2], scales.shape[-1], strides), made)
+        add_swizzle(program, PlainScales(View(given, *strides), batch, scales.shape[-2], scales.shape[-1]), made)
     runner = Runner(device, place, program, ("given", "made"))
 
     def call(scales: torch.Tensor) -> torch.Tensor:

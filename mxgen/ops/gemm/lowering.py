@@ -14,7 +14,7 @@ from mxgen.ops.dispatch import pointer_to
 from mxgen.ops.gemm.checks import Matmul, Operand, fills_bytes
 from mxgen.ops.qtensor import NUMBERS
 from mxgen.plan.gemm.problem import Bias, Output, Problem
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand, View
 
 
 def arranged(call: Matmul, *, for_kernels: bool) -> Matmul:
@@ -139,23 +139,18 @@ def problem_for(call: Matmul, out: Tensor) -> Problem:
     )
 
 
-def _matrix(name: str, operand: Operand, batch: int | None) -> Matrix:
+def _matrix(name: str, operand: Operand, batch: int | None) -> PlacedOperand:
     data, size = operand.data, operand.data.element_size()
     scale_strides = [0, 0, 0] if operand.scale is None else _strides(operand.scale)
     if operand.swizzled:
         scale_strides[1:] = 0, 0
     global_strides = [0, 0] if operand.global_scale is None else _strides(operand.global_scale)
-    return Matrix(
+    row_stride = data.stride(1) if operand.rows > 1 else data.shape[2]
+    return PlacedOperand(
         operand.format,
-        batch=batch or data.shape[0],
-        rows=operand.rows,
-        k=operand.k,
-        data=pointer_to(name, data),
-        row_stride=(data.stride(1) if operand.rows > 1 else data.shape[2]) * size,
-        batch_stride=_strides(data)[0] * size,
-        scale=pointer_to(f"{name}_scale", operand.scale),
-        swizzled=operand.swizzled,
-        scale_strides=(scale_strides[0], scale_strides[1], scale_strides[2]),
-        global_scale=pointer_to(f"{name}_global", operand.global_scale),
-        global_strides=(global_strides[0], global_strides[1]),
+        (batch or data.shape[0], operand.rows, operand.k),
+        View(pointer_to(name, data), _strides(data)[0] * size, row_stride * size),
+        View(pointer_to(f"{name}_scale", operand.scale), *scale_strides),
+        View(pointer_to(f"{name}_global", operand.global_scale), *global_strides),
+        "swizzled" if operand.swizzled else "plain",
     )

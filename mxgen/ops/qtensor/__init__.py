@@ -13,11 +13,10 @@ from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import (
     BF16,
     E2M1,
-    E2M3,
-    E3M2,
     E4M3,
     E5M2,
     E8M0,
+    ELEMENTS,
     FP16,
     FP32,
     SCALE_LAYOUTS,
@@ -40,9 +39,9 @@ NUMBERS: dict[torch.dtype, Number] = {
     torch.float8_e8m0fnu: E8M0,
     torch.float4_e2m1fn_x2: E2M1,
 }
-TORCH_DTYPES: dict[Number, torch.dtype] = {number: dtype for dtype, number in NUMBERS.items()} | dict.fromkeys(
-    (E2M1, E2M3, E3M2), torch.uint8
-)
+TORCH_DTYPES: dict[Number, torch.dtype] = dict.fromkeys(ELEMENTS.values(), torch.uint8) | {
+    number: dtype for dtype, number in NUMBERS.items() if number.bits >= 8
+}
 """The dtype in which each number type is stored."""
 
 # Tables keyed by strings, which torch.compile reads without tracing anything.

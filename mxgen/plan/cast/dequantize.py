@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from mxgen.formats import Format, Number, ceil_div
 from mxgen.plan.cast.problem import Groups
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import Long, Pointer, Program
 from mxgen.targets import Machine
 
@@ -24,15 +24,16 @@ class DequantizeConfig:
     octets: int = OCTETS
 
 
-def plan_dequantize(q: Matrix, out: Pointer, number: Number, machine: Machine, groups: Groups | None = None) -> Program:
+def plan_dequantize(
+    q: PlacedOperand, out: Pointer, number: Number, machine: Machine, groups: Groups | None = None
+) -> Program:
     """Writes the values of `q`, which is not empty, densely to `out`."""
     program, format = Program(machine), q.format
     assert format.scale is not None
     if groups:
-        columns = q.scale_columns
-        plain = PlainScales(program.scratch(q.rows * columns), 1, q.rows, columns, (0, columns, 1))
-        add_swizzle(program, plain, q.scale, inverse=True, groups=groups, group_k=format.group_k)
-        q = replace(q, scale=plain.data, swizzled=False, scale_strides=plain.strides)
+        plain = PlainScales.scratch(program, q.rows, q.scale_columns)
+        add_swizzle(program, plain, q.scale.pointer, inverse=True, groups=groups, group_k=format.group_k)
+        q = replace(q, scale=plain.view, scale_layout="plain")
 
     octets = ceil_div(q.k, OCTET)
     lanes = min(1 << (ceil_div(octets, OCTETS) - 1).bit_length(), 32)
@@ -43,24 +44,24 @@ def plan_dequantize(q: Matrix, out: Pointer, number: Number, machine: Machine, g
         "cast/dequantize.cu.j2",
         DequantizeConfig(format, number, q.swizzled),
         {
-            "data": q.data,
-            "scale": q.scale.to(f"const u{format.scale.bits}"),
-            "global_scale": q.global_scale.to("const float"),
+            "data": q.data.pointer,
+            "scale": q.scale.pointer.to(f"const u{format.scale.bits}"),
+            "global_scale": q.global_scale.pointer.to("const float"),
             "out": out.to(f"u{number.bits}"),
-            "batch_stride": Long(q.batch_stride),
-            "row_stride": Long(q.row_stride),
-            "scale_batch_stride": Long(q.scale_strides[0]),
-            "scale_row_stride": Long(q.scale_strides[1]),
-            "scale_column_stride": Long(q.scale_strides[2]),
+            "batch_stride": Long(q.data.batch_stride),
+            "row_stride": Long(q.data.row_stride),
+            "scale_batch_stride": Long(q.scale.batch_stride),
+            "scale_row_stride": Long(q.scale.row_stride),
+            "scale_column_stride": Long(q.scale.column_stride),
             "k": Long(q.k),
-            "global_batch_stride": q.global_strides[0],
-            "global_row_stride": q.global_strides[1],
+            "global_batch_stride": q.global_scale.batch_stride,
+            "global_row_stride": q.global_scale.row_stride,
             "rows": q.rows,
             "scale_columns": q.scale_columns,
             "lane_bits": lanes.bit_length() - 1,
             "k_tiles": k_tiles,
             "row_tiles": row_tiles,
-            "data_aligned": int(q.data.aligned(load_bytes, q.row_stride, q.batch_stride)),
+            "data_aligned": int(q.data.pointer.aligned(load_bytes, q.data.row_stride, q.data.batch_stride)),
             "out_aligned": int(out.aligned(16, number.bytes_for(q.k) * (q.batch * q.rows > 1))),
         },
         grid=k_tiles * row_tiles * q.batch,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from mxgen.formats import Number
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import NULL, Pointer
 
 RUN = 16
@@ -47,7 +47,7 @@ class Source:
 class Result:
     """A dense matrix to fill in. If `derive` is set, its global scale is written too, and not read."""
 
-    matrix: Matrix
+    matrix: PlacedOperand
     derive: bool = False
     hadamard: int | None = None
 

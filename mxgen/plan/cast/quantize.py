@@ -13,8 +13,9 @@ from mxgen.errors import ArgumentError
 from mxgen.formats import BF16, E4M3, E8M0, PRESETS, WHOLE, Format, Number, ceil_div, round_up
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import INT_MAX, MAX_GRID, NULL, Argument, Long, Pointer, Program
+from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import Machine
 
 PROLOGUES = ("rmsnorm", "swiglu")
@@ -89,11 +90,10 @@ def plan_quantize(cast: Cast, machine: Machine) -> Program:
     if cast.groups is None:
         _add_cast(program, _as_one_matrix(cast))
         return program
-    columns = matrix.scale_columns
-    plain = PlainScales(program.scratch(matrix.rows * columns), 1, matrix.rows, columns, (0, columns, 1))
-    staged = replace(matrix, scale=plain.data, swizzled=False, scale_strides=plain.strides)
+    plain = PlainScales.scratch(program, matrix.rows, matrix.scale_columns)
+    staged = replace(matrix, scale=plain.view, scale_layout="plain")
     _add_cast(program, replace(cast, result=replace(cast.result, matrix=staged)))
-    add_swizzle(program, plain, matrix.scale, groups=cast.groups, group_k=matrix.format.group_k)
+    add_swizzle(program, plain, matrix.scale.pointer, groups=cast.groups, group_k=matrix.format.group_k)
     return program
 
 
@@ -101,7 +101,7 @@ def _as_one_matrix(cast: Cast) -> Cast:
     """Joins a stack into one tall matrix where nothing tells the two apart, so that short matrices fill blocks."""
     x, matrix = cast.x, cast.result.matrix
     rows, sources = x.batch * x.rows, [x, cast.other] if cast.other else [x]
-    per_matrix = matrix.global_strides[0] != matrix.global_strides[1] * x.rows
+    per_matrix = matrix.global_scale.batch_stride != matrix.global_scale.row_stride * x.rows
     per_matrix |= matrix.swizzled or matrix.format.group_rows != 1 or cast.square_blocks
     if x.batch == 1 or x.stack[0] > 1 or per_matrix or cast.transposed or rows > INT_MAX // 2:
         return cast
@@ -111,7 +111,7 @@ def _as_one_matrix(cast: Cast) -> Cast:
         replace(each, rows=rows, row_stride=each.stack_strides[1] // each.rows, stack=(1, 1), stack_strides=(0, 0))
         for each in sources
     )
-    result = replace(cast.result, matrix=replace(matrix, batch=1, rows=rows))
+    result = replace(cast.result, matrix=replace(matrix, shape=(1, rows, matrix.k)))
     return replace(cast, x=x, other=other[0] if other else None, result=result)
 
 
@@ -119,7 +119,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
     x, format = cast.x, cast.result.matrix.format
     results = {"along": cast.result, "across": cast.transposed}
     # Prologues, and a global scale for each row, are the row kernel's alone. It takes any strides.
-    if x.column_major and not cast.prologue and not cast.result.matrix.global_strides[1]:
+    if x.column_major and not cast.prologue and not cast.result.matrix.global_scale.row_stride:
         x, results = x.transposed(), {"along": cast.transposed, "across": cast.result}
     tiled = results["across"] is not None or format.group_rows == TILE or cast.square_blocks
     measured = format.group_k == WHOLE and (tiled or format.group_rows == WHOLE)
@@ -161,7 +161,7 @@ def _reserve_maxima(program: Program, outputs: list[_Output], measured: bool) ->
     for output in outputs:
         matrix = output.result.matrix
         counts.append(measured * matrix.batch * (matrix.rows if matrix.format.group_rows else 1))
-        counts.append(output.result.derive * (matrix.batch if matrix.global_strides[0] else 1))
+        counts.append(output.result.derive * (matrix.batch if matrix.global_scale.batch_stride else 1))
     total = sum(counts)
     if not total:
         return outputs
@@ -207,7 +207,7 @@ def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], c
         args,
         grid=_grid(1 if whole_rows else chunks, x.batch * row_tiles),
         threads=threads,
-        shared_bytes=TEAM_BYTES if whole_rows or config.measuring else 0,
+        shared=SharedMemory.of([Region("all", TEAM_BYTES if whole_rows or config.measuring else 0, "")]),
     )
 
 
@@ -233,7 +233,7 @@ def _add_tiles(program: Program, cast: Cast, x: Source, outputs: list[_Output], 
         args,
         grid=_grid(k_tiles << band_bits, x.batch * bands),
         threads=THREADS,
-        shared_bytes=x.number.bytes_for(TILE * TILE) + TEAM_BYTES,
+        shared=SharedMemory.of([Region("all", x.number.bytes_for(TILE * TILE) + TEAM_BYTES, "")]),
     )
 
 
@@ -274,26 +274,28 @@ def _output_args(output: _Output, config: CastConfig) -> dict[str, Argument]:
         args["group_largest"] = output.group_largest.to("u32")
     if format.scale == E4M3:
         args["finite_largest"] = output.finite_largest.to("u32")
-        args["global_batch_stride"] = matrix.global_strides[0]
+        args["global_batch_stride"] = matrix.global_scale.batch_stride
     if config.measuring:
         return args
     if format.scale == E4M3:
-        args["global_row_stride"] = matrix.global_strides[1]
-        args["global_scale"] = matrix.global_scale.to("float")
+        args["global_row_stride"] = matrix.global_scale.row_stride
+        args["global_scale"] = matrix.global_scale.pointer.to("float")
     return args | {
-        "data": matrix.data.to("u8"),
-        "scale": matrix.scale.to(f"u{format.scale.bits}"),
+        "data": matrix.data.pointer.to("u8"),
+        "scale": matrix.scale.pointer.to(f"u{format.scale.bits}"),
         "row_bytes": Long(matrix.row_bytes),
-        "scale_batch_stride": Long(matrix.scale_strides[0]),
+        "scale_batch_stride": Long(matrix.scale.batch_stride),
         "scale_columns": matrix.scale_columns,
         "inner_runs": _inner_runs(matrix),
     }
 
 
-def _inner_runs(matrix: Matrix) -> int:
+def _inner_runs(matrix: PlacedOperand) -> int:
     """How many runs at the start of each row are whole and aligned, and have no padding behind their scale."""
     run_bytes = matrix.format.element.bytes_for(RUN)
-    if not matrix.data.aligned(1 << (run_bytes - 1).bit_length(), matrix.row_bytes * (matrix.batch * matrix.rows > 1)):
+    if not matrix.data.pointer.aligned(
+        1 << (run_bytes - 1).bit_length(), matrix.row_bytes * (matrix.batch * matrix.rows > 1)
+    ):
         return 0
     if matrix.swizzled and matrix.scale_columns % 4:
         return (matrix.scale_columns - 1) * matrix.format.group_k // RUN

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mxgen.formats import ceil_div, round_up
 from mxgen.plan.cast.problem import Groups
+from mxgen.plan.placement import View
 from mxgen.plan.program import Argument, Long, Pointer, Program
 
 WARPS = 8  # each moves one tile
@@ -13,11 +14,14 @@ WARPS = 8  # each moves one tile
 
 @dataclass(frozen=True)
 class PlainScales:
-    data: Pointer
+    view: View
     batch: int
     rows: int
     columns: int
-    strides: tuple[int, int, int]
+
+    @classmethod
+    def scratch(cls, program: Program, rows: int, columns: int) -> PlainScales:
+        return cls(View(program.scratch(rows * columns), 0, columns, 1), 1, rows, columns)
 
 
 @dataclass(frozen=True)
@@ -43,18 +47,18 @@ def add_swizzle(
     """Offsets along K count elements, `group_k` to a scale. What follows the last offset is one more group."""
     rows, columns = grouped_shape(plain.rows, plain.columns, *((groups.count, groups.axis) if groups else (0, 0)))
     tiles = rows * columns // 512
-    batch_stride, row_stride, column_stride = plain.strides
+    view = plain.view
     args: dict[str, Argument] = {
-        "plain": plain.data.to("u8" if inverse else "const u8"),
+        "plain": view.pointer.to("u8" if inverse else "const u8"),
         "swizzled": swizzled.to("const u8" if inverse else "u8"),
-        "batch_stride": Long(batch_stride),
-        "row_stride": Long(row_stride),
-        "column_stride": Long(column_stride),
+        "batch_stride": Long(view.batch_stride),
+        "row_stride": Long(view.row_stride),
+        "column_stride": Long(view.column_stride),
         "rows": plain.rows,
         "columns": plain.columns,
         "matrix_tiles": tiles,
         "tiles": tiles * plain.batch,
-        "plain_aligned": int(column_stride == 1 and plain.data.aligned(4, batch_stride, row_stride)),
+        "plain_aligned": int(view.column_stride == 1 and view.pointer.aligned(4, view.batch_stride, view.row_stride)),
         "swizzled_aligned": int(swizzled.aligned(16)),
     }
     name = "unswizzle_scales" if inverse else "swizzle_scales"

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mxgen.formats import BF16, Format, Number
 from mxgen.plan.gemm.problem import Grouping, Output, Problem
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import NULL, Buffer, Pointer
 
 
@@ -17,8 +17,8 @@ def example_problem(
     n: int,
     k: int,
     *,
-    a_swizzled: bool = False,
-    w_swizzled: bool = False,
+    a_layout: str = "plain",
+    w_layout: str = "plain",
     out: Number = BF16,
     precision: str = "exact",
     grouping: Grouping = "batch",
@@ -29,8 +29,8 @@ def example_problem(
     """A call on contiguous, aligned tensors, with no bias."""
     outputs = groups if grouping in ("batch", "k") else 1
     return Problem(
-        a=Matrix.dense("a", a, m, k, batch=groups if grouping in ("batch", "n") else 1, swizzled=a_swizzled),
-        w=Matrix.dense("w", w, n, k, batch=groups if grouping in ("batch", "m") else 1, swizzled=w_swizzled),
+        a=PlacedOperand.dense("a", a, m, k, batch=groups if grouping in ("batch", "n") else 1, scale_layout=a_layout),
+        w=PlacedOperand.dense("w", w, n, k, batch=groups if grouping in ("batch", "m") else 1, scale_layout=w_layout),
         out=Output(out, Pointer(Buffer("out", out.bytes_for(outputs * m * n))), n, m * n),
         grouping=grouping,
         groups=groups,
@@ -49,8 +49,8 @@ def resized(problem: Problem, m: int, n: int, k: int) -> Problem:
         m,
         n,
         k,
-        a_swizzled=problem.a.swizzled,
-        w_swizzled=problem.w.swizzled,
+        a_layout=problem.a.scale_layout,
+        w_layout=problem.w.scale_layout,
         out=problem.out.number,
         precision=problem.precision,
         grouping=problem.grouping,
@@ -58,10 +58,13 @@ def resized(problem: Problem, m: int, n: int, k: int) -> Problem:
         batch_invariant=problem.batch_invariant,
         tile=problem.tile,
     )
-    a, w = (replace(new, data=new.data + old.data.offset) for new, old in ((sized.a, problem.a), (sized.w, problem.w)))
+    a, w = (
+        replace(new, data=new.data + old.data.pointer.offset)
+        for new, old in ((sized.a, problem.a), (sized.w, problem.w))
+    )
     return replace(sized, a=a, w=w)
 
 
 def with_column_major_scales(problem: Problem) -> Problem:
     """With A's scales as torch's scaled_mm wants them."""
-    return replace(problem, a=replace(problem.a, scale_strides=(0, 1, problem.m)))
+    return replace(problem, a=replace(problem.a, scale=View(problem.a.scale.pointer, 0, 1, problem.m)))

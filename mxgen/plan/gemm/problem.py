@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mxgen.formats import BF16, Number
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import NULL, Pointer
 
 Grouping = Literal["batch", "m", "n", "k"]
@@ -48,8 +48,8 @@ class Bias:
 class Problem:
     """out = (a @ w.T + bias) / out_divisor, with M and N at least 1. K may be 0."""
 
-    a: Matrix
-    w: Matrix
+    a: PlacedOperand
+    w: PlacedOperand
     out: Output
     bias: Bias = Bias()
     out_divisor: Pointer = NULL  # one fp32

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mxgen.formats import BF16, E8M0, FP32, WIDE, Format, Number, ceil_div
 from mxgen.plan.gemm.config import Tiling
 from mxgen.plan.gemm.problem import Grouping, Problem
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import Argument, Long
 
 
@@ -38,7 +38,7 @@ class Recipe:
 
     @classmethod
     def of(cls, problem: Problem) -> Recipe:
-        def side(name: str, matrix: Matrix, axis: str) -> Side:
+        def side(name: str, matrix: PlacedOperand, axis: str) -> Side:
             return Side(name, matrix.format, matrix.swizzled, {axis: "rows", "k": "k"}.get(problem.grouping, ""))
 
         return cls(side("a", problem.a, "m"), side("w", problem.w, "n"), problem.out.number, problem.grouping)
@@ -95,33 +95,36 @@ def schedule_args(problem: Problem, tiling: Tiling) -> dict[str, Argument]:
     }
 
 
-def data_args(side: Side, matrix: Matrix) -> dict[str, Argument]:
+def data_args(side: Side, matrix: PlacedOperand) -> dict[str, Argument]:
     """For `<side>_row` of operand/address. Kernels that read through tensor maps do without."""
     return {
-        f"{side.name}_data": matrix.data,
-        f"{side.name}_row_stride": Long(matrix.row_stride),
-        f"{side.name}_batch_stride": Long(matrix.batch_stride * (matrix.batch > 1)),
+        f"{side.name}_data": matrix.data.pointer,
+        f"{side.name}_row_stride": Long(matrix.data.row_stride),
+        f"{side.name}_batch_stride": Long(matrix.data.batch_stride * (matrix.batch > 1)),
         f"{side.name}_aligned": int(matrix.aligned),
     }
 
 
-def scale_args(side: Side, matrix: Matrix) -> dict[str, Argument]:
+def scale_args(side: Side, matrix: PlacedOperand) -> dict[str, Argument]:
     """For the scale and factor functions of operand/address."""
     args: dict[str, Argument] = {}
     scale = side.format.scale
     if scale is not None:
-        batch, row, column = matrix.scale_strides
-        args["scale"] = matrix.scale.to("const u8" if scale.bits == 8 else "const u32")
+        batch, row, column = matrix.scale.batch_stride, matrix.scale.row_stride, matrix.scale.column_stride
+        args["scale"] = matrix.scale.pointer.to("const u8" if scale.bits == 8 else "const u32")
         args["scale_batch_stride"] = Long(batch)
         if not side.swizzled:
             args |= {"scale_row_stride": Long(row), "scale_column_stride": Long(column)}
         elif side.cut:
-            args["scale_bytes"] = Long(matrix.scale.buffer.nbytes - matrix.scale.offset if matrix.scale.buffer else 0)
+            args["scale_bytes"] = Long(matrix.scale.pointer.reach)
         if scale.bits == 8 and side.format.scaled_along_k:
             whole_words = side.swizzled or (column == 1 and matrix.scale_columns % 4 == 0 and side.cut != "k")
-            args["scale_in_words"] = int(whole_words and matrix.scale.aligned(4, batch, row))
-    args["global"] = matrix.global_scale.to("const float")
-    args["global_batch_stride"], args["global_row_stride"] = map(Long, matrix.global_strides)
+            args["scale_in_words"] = int(whole_words and matrix.scale.pointer.aligned(4, batch, row))
+    args["global"] = matrix.global_scale.pointer.to("const float")
+    args["global_batch_stride"], args["global_row_stride"] = (
+        Long(matrix.global_scale.batch_stride),
+        Long(matrix.global_scale.row_stride),
+    )
     return {f"{side.name}_{key}": value for key, value in args.items()}
 
 

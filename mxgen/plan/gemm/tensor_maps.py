@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mxgen.formats import round_up
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import NULL, TensorMap
 
 
@@ -13,13 +13,13 @@ def swizzle_for(row_bytes: int) -> int:
     return row_bytes if row_bytes in (32, 64, 128) else 0
 
 
-def operand_map(matrix: Matrix, box_bytes: int, box_rows: int) -> TensorMap:
+def operand_map(matrix: PlacedOperand, box_bytes: int, box_rows: int) -> TensorMap:
     """An aligned operand. Coordinates along a row count elements of 16 bits, or else bytes. No rows, no map."""
     unit = 2 if matrix.format.element.bits == 16 else 1
-    row_stride = matrix.row_stride if matrix.rows > 1 else round_up(matrix.row_bytes, 16)
-    batch_stride = matrix.batch_stride if matrix.batch > 1 else row_stride
+    row_stride = matrix.data.row_stride if matrix.rows > 1 else round_up(matrix.row_bytes, 16)
+    batch_stride = matrix.data.batch_stride if matrix.batch > 1 else row_stride
     return TensorMap(
-        matrix.data if matrix.k and box_rows else NULL,
+        matrix.data.pointer if matrix.k and box_rows else NULL,
         f"u{8 * unit}",
         (matrix.row_bytes // unit, matrix.rows, matrix.batch),
         (row_stride, batch_stride),

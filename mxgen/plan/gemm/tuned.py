@@ -35,7 +35,7 @@ def _recipe_key(problem: Problem, machine: Machine) -> str:
 def key_for(problem: Problem, machine: Machine) -> str:
     """Names the calls that share one choice."""
     groups = f" {problem.grouping}-groups={problem.groups}" * (problem.groups > 1 or problem.grouping != "batch")
-    layout = COLUMN_MAJOR * (problem.a.scale_strides[2] > 1 and not problem.a.swizzled)
+    layout = COLUMN_MAJOR * (problem.a.scale.column_stride > 1 and not problem.a.swizzled)
     return f"{_recipe_key(problem, machine)}{layout}{groups} n={problem.n} k={problem.k} m<={_bucket(problem.m)}"
 
 

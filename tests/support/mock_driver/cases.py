@@ -22,6 +22,7 @@ from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.plan.program import NULL, WORKSPACE, Buffer, Long, Pointer, Program, TensorMap
+from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.runtime import driver, gpu, machine
 from mxgen.runtime.device import OtherSms
 from mxgen.targets import TARGETS, Machine
@@ -60,7 +61,8 @@ def prepared(index=0, stream=0):
         "no_map": TensorMap(NULL, "u8", (0, 1, 1), (0, 0), (128, 8, 1)),
     }
     program = Program(device.machine)
-    program.launch("probe", "", None, args, grid=(6, 3, 2), threads=384, shared_bytes=200_000, cluster=2)
+    shared = SharedMemory.of([Region("all", 200_000, "nothing")])
+    program.launch("probe", "", None, args, grid=(6, 3, 2), threads=384, shared=shared, cluster=2)
     return device.prepare(program, ("x", "y"))
 
 

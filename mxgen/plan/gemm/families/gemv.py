@@ -14,6 +14,7 @@ from mxgen.plan.gemm.passes import convert as conversion
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Recipe, data_args, folds_into, group_args, lag, output_args, scale_args, wide_type
 from mxgen.plan.program import MAX_GRID, Program
+from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import Machine
 
 MAX_ROWS = 8  # each tile's rows decode the weights again, so beyond this the other families win
@@ -134,5 +135,5 @@ class ThinFamily:
             args,
             grid=(ceil_div(problem.n, tiling.n), ceil_div(problem.m, tiling.m), problem.groups),
             threads=sizes.threads,
-            shared_bytes=sizes.shared_bytes,
+            shared=SharedMemory.of([Region("all", sizes.shared_bytes, "")]),
         )

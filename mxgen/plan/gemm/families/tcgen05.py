@@ -12,8 +12,9 @@ from mxgen.plan.gemm.passes import align as passes
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Recipe, Side, matmul_args
 from mxgen.plan.gemm.tensor_maps import operand_map
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import Program, TensorMap
+from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import Machine, Target
 
 LANES = 128  # of tensor memory, one for each row of a tile
@@ -132,14 +133,14 @@ class Pipeline:
         return common | 1 << 4  # the sums are fp32
 
 
-def _needs_copy(pipeline: Pipeline, side: Side, matrix: Matrix) -> bool:
+def _needs_copy(pipeline: Pipeline, side: Side, matrix: PlacedOperand) -> bool:
     if not pipeline.is_padded(side) or not matrix.k:
         return not passes.tma_can_read(matrix)
-    strides = matrix.row_stride * (matrix.rows > 1), matrix.batch_stride * (matrix.batch > 1)
-    return matrix.k % pipeline.tiling.k != 0 or not matrix.data.aligned(PADDED_ALIGN, *strides)
+    strides = matrix.data.row_stride * (matrix.rows > 1), matrix.data.batch_stride * (matrix.batch > 1)
+    return matrix.k % pipeline.tiling.k != 0 or not matrix.data.pointer.aligned(PADDED_ALIGN, *strides)
 
 
-def _tensor_map(program: Program, pipeline: Pipeline, side: Side, matrix: Matrix) -> TensorMap:
+def _tensor_map(program: Program, pipeline: Pipeline, side: Side, matrix: PlacedOperand) -> TensorMap:
     """The operand as TMA reads it, after a copy if it cannot be read in place."""
     rows = getattr(pipeline.tiling, side.axis)
     if not pipeline.is_padded(side) or not matrix.k:
@@ -147,10 +148,10 @@ def _tensor_map(program: Program, pipeline: Pipeline, side: Side, matrix: Matrix
     element, k = matrix.format.element, round_up(matrix.k, pipeline.tiling.k)
     if _needs_copy(pipeline, side, matrix):
         matrix = passes.copy_rows(program, matrix, element.bytes_for(k))
-    row_stride = matrix.row_stride if matrix.rows > 1 else element.bytes_for(k)
-    strides = row_stride, matrix.batch_stride if matrix.batch > 1 else row_stride
+    row_stride = matrix.data.row_stride if matrix.rows > 1 else element.bytes_for(k)
+    strides = row_stride, matrix.data.batch_stride if matrix.batch > 1 else row_stride
     shape, box = (k, matrix.rows, matrix.batch), (pipeline.tiling.k, rows, 1)
-    return TensorMap(matrix.data, f"u{element.bits}_padded", shape, strides, box, ROW_BYTES)
+    return TensorMap(matrix.data.pointer, f"u{element.bits}_padded", shape, strides, box, ROW_BYTES)
 
 
 class Tcgen05:
@@ -199,10 +200,10 @@ class Tcgen05:
         pipeline = self._pipeline(problem, program.machine, tiling)
         args = matmul_args(problem, tiling)
         for side in pipeline.recipe.sides:
-            matrix: Matrix = getattr(problem, side.name)
+            matrix: PlacedOperand = getattr(problem, side.name)
             args[f"{side.name}_map"] = _tensor_map(program, pipeline, side, matrix)
             if pipeline.kind.block and side.swizzled:
-                args[f"{side.name}_scale_in_tiles"] = int(matrix.scale.aligned(16, matrix.scale_strides[0]))
+                args[f"{side.name}_scale_in_tiles"] = int(matrix.scale.pointer.aligned(16, matrix.scale.batch_stride))
         program.launch(
             f"gemm_{pipeline.recipe.label}_{self.name}_{tiling.label}",
             "gemm/tcgen05/kernel.cu.j2",
@@ -210,7 +211,7 @@ class Tcgen05:
             args,
             grid=min(program.machine.sms, tiling.work_items(problem)),
             threads=32 * (6 + pipeline.scale_warps),
-            shared_bytes=pipeline.barriers_offset + BARRIER_BYTES,
+            shared=SharedMemory.of([Region("all", pipeline.barriers_offset + BARRIER_BYTES, "")]),
         )
 
     def _kind(self, problem: Problem) -> Kind:

@@ -7,17 +7,17 @@ from dataclasses import replace
 from mxgen.formats import FP32, ceil_div, round_up
 from mxgen.plan.gemm.problem import Bias, Output, Problem
 from mxgen.plan.gemm.signature import output_args
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import NULL, Argument, Long, Program
 
 THREADS = 128
 
 
-def tma_can_read(matrix: Matrix) -> bool:
+def tma_can_read(matrix: PlacedOperand) -> bool:
     return matrix.k == 0 or matrix.aligned
 
 
-def align(program: Program, matrix: Matrix) -> Matrix:
+def align(program: Program, matrix: PlacedOperand) -> PlacedOperand:
     """`matrix`, or a copy of it if its rows do not start on 16 bytes."""
     return matrix if tma_can_read(matrix) else copy_rows(program, matrix, round_up(matrix.row_bytes, 16))
 
@@ -26,17 +26,17 @@ def align_operands(program: Program, problem: Problem) -> Problem:
     return replace(problem, a=align(program, problem.a), w=align(program, problem.w))
 
 
-def copy_rows(program: Program, matrix: Matrix, stride: int) -> Matrix:
+def copy_rows(program: Program, matrix: PlacedOperand, stride: int) -> PlacedOperand:
     """A copy whose rows are filled up with zeros to `stride` bytes, a multiple of 16."""
     data = program.scratch(matrix.batch * matrix.rows * stride)
-    copy = replace(matrix, data=data, row_stride=stride, batch_stride=matrix.rows * stride)
-    words = matrix.batch * copy.batch_stride // 16
+    copy = replace(matrix, data=View(data, matrix.rows * stride, stride))
+    words = matrix.batch * copy.data.batch_stride // 16
     args: dict[str, Argument] = {
-        "from": matrix.data,
-        "to": copy.data.to("uint4"),
+        "from": matrix.data.pointer,
+        "to": copy.data.pointer.to("uint4"),
         "words": Long(words),
-        "row_stride": Long(matrix.row_stride),
-        "batch_stride": Long(matrix.batch_stride),
+        "row_stride": Long(matrix.data.row_stride),
+        "batch_stride": Long(matrix.data.batch_stride),
         "rows": matrix.rows,
         "row_bytes": matrix.row_bytes,
         "words_per_row": stride // 16,

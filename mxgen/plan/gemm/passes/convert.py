@@ -12,7 +12,7 @@ from typing import ClassVar
 from mxgen.formats import E2M1, E4M3, E5M2, E8M0, FP32, PRESETS, Format, Number, ceil_div, round_up
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Recipe, Side, data_args, folds_into, group_args, scale_args
-from mxgen.plan.operand import Matrix
+from mxgen.plan.placement import ABSENT, PlacedOperand, View
 from mxgen.plan.program import NULL, Argument, Pointer, Program
 
 THREADS = 128
@@ -74,18 +74,18 @@ class Converted:
     rest_args: Mapping[str, Argument] = field(default_factory=dict)
 
 
-def _scratch_like(program: Program, matrix: Matrix, format: Format) -> Matrix:
+def _scratch_like(program: Program, matrix: PlacedOperand, format: Format) -> PlacedOperand:
     """`matrix` with new, aligned data for the elements of `format`."""
     stride = round_up(format.element.bytes_for(matrix.k), 16)
     data = program.scratch(matrix.batch * matrix.rows * stride)
-    return replace(matrix, format=format, data=data, row_stride=stride, batch_stride=matrix.rows * stride)
+    return replace(matrix, format=format, data=View(data, matrix.rows * stride, stride))
 
 
 def _convert(
     program: Program,
     problem: Problem,
     kind: str,
-    work: Mapping[Job, tuple[Matrix, Mapping[str, Argument]]],
+    work: Mapping[Job, tuple[PlacedOperand, Mapping[str, Argument]]],
     ahead: Mapping[str, int] | None,
 ) -> Converted:
     """One launch for both operands. `work` has each job's new matrix, and the arguments that say where it goes."""
@@ -144,8 +144,8 @@ def decode(
         if side.name in names:
             format = decoded_format(side.format, wide)
             matrix = _scratch_like(program, getattr(problem, side.name), format)
-            matrix = matrix if format.scale else replace(matrix, scale=NULL, swizzled=False)
-            work[Job(side, wide, folds=format.scale is None)] = matrix, {"to": matrix.data.to("uint4")}
+            matrix = matrix if format.scale else replace(matrix, scale=ABSENT, scale_layout="plain")
+            work[Job(side, wide, folds=format.scale is None)] = matrix, {"to": matrix.data.pointer.to("uint4")}
     return _convert(program, problem, "decode", work, ahead) if work else Converted(problem)
 
 
@@ -167,9 +167,9 @@ def shift(program: Program, problem: Problem, names: str, ahead: Mapping[str, in
             matrix = _scratch_like(program, getattr(problem, side.name), PRESETS["fp8_row"])
             rows, exact = matrix.batch * matrix.rows, side.format.element == E2M1
             factors, strides = program.scratch(4 * rows), (matrix.rows * (matrix.batch > 1), 1, 0)
-            outputs = {"to": matrix.data.to("uint4"), "factors": factors.to("float")}
+            outputs = {"to": matrix.data.pointer.to("uint4"), "factors": factors.to("float")}
             if exact:
                 marks[side.name] = outputs["marks"] = program.scratch(round_up(rows, 16)).to("u8")
-            matrix = replace(matrix, scale=factors, swizzled=False, scale_strides=strides)
+            matrix = replace(matrix, scale=View(factors, *strides), scale_layout="plain")
             work[Job(side, E4M3, exact=exact)] = matrix, outputs
     return replace(_convert(program, problem, "shift", work, ahead), marks=marks)

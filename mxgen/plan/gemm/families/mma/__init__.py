@@ -14,6 +14,7 @@ from mxgen.plan.gemm.passes import convert as conversion
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Recipe, data_args, matmul_args
 from mxgen.plan.program import Argument, Long, Pointer, Program
+from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import Machine
 
 DECODES = {"decoded": "aw", "a_decoded": "a"}
@@ -33,7 +34,7 @@ def _launch(program: Program, problem: Problem, tiling: Tiling, block: Block, gr
         args,
         grid=grid,
         threads=block.threads,
-        shared_bytes=block.shared_bytes,
+        shared=SharedMemory.of([Region("all", block.shared_bytes, "")]),
     )
 
 
@@ -112,7 +113,7 @@ class Portable:
 
     def _may_decode(self, problem: Problem, machine: Machine) -> bool:
         """Decoded operands are summed in another order, and a matrix that repeats would be decoded many times."""
-        repeats = any(matrix.batch > 1 and not matrix.batch_stride for matrix in (problem.a, problem.w))
+        repeats = any(matrix.batch > 1 and not matrix.data.batch_stride for matrix in (problem.a, problem.w))
         refused = problem.batch_invariant or problem.grouping == "k" or (repeats and problem.k > 0)
         return bool(_decoded(problem, "decoded")) and self.route(problem, machine).bits == 16 and not refused
 

@@ -20,6 +20,7 @@ from mxgen.plan.gemm.scheduler import Stream
 from mxgen.plan.gemm.signature import Recipe, matmul_args, wide_type
 from mxgen.plan.gemm.tensor_maps import operand_map, output_map
 from mxgen.plan.program import Program
+from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import Machine
 
 MACS_PER_CYCLE = {8: 4096, 16: 2048}
@@ -52,7 +53,7 @@ def _step_cycles(problem: Problem, layout: Layout) -> float:
             cycles *= 1.1 if part < 128 else 1.05
         # Gathering a column of row-major scales takes shared memory's time, and paired products leave it none.
         left = getattr(problem, layout.left.side.name)
-        gathers = layout.left.scale_columns and left.format.group_rows == 1 and left.scale_strides[1] > 1
+        gathers = layout.left.scale_columns and left.format.group_rows == 1 and left.scale.row_stride > 1
         if gathers and not layout.packed:
             cycles *= 1.13 if paired else 1.03
         if layout.scales_by_column and layout.part > 64:
@@ -142,7 +143,7 @@ class Direct:
         epilogue = 700 + tiling.m * tiling.n / 20 + 5 * max(0, layout.right.rows - 128) * (not self.packed)
         if layout.teams > 1:  # it takes longer alone, but only what outlasts the other team's tile counts
             epilogue = max(100, 1.5 * epilogue - cycles * problem.k / tiling.k)
-        traffic = STRADDLING_TRAFFIC if "w" not in converted and problem.w.row_stride % 128 else 1.0
+        traffic = STRADDLING_TRAFFIC if "w" not in converted and problem.w.data.row_stride % 128 else 1.0
         return Cost(
             cycles,
             epilogue,
@@ -194,7 +195,7 @@ class Direct:
             args,
             grid=clusters * tiling.cluster,
             threads=layout.threads,
-            shared_bytes=layout.offsets["end"],
+            shared=SharedMemory.of([Region("all", layout.offsets["end"], "")]),
             cluster=tiling.cluster,
         )
 

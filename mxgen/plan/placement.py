@@ -1,0 +1,70 @@
+"""Where the planes of an operand lie in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from mxgen.formats import Format, swizzled_size
+from mxgen.operand import PLANES, Operand
+from mxgen.plan.program import NULL, Buffer, Pointer
+
+
+@dataclass(frozen=True)
+class View:
+    """A plane in memory. Strides count bytes of data, and entries of the other planes. One of 0 repeats a value.
+
+    Rows of data are contiguous, and swizzled scales have only a batch stride.
+    """
+
+    pointer: Pointer = NULL
+    batch_stride: int = 0
+    row_stride: int = 0
+    column_stride: int = 0
+
+    def __add__(self, offset: int) -> View:
+        return replace(self, pointer=self.pointer + offset)
+
+
+ABSENT = View()
+
+
+@dataclass(frozen=True)
+class PlacedOperand(Operand[View]):
+    """An operand as planners see it: with one leading axis, and a null pointer for each plane that it lacks."""
+
+    scale: View = ABSENT
+    global_scale: View = ABSENT
+
+    @classmethod
+    def dense(
+        cls, name: str, format: Format, rows: int, k: int, *, batch: int = 1, scale_layout: str = "plain"
+    ) -> PlacedOperand:
+        """Contiguous planes in the buffers of `name`, with no global scale."""
+        shape, row_bytes = (batch, rows, k), format.element.bytes_for(k)
+        data = View(Pointer(Buffer(name, batch * rows * row_bytes)), rows * row_bytes, row_bytes)
+        if format.scale is None:
+            return cls(format, shape, data)
+        scale_rows, columns = format.scale_shape(rows, k)
+        plain = scale_layout == "plain"
+        entries = scale_rows * columns if plain else swizzled_size(scale_rows, columns)
+        pointer = Pointer(Buffer(name + PLANES["scale"], format.scale.bytes_for(batch * entries)))
+        scale = View(pointer, entries * (batch > 1), *((columns, 1) if plain else ()))
+        return cls(format, shape, data, scale, scale_layout=scale_layout)
+
+    @property
+    def batch(self) -> int:
+        return self.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        """Of the codes, with no gaps."""
+        return self.batch * self.rows * self.row_bytes
+
+    def rows_start_on(self, nbytes: int) -> bool:
+        data = self.data
+        return data.pointer.aligned(nbytes, data.row_stride * (self.rows > 1), data.batch_stride * (self.batch > 1))
+
+    @property
+    def aligned(self) -> bool:
+        """Whether every row starts on 16 bytes, as TMA and cp.async need."""
+        return self.rows_start_on(16)
