@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from mxgen.codegen import render
 from mxgen.formats import BF16, PRESETS, Format, get_format
 from mxgen.plan.gemm.examples import example_problem
-from mxgen.plan.gemm.select import plan_gemm, possible_tilings
+from mxgen.plan.gemm.select import plan_gemm, possible_configs
 from mxgen.plan.program import Kernel
 from mxgen.plan.variants import quantize_kernels
 from mxgen.targets import TARGETS, Machine, Target
@@ -36,10 +36,10 @@ _PRODUCT = re.compile(r'[" ](mma\.sync|wgmma|tcgen05\.mma)\.(?:\S*kind::(\w+)|\S
 def matmul_instructions(a: Format, w: Format, target: Target) -> dict[str, Kernel]:
     """The tensor-core instructions of the chip's own exact kernels, each with a kernel that uses it."""
     problem, machine = example_problem(a, w, _SIZE, _SIZE, _SIZE), Machine.typical(target)
-    routes = {(tiling.family, tiling.variant): tiling for tiling in next(possible_tilings(problem, machine))}
+    routes = {(each.family, *each.options): each for each in next(possible_configs(problem, machine))}
     found = {}
-    for tiling in routes.values():
-        for kernel in plan_gemm(problem, machine, tiling).kernels:
+    for config in routes.values():
+        for kernel in plan_gemm(problem, machine, config).kernels:
             if product := _PRODUCT.search(render(kernel)):
                 found[f"{product[1]} {product[2] or product[3]}"] = kernel
                 break  # a later kernel only redoes a few rows

@@ -70,7 +70,7 @@ def _check(
 ) -> str | None:
     """Every output must be written, and a few must be within the reference's bound.
 
-    `passed` spares the reference when tuning, where many tilings give the same bits.
+    `passed` spares the reference when tuning, where many configs give the same bits.
     """
     out = torch.full((shape.rows, shape.n), torch.nan, dtype=DTYPES[matmul.out], device=a.device)
     call(out=out)

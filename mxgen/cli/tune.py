@@ -27,12 +27,12 @@ def tune(
         list[str] | None, typer.Option(help="Tune the matmuls of a `mxgen bench` suite, or of all. May be repeated.")
     ] = None,
     wide: Annotated[
-        bool, typer.Option("--wide/--narrow", help="Search all tilings, or only those that `mxgen build` compiles.")
+        bool, typer.Option("--wide/--narrow", help="Search all configs, or only those that `mxgen build` compiles.")
     ] = True,
-    limit: Annotated[int | None, typer.Option(min=1, help="Try only this many tilings, the likeliest first.")] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="Time spent on each of the fastest few tilings.")] = 0.03,
+    limit: Annotated[int | None, typer.Option(min=1, help="Try only this many configs, the likeliest first.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="Time spent on each of the fastest few configs.")] = 0.03,
     file: Annotated[Path | None, typer.Option(help="The tuning file to add to, in place of your own.")] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Print the time of every tiling.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Print the time of every config.")] = False,
 ) -> None:
     """Find the fastest tiles for a spec at given shapes, soak them, and keep them for later calls."""
     tasks = _tasks(specs or [], shape or [], suite or [])
@@ -44,15 +44,15 @@ def tune(
 
     stored, failed = 0, False
     for outcome in supervise(partial(_job, tasks, wide, limit, seconds)):
-        for tiling, reason in outcome.failures.items():
-            report(f"{outcome.task}: {tiling}: {reason}")
+        for config, reason in outcome.failures.items():
+            report(f"{outcome.task}: {config}: {reason}")
             failed = True
         if outcome.winner is not None:
             add_choices(path, {outcome.key: outcome.winner})
             stored += 1
             typer.echo(_summary(outcome))
-        for tiling, microseconds in sorted(outcome.times.items(), key=lambda item: item[1]) if verbose else ():
-            typer.echo(f"  {microseconds:9.1f} us  {tiling}")
+        for config, microseconds in sorted(outcome.times.items(), key=lambda item: item[1]) if verbose else ():
+            typer.echo(f"  {microseconds:9.1f} us  {config}")
     typer.echo(f"Stored {count(stored, 'choice')} in {path}")
     finish(failed)
 

@@ -11,7 +11,7 @@ _BODY = r"(?:[^\n]*[;}](?:[ ]*//[^\n]*)?\n|(?s:.*?)\n\};?\n)"
 _DEFINITION = re.compile(
     rf"""^(?://[^\n]*\n)*(?:template[ ]*<[^\n]*>\n)?(?:
         __device__[^\n(]*?(?P<function>\w+)\({_BODY}
-      | struct[ ](?:alignas\(\d+\)[ ])?(?P<struct>\w+){_BODY}
+      | struct[ ](?:alignas\([^\n]*\)[ ])?(?P<struct>\w+){_BODY}
       | constexpr[^\n=]*?(?P<constant>\w+)[ ]=[^;]*;[^\n]*\n
       | using[ ](?P<alias>\w+)[^\n]*\n
       | extern[ ]__shared__[^\n]*?(?P<array>\w+)\[\];\n

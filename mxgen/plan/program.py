@@ -16,6 +16,7 @@ from mxgen.plan.shared_memory import NO_SHARED_MEMORY, SharedMemory
 from mxgen.targets import Machine, Target
 
 WORKSPACE = "workspace"
+SCRATCH_ALIGN = 128
 INT_MAX = 2**31 - 1
 MAX_GRID = 65535  # along y and z
 
@@ -101,12 +102,12 @@ class Param:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Everything that decides a kernel's source. Its template sees `config` as `c`."""
+    """Everything that decides a kernel's source. Its template sees `plan`, `target` and the kernel itself."""
 
     name: str
     template: str
     target: Target
-    config: Hashable
+    plan: Hashable
     params: tuple[Param, ...]
     params_bytes: int
     threads: int
@@ -164,15 +165,15 @@ class Program:
 
     def scratch(self, nbytes: int) -> Pointer:
         """Uninitialised memory that lasts for the call. It has an address even if it is empty."""
-        offset = round_up(self.workspace_bytes, 128)
+        offset = round_up(self.workspace_bytes, SCRATCH_ALIGN)
         self.workspace_bytes = offset + max(nbytes, 1)
-        return Pointer(Buffer(WORKSPACE, self.workspace_bytes, 128), offset)
+        return Pointer(Buffer(WORKSPACE, self.workspace_bytes, SCRATCH_ALIGN), offset)
 
     def launch(
         self,
         name: str,
         template: str,
-        config: Hashable,
+        plan: Hashable,
         args: Mapping[str, Argument],
         *,
         grid: int | tuple[int, int, int],
@@ -180,7 +181,7 @@ class Program:
         shared: SharedMemory = NO_SHARED_MEMORY,
         cluster: int = 1,
     ) -> None:
-        """Appends a launch. `name` is a C identifier that differs whenever `config` does."""
+        """Appends a launch. `name` is a C identifier that differs whenever `plan` does."""
         ordered = sorted(args.items(), key=lambda item: not isinstance(item[1], TensorMap))
         params, end, widest = [], 0, 4
         for key, value in ordered:
@@ -190,7 +191,7 @@ class Program:
             end, widest = params[-1].offset + size, max(widest, align)
         target, nbytes = self.machine.target, round_up(end, widest)
         early = target.dependent_launch and self.machine.dependent_launch
-        kernel = Kernel(name, template, target, config, tuple(params), nbytes, threads, shared, cluster, early)
+        kernel = Kernel(name, template, target, plan, tuple(params), nbytes, threads, shared, cluster, early)
         blocks = (grid, 1, 1) if isinstance(grid, int) else grid
         self.launches.append(Launch(kernel, blocks, tuple(value for _, value in ordered)))
 

@@ -13,10 +13,10 @@ from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.gemm import tuned
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.select import plan_gemm, possible_tilings
+from mxgen.plan.gemm.select import plan_gemm, possible_configs
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Kernel, Pointer, Program
 from mxgen.spec import Operand, Spec
@@ -28,27 +28,27 @@ _SIZE = 1024
 _ANYWHERE = Pointer(Buffer("x", 8 * _SIZE * _SIZE))
 
 
-def selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Tiling]]:
-    """Every tiling that this recipe may use at some size, each with the aligned or unaligned call that may take it."""
+def selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Config]]:
+    """Every config that this matmul may use at some size, each with the aligned or unaligned call that may take it."""
     unaligned = replace(
         problem, a=replace(problem.a, data=problem.a.data + 2), w=replace(problem.w, data=problem.w.data + 2)
     )
     for call in (problem, unaligned):
-        for tilings in possible_tilings(call, machine):
-            for tiling in tilings:
-                yield from ((call, replace(tiling, splits=splits)) for splits in sorted({1, tiling.splits}))
+        for configs in possible_configs(call, machine):
+            for config in configs:
+                yield from ((call, replace(config, split_k=splits)) for splits in sorted({1, config.split_k}))
             if call is problem:
                 break  # later tiers serve only weights that the first would have to copy
-    if measured := tuned.for_recipe(problem, machine):
-        legal = {replace(t, splits=1) for tier in possible_tilings(problem, machine, wide=True) for t in tier}
-        for tiling in measured:
-            if replace(tiling, splits=1) in legal and (tiling.splits == 1 or problem.groups == 1):
-                yield problem, tiling
+    if measured := tuned.at_any_size(problem, machine):
+        legal = {replace(t, split_k=1) for tier in possible_configs(problem, machine, wide=True) for t in tier}
+        for config in measured:
+            if replace(config, split_k=1) in legal and (config.split_k == 1 or problem.groups == 1):
+                yield problem, config
 
 
 def gemm_kernels(problem: Problem, machine: Machine) -> list[Kernel]:
-    """Every kernel that this recipe may launch, at any size and alignment."""
-    programs = (plan_gemm(call, machine, tiling) for call, tiling in selectable(problem, machine))
+    """Every kernel that this matmul may launch, at any size and alignment."""
+    programs = (plan_gemm(call, machine, config) for call, config in selectable(problem, machine))
     return list(dict.fromkeys(kernel for program in programs for kernel in program.kernels))
 
 

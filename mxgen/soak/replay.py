@@ -54,10 +54,10 @@ def soak(case: Case, calls: int, weights: Weights, watch: Watch) -> tuple[int, s
 
 def _replay(case: Case, calls: int, weights: Weights) -> tuple[int, str | None]:
     device = device_for(weights.place)
-    if device is not None and proven_gemm(device, case.problem, case.tiling).machine != device.machine:
+    if device is not None and proven_gemm(device, case.problem, case.config).machine != device.machine:
         return 0, "it did not pass its check on first use, so it was not soaked"
     round = Round(case.problem, weights)
-    with forced(case.tiling):
+    with forced(case.config):
         replay = timer.capture([round], seconds=0)
     replays = ceil_div(calls, 2 * round.size)
     for _ in range(replays):

@@ -1,20 +1,18 @@
-"""What is soaked: each tiling that may be chosen, at a layer's size, and each tuned choice at its own."""
+"""What is soaked: each config that may be chosen, at a layer's size, and each tuned choice at its own."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm import cost, tuned
-from mxgen.plan.gemm.config import Tiling
-from mxgen.plan.gemm.examples import example_problem, resized, with_column_major_scales
+from mxgen.plan.gemm.config import Config
+from mxgen.plan.gemm.examples import resized
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.scheduler import Stream
 from mxgen.plan.gemm.select import choose, plan_gemm
+from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.program import Kernel
 from mxgen.plan.variants import large_problem, selectable
 from mxgen.spec import Spec
@@ -26,24 +24,19 @@ DOWN = 4096, 14336
 SPLITS = 4
 MAX_TILES_DOWN = 32
 
-_KEY = re.compile(
-    rf".* (?P<a>\w+) by (?P<w>\w+) (?P<precision>\w+) out=(?P<out>8|16|32)(?P<column_major>{tuned.COLUMN_MAJOR})?"
-    r"(?: (?P<grouping>batch|m|n|k)-groups=(?P<groups>\d+))? n=(?P<n>\d+) k=(?P<k>\d+) m<=(?P<m>\d+)"
-)
-
 
 @dataclass(frozen=True)
 class Case:
     problem: Problem
-    tiling: Tiling
+    config: Config
 
     def kernels(self, machine: Machine) -> list[Kernel]:
-        return plan_gemm(self.problem, machine, self.tiling).kernels
+        return plan_gemm(self.problem, machine, self.config).kernels
 
     def cycles(self, machine: Machine) -> float | None:
-        """The estimated time of one call. None if the tiling is not meant for these sizes."""
-        figures = FAMILIES[self.tiling.family].cost(self.problem, machine, self.tiling)
-        return cost.cycles(self.problem, machine, self.tiling, figures) if figures else None
+        """The estimated time of one call. None if the config is not meant for these sizes."""
+        figures = FAMILIES[self.config.family].cost(self.problem, machine, self.config)
+        return cost.cycles(self.problem, machine, self.config, figures) if figures else None
 
     @property
     def recipe(self) -> str:
@@ -55,7 +48,7 @@ class Case:
         problem = self.problem
         notes = ["swizzled"] * (problem.a.swizzled or problem.w.swizzled) + ["unaligned"] * (not problem.w.aligned)
         sizes = f"{problem.m}x{problem.n}x{problem.k} to {problem.out.number.name}"
-        return ", ".join([self.recipe, *notes, f"{sizes}: {self.tiling}"])
+        return ", ".join([self.recipe, *notes, f"{sizes}: {self.config}"])
 
 
 @dataclass(frozen=True)
@@ -93,22 +86,10 @@ def share_calls(cases: Sequence[Case], machine: Machine, calls: int) -> list[int
 
 def _tuned_cases(machine: Machine) -> Iterator[Case]:
     """Each entry for this machine that can still be built, at the most rows that it covers."""
-    for key, tiling in (tuned.read(tuned.SHIPPED_FILE) | tuned.read(tuned.user_file())).items():
-        if found := _KEY.fullmatch(key):
-            problem = example_problem(
-                get_format(found["a"]),
-                get_format(found["w"]),
-                *map(int, found.group("m", "n", "k")),
-                out={"8": E4M3, "16": BF16, "32": FP32}[found["out"]],
-                precision=found["precision"],
-                grouping=found["grouping"] or "batch",  # type: ignore[arg-type]
-                groups=int(found["groups"] or 1),
-            )
-            problem = with_column_major_scales(problem) if found["column_major"] else problem
-            if tuned.key_for(problem, machine) != key:
-                continue
-            if tiling == choose(problem, machine) or (problem, tiling) in selectable(problem, machine):
-                yield Case(problem, tiling)
+    for key, config in (tuned.read(tuned.SHIPPED_FILE) | tuned.read(tuned.user_file())).items():
+        problem = tuned.problem_for(key, machine)
+        if problem and (config == choose(problem, machine) or (problem, config) in selectable(problem, machine)):
+            yield Case(problem, config)
 
 
 def _swizzled(case: Case) -> Iterator[Case]:
@@ -121,19 +102,21 @@ def _swizzled(case: Case) -> Iterator[Case]:
         yield replace(case, problem=resized(replace(problem, a=a, w=w), problem.m, problem.n, problem.k))
 
 
-def _at_layer_size(recipe: Problem, tiling: Tiling, machine: Machine) -> Case:
-    """With the fewest rows at which the tiling does all that it can: blocks take a second tile, and share some."""
-    split = tiling.splits > 1
+def _at_layer_size(recipe: Problem, config: Config, machine: Machine) -> Case:
+    """With the fewest rows at which the config does all that it can: blocks take a second tile, and share some."""
+    split = config.split_k > 1
     n, k = DOWN if split else UP
     experts = recipe.groups if recipe.grouping == "m" else 1
-    tiling = replace(tiling, splits=SPLITS) if split else tiling
-    short = tiling.m // 4 * tiling.streams  # the last rows come in a shorter box
+    config = replace(config, split_k=SPLITS) if split else config
+    short = config.m // 4 * config.stream_k  # the last rows come in a shorter box
     usable = []
     for tiles_down in range(1, MAX_TILES_DOWN + 1):
-        m = tiles_down * tiling.m * tiling.cluster_m * experts - short
-        case = Case(resized(recipe, m, n // experts, k), tiling)
-        if case.cycles(machine) and (not tiling.streams or Stream.of(case.problem, machine, tiling).shared_steps):
+        m = tiles_down * config.m * config.cluster_m * experts - short
+        case = Case(resized(recipe, m, n // experts, k), config)
+        if case.cycles(machine) and (
+            not config.stream_k or StreamK.of(case.problem, machine, config).shared_iterations
+        ):
             usable.append(case)
-            if split or tiling.work_items(case.problem) * tiling.cluster > machine.sms:
+            if split or config.work_items(case.problem) * config.cluster > machine.sms:
                 return case
     return usable[-1] if usable else case

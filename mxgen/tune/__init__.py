@@ -1,1 +1,1 @@
-"""Finds the fastest tiling for a matmul by measuring, and keeps it for later calls."""
+"""Finds the fastest config for a matmul by measuring, and keeps it for later calls."""

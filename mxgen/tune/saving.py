@@ -9,10 +9,10 @@ from pathlib import Path
 
 from mxgen.compiler.atomic import write_atomically
 from mxgen.plan.gemm import tuned
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.config import Config
 
 
-def add_choices(path: Path, choices: Mapping[str, Tiling]) -> None:
+def add_choices(path: Path, choices: Mapping[str, Config]) -> None:
     """Keeps what the file holds, also from other writers at the same moment. A file it cannot read is left alone."""
     path = Path(os.path.realpath(path))
     try:

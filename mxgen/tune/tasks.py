@@ -1,4 +1,4 @@
-"""What there is to tune, and which tilings are tried for it."""
+"""What there is to tune, and which configs are tried for it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mxgen.bench.suites import Matmul, Shape, Suite
 from mxgen.errors import ArgumentError
 from mxgen.formats import OUTPUTS, SCALE_LAYOUTS, get_format
 from mxgen.plan.gemm import tuned
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import candidates
@@ -52,14 +52,14 @@ class Task:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`times` holds the microseconds of each tiling that was right. `default` is the cost model's choice."""
+    """`times` holds the microseconds of each config that was right. `default` is the cost model's choice."""
 
     task: Task
     key: str
-    default: Tiling
-    winner: Tiling | None
-    times: dict[Tiling, float] = field(default_factory=dict)
-    failures: dict[Tiling, str] = field(default_factory=dict)
+    default: Config
+    winner: Config | None
+    times: dict[Config, float] = field(default_factory=dict)
+    failures: dict[Config, str] = field(default_factory=dict)
 
 
 def parse_shape(text: str) -> Shape:
@@ -107,17 +107,17 @@ def by_key(tasks: Iterable[Task], machine: Machine) -> dict[str, Task]:
     return found
 
 
-def shortlist(problem: Problem, machine: Machine, *, wide: bool, limit: int | None) -> list[Tiling]:
-    """The tilings to try, the cost model's choice first. Under a `limit`, no one kernel's splits of K fill the list."""
-    tilings = candidates(problem, machine)
+def shortlist(problem: Problem, machine: Machine, *, wide: bool, limit: int | None) -> list[Config]:
+    """The configs to try, the cost model's choice first. Under a `limit`, no one kernel's splits of K fill the list."""
+    configs = candidates(problem, machine)
     if wide:
-        tilings = list(dict.fromkeys([tilings[0], *candidates(problem, machine, wide=True)]))
+        configs = list(dict.fromkeys([configs[0], *candidates(problem, machine, wide=True)]))
     if limit is None:
-        return tilings
-    taken: collections.Counter[Tiling] = collections.Counter()
+        return configs
+    taken: collections.Counter[Config] = collections.Counter()
     varied = []
-    for tiling in tilings:
-        taken[kernel := replace(tiling, splits=1)] += 1
+    for config in configs:
+        taken[kernel := replace(config, split_k=1)] += 1
         if taken[kernel] <= SPLITS_PER_KERNEL:
-            varied.append(tiling)
+            varied.append(config)
     return varied[:limit]

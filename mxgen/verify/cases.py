@@ -11,7 +11,7 @@ from mxgen import reference
 from mxgen.formats import E4M3, Format, Number, ceil_div
 from mxgen.plan.cast.problem import Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import resized
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm
@@ -74,9 +74,9 @@ def _poisoned(expected: Mapping[str, bytes]) -> tuple[dict[str, bytes], Judge]:
     return {name: (~right).tobytes() for name, right in wanted.items()}, judge
 
 
-def gemm_trial(problem: Problem, machine: Machine, tiling: Tiling) -> Trial:
-    """The kernel that `tiling` gives for `problem`, on six ragged tiles. One block takes all if it is persistent."""
-    m, n, k = tiling.m + 9, 2 * tiling.n + 24, 4 * tiling.k + 64
+def gemm_trial(problem: Problem, machine: Machine, config: Config) -> Trial:
+    """The kernel that `config` gives for `problem`, on six ragged tiles. One block takes all if it is persistent."""
+    m, n, k = config.m + 9, 2 * config.n + 24, 4 * config.k + 64
     a, w, out = problem.a, problem.w, problem.out.number
     small = resized(replace(problem, groups=1, tile=None), m, n, k)
 
@@ -92,7 +92,7 @@ def gemm_trial(problem: Problem, machine: Machine, tiling: Tiling) -> Trial:
 
         return contents, judge
 
-    return Trial(plan_gemm(small, replace(machine, sms=1), replace(tiling, splits=min(tiling.splits, 2))), setup)
+    return Trial(plan_gemm(small, replace(machine, sms=1), replace(config, split_k=min(config.split_k, 2))), setup)
 
 
 def quantize_trial(cast: Cast, machine: Machine) -> Trial:

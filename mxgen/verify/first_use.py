@@ -18,7 +18,7 @@ from mxgen.compiler import Store, nvrtc_version
 from mxgen.errors import DeviceError, MxgenWarning
 from mxgen.plan.cast.problem import Cast
 from mxgen.plan.cast.quantize import plan_quantize
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import candidates, choose, plan_gemm
 from mxgen.plan.program import Program
@@ -98,16 +98,16 @@ def _passes(rig: Rig, family: str, trial: Trial) -> bool:
     return False
 
 
-def proven_gemm(device: Device, problem: Problem, tiling: Tiling | None = None) -> Program:
+def proven_gemm(device: Device, problem: Problem, config: Config | None = None) -> Program:
     machine = device.machine
-    tiling = tiling or choose(problem, machine)
-    _require_on_unknown_chip(device, partial(gemm_trial, problem, machine, tiling))
-    if tiling.family in UNPROVEN_FAMILIES and (rig := rig_for(device)):
+    config = config or choose(problem, machine)
+    _require_on_unknown_chip(device, partial(gemm_trial, problem, machine, config))
+    if config.family in UNPROVEN_FAMILIES and (rig := rig_for(device)):
         # Invariance would break if some batch sizes passed and others then fell back.
-        tilings = [tiling, *candidates(problem, machine)] if problem.batch_invariant else [tiling]
-        if not all(_passes(rig, tiling.family, gemm_trial(problem, machine, each)) for each in tilings):
+        configs = [config, *candidates(problem, machine)] if problem.batch_invariant else [config]
+        if not all(_passes(rig, config.family, gemm_trial(problem, machine, each)) for each in configs):
             return plan_gemm(problem, replace(machine, portable=True))
-    return plan_gemm(problem, machine, tiling)
+    return plan_gemm(problem, machine, config)
 
 
 def proven_quantize(device: Device, cast: Cast) -> Program:

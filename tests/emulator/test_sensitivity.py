@@ -27,7 +27,7 @@ def later_rows(case):
 
 def stage_release(loop):
     return (
-        r"(void release\(const Worker& me, int stage\) \{\s*)fence_async_proxy\(\);",
+        r"(void release\(const Consumer& me, int stage\) \{\s*)fence_async_proxy\(\);",
         r"\1",
         lambda place: test_wgmma.test_stages_that_threads_read_are_filled_again(place, loop),
         UNFENCED.format("shared memory", "read", "write"),
@@ -46,19 +46,19 @@ MUTATIONS = {
     "stream-K's flag is never awaited": (
         r"while \(load_acquire_u64\(flag\) != raised\(flag\)\) \{\}",
         "",
-        test_wgmma.test_a_call_never_takes_the_sums_that_the_last_one_handed_on,
+        test_wgmma.test_a_call_never_takes_the_partials_of_the_last_one,
         UNORDERED.format("workspace"),
     ),
     "stream-K's flag is never lowered": (
         r"\*flag = 0;",
         "",
-        test_wgmma.test_a_call_never_takes_the_sums_that_the_last_one_handed_on,
+        test_wgmma.test_a_call_never_takes_the_partials_of_the_last_one,
         UNORDERED.format("workspace"),
     ),
-    "no first barrier in add_ways": (
-        r"sync_threads\([^;]*\);([^;]*if \(me\.way > 0\) \{)",
+    "no first barrier in reduce_k_slices": (
+        r"sync_threads\([^;]*\);([^;]*if \(me\.k_slice > 0\) \{)",
         r"\1",
-        test_wgmma.test_ways_hand_on_their_sums_tile_after_tile,
+        test_wgmma.test_k_slices_are_reduced_tile_after_tile,
         UNORDERED.format("shared memory"),
     ),
     "the scan for marks skips every other round": (
@@ -73,8 +73,8 @@ MUTATIONS = {
         later_rows("decoding"),
         UNFENCED.format("workspace", "write", "read"),
     ),
-    "load_factors does not await its rows": (
-        r"(?s)(void load_factors\((?:(?!\n\}).)*?)await_rows\(p, tile\);",
+    "produce_terms does not await its rows": (
+        r"(?s)(void produce_terms\((?:(?!\n\}).)*?)await_rows\(p, tile\);",
         r"\1",
         later_rows("shifting"),
         UNORDERED.format("workspace"),

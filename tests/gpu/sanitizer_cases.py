@@ -20,53 +20,53 @@ import mxgen
 from mxgen import reference
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.gemm.call import forced
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from tests.support.multiplying import (
     HAS_GPU,
     assert_exact,
     check_integers,
+    configs,
     gaussian,
     integers,
     offsets,
-    one_tiling_per_family,
+    one_config_per_family,
     placed,
     placed_in_groups,
     same_bits,
     stored,
-    tilings,
 )
 
 
-def matmul(a, w, tiling, k, place, m=131):
-    with forced(tiling):
+def matmul(a, w, config, k, place, m=131):
+    with forced(config):
         check_integers(place, a, w, m, 139, k)
 
 
 def alternating(place):
     """More tiles than two for each cluster of an H100, and more stages than the ring holds."""
-    tiling = Tiling("wgmma", 128, 128, 128, cluster_m=2, variant="alternating")
-    with forced(tiling if device_for(place).machine.target.wgmma else None):
+    config = WgmmaConfig("wgmma", 128, 128, 128, cluster_m=2, ping_pong=True)
+    with forced(config if device_for(place).machine.target.wgmma else None):
         check_integers(place, "fp8_row", "fp8_row", 3, 18000 if HAS_GPU else 600, 416, precision="fast_accum")
 
 
 def overlapping(family, k, precision, place):
     """The matmul converts the rows past its first round of tiles."""
-    tiling = Tiling(family, 128, 256, k, cluster_m=2, overlaps=True)
-    with forced(tiling if device_for(place).machine.target.wgmma else None):
+    config = WgmmaConfig(family, 128, 256, k, cluster_m=2, overlap=True)
+    with forced(config if device_for(place).machine.target.wgmma else None):
         check_integers(place, "mxfp8", "mxfp8", 3, 18000 if HAS_GPU else 1100, 160, precision=precision)
 
 
-def wide_rows(tiling, place):
+def wide_rows(config, place):
     """Rows that the FP8 tensor cores cannot hold are done again by a second kernel."""
     a, w = stored("mxfp4", np.ones((131, 64)), [1, 2.0**15]), stored("mxfp4", np.ones((139, 64)))
-    with forced(tiling):
+    with forced(config):
         assert_exact(mxgen.gemm(placed(a, place), placed(w, place), out_dtype=torch.float32), reference.matmul(a, w))
 
 
-def grouped(tiling, place):
+def grouped(config, place):
     ends, a, w = [0, 3, 140], integers("mxfp4", 140, 160), integers("mxfp4", 3, 72, 160)
     sides = placed_in_groups(a, place, "swizzled", ends, 0), placed(w, place, "swizzled")
-    with forced(tiling):
+    with forced(config):
         got = mxgen.grouped_gemm(*sides, offsets(ends, place), out_dtype=torch.float32)
         mxgen.grouped_gemm(*sides, offsets([200, -1, 2**30], place), out_dtype=torch.float32)
     exact = reference.matmul(a, w)
@@ -111,16 +111,16 @@ def cases(place):
     """By name, functions that take the device."""
     found = {}
     for a, w in (("fp8_1x128", "fp8_128x128"), ("mxfp4", "mxfp4"), ("fp16", "bf16")):
-        for tiling in one_tiling_per_family(place, a, w):
-            found[f"{tiling.family} {tiling.label} {a}"] = partial(matmul, a, w, tiling, 416)
-    for tiling in one_tiling_per_family(place, "mxfp4", "mxfp4"):
-        found[f"{tiling.family} wide rows"] = partial(wide_rows, tiling)
-    for tiling in one_tiling_per_family(place, "mxfp4", "mxfp4", layout="swizzled", grouping="m", groups=3):
-        found[f"{tiling.family} {tiling.label} grouped"] = partial(grouped, tiling)
-    split = next(tiling for tiling in tilings(place, "fp8_row", "fp8_row", 16, 64, 8192) if tiling.splits > 1)
-    found["split, unaligned"] = partial(matmul, "fp8_row", "fp8_row", replace(split, splits=2), 1027)
+        for config in one_config_per_family(place, a, w):
+            found[f"{config.family} {config.label} {a}"] = partial(matmul, a, w, config, 416)
+    for config in one_config_per_family(place, "mxfp4", "mxfp4"):
+        found[f"{config.family} wide rows"] = partial(wide_rows, config)
+    for config in one_config_per_family(place, "mxfp4", "mxfp4", layout="swizzled", grouping="m", groups=3):
+        found[f"{config.family} {config.label} grouped"] = partial(grouped, config)
+    split = next(config for config in configs(place, "fp8_row", "fp8_row", 16, 64, 8192) if config.split_k > 1)
+    found["split, unaligned"] = partial(matmul, "fp8_row", "fp8_row", replace(split, split_k=2), 1027)
     for a, w in (("fp8_row", "fp8_row"), ("bf16", "mxfp4")):
-        if streaming := [tiling for tiling in tilings(place, a, w, 16, 64, 8192) if tiling.streams]:
+        if streaming := [config for config in configs(place, a, w, 16, 64, 8192) if config.stream_k]:
             found[f"stream {w}"] = partial(matmul, a, w, streaming[0], 2080, m=13)
     found["alternating"] = alternating
     found["overlapped decode"] = partial(overlapping, "wgmma_decoded", 64, "exact")

@@ -24,14 +24,14 @@ from tests.support.multiplying import (
     RECIPES,
     assert_exact,
     assert_within_bound,
+    configs,
     gaussian,
     integer_bias,
     integers,
     offsets,
-    one_tiling_per_family,
+    one_config_per_family,
     placed,
     same_bits,
-    tilings,
     torch_arguments,
     values,
 )
@@ -199,15 +199,15 @@ def test_a_thousand_repeats_beside_a_busy_stream(device, a, w, m):
         torch.cuda.Stream(),
     )
     torch.cuda.synchronize()
-    best = {(tiling.family, tiling.streams): tiling for tiling in reversed(tilings(device, a, w, m, 4096, 8192))}
-    for tiling in best.values():
+    best = {(config.family, config.stream_k): config for config in reversed(configs(device, a, w, m, 4096, 8192))}
+    for config in best.values():
         wrong = torch.zeros((), dtype=torch.bool, device=device)
-        with forced(tiling):
+        with forced(config):
             for _ in range(1000):
                 with torch.cuda.stream(side):
                     noise.neg_()
                 wrong |= (mxgen.gemm(*operands, out_dtype=torch.float32) != expected).any()
-        assert not wrong, tiling
+        assert not wrong, config
     torch.cuda.synchronize()
 
 
@@ -221,11 +221,11 @@ def test_outputs_past_two_to_the_31(device):
     for a, w in (("fp8_row", "fp8_row"), ("mxfp4", "mxfp4"), ("fp16", "bf16")):
         qa, qw = placed(integers(a, 32800, 64), device), placed(integers(w, 65536, 64, seed=1), device)
         last = mxgen.gemm(rows_of(qa, slice(-40, None)), qw, out_dtype=out.dtype)
-        for tiling in one_tiling_per_family(device, a, w, dtype=out.dtype):
+        for config in one_config_per_family(device, a, w, dtype=out.dtype):
             out[-40:] = torch.nan
-            with forced(tiling):
+            with forced(config):
                 mxgen.gemm(qa, qw, out=out)
-            assert torch.equal(out[-40:], last), tiling
+            assert torch.equal(out[-40:], last), config
     del out
     torch.cuda.empty_cache()
 
@@ -263,9 +263,9 @@ def test_workspace_limits(device, a, w):
     for m in (1, 64, 256):
         problem = example_problem(get_format(a), get_format(w), m, n, k)
         machine = dispatch.device_for(device).machine
-        tiling = choose(problem, machine)
-        partial_sums = 4 * (machine.sms * tiling.m * tiling.n if tiling.streams else tiling.splits * m * n)
-        assert workspace_bytes(cast(a, m, k, device=device), weights) <= weights.data.numel() // 4 + partial_sums
+        config = choose(problem, machine)
+        partials = 4 * (machine.sms * config.m * config.n if config.stream_k else config.split_k * m * n)
+        assert workspace_bytes(cast(a, m, k, device=device), weights) <= weights.data.numel() // 4 + partials
 
 
 def test_running_out_of_memory_leaves_everything_working(device):
@@ -280,13 +280,13 @@ def test_memory_stays_bounded_over_100000_calls(device, monkeypatch):
     monkeypatch.setattr(dispatch, "MAX_PREPARED", 256)
     dispatch.PREPARED.clear()
     x, w = cast("bf16", 4096, 256, device=device), cast("mxfp4", 256, 256, device=device)
-    tiling = tilings(device, "bf16", "mxfp4", 16, 256, 256)[0]  # one tile, so that no later shape loads a kernel
+    config = configs(device, "bf16", "mxfp4", 16, 256, 256)[0]  # one tile, so that no later shape loads a kernel
 
     def run(calls):
         """A new shape every 50 calls, and a new address on each."""
         for call in calls:
             start = call % 2048
-            mxgen.gemm(x[start : start + 1 + call // 50], w, tile=(tiling.m, tiling.n, tiling.k))
+            mxgen.gemm(x[start : start + 1 + call // 50], w, tile=(config.m, config.n, config.k))
         torch.cuda.synchronize()
         gc.collect()
         return sys.getallocatedblocks(), torch.cuda.memory_allocated()

@@ -15,10 +15,10 @@ from mxgen.ops.dispatch import device_for
 from mxgen.ops.gemm import call as matmul_call
 from mxgen.ops.qtensor import to_reference
 from mxgen.plan.gemm import tuned
-from mxgen.plan.gemm.config import Tiling
 from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
-from mxgen.plan.gemm.scheduler import Stream
+from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import choose
+from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.variants import spec_kernels
 from mxgen.soak import exact, replay, rounds
 from mxgen.soak.rounds import Round, Weights
@@ -54,18 +54,18 @@ def test_every_kernel_of_the_shipped_specs_has_a_case(target):
     assert {kernel.name for kernel in wanted - soaked if "swizzle" not in kernel.template} == set()
 
 
-def test_each_case_does_what_its_tiling_is_for():
+def test_each_case_does_what_its_config_is_for():
     cases = cases_for(SHIPPED, HOPPER, all_tuned=False)
     for case in cases:
-        problem, tiling = case.problem, case.tiling
+        problem, config = case.problem, case.config
         assert case.cycles(HOPPER) and problem.w.batch * problem.n * problem.k >= 4096 * 14336, case
-        assert tiling.splits > 1 or tiling.work_items(problem) * tiling.cluster > HOPPER.sms, case
-        assert not tiling.streams or Stream.of(problem, HOPPER, tiling).shared_steps, case
+        assert config.split_k > 1 or config.work_items(problem) * config.cluster > HOPPER.sms, case
+        assert not config.stream_k or StreamK.of(problem, HOPPER, config).shared_iterations, case
     assert 10**6 <= sum(share_calls(cases, HOPPER, 10**6)) <= 10**6 + len(cases)
 
 
 def test_every_tuned_choice_has_a_case_at_its_own_size():
-    soaked = {(tuned.key_for(case.problem, HOPPER), case.tiling) for case in cases_for([], HOPPER, all_tuned=True)}
+    soaked = {(tuned.key_for(case.problem, HOPPER), case.config) for case in cases_for([], HOPPER, all_tuned=True)}
     assert soaked == set(tuned.read(tuned.SHIPPED_FILE).items())
     assert cases_for([], replace(HOPPER, sms=114), all_tuned=True) == []
 
@@ -74,7 +74,7 @@ def test_a_users_choice_is_soaked_even_if_only_fewer_rows_take_it(tmp_path, monk
     monkeypatch.setenv("MXGEN_TUNING_FILE", str(tmp_path / "tuning.json"))
     monkeypatch.setattr(tuned, "SHIPPED_FILE", tmp_path / "none.json")
     short, tall, other = (problem_of("fp8_row", "fp8_row", m, 4096, 4096) for m in (1100, 1536, 16))
-    split = Tiling("wgmma", 128, 128, 128, splits=2)
+    split = WgmmaConfig("wgmma", 128, 128, 128, split_k=2)
     try:
         choices = {tuned.key_for(short, HOPPER): split, tuned.key_for(other, HOPPER): replace(split, m=7)}
         add_choices(tuned.user_file(), choices)
@@ -133,7 +133,7 @@ def test_a_round_of_sound_kernels_is_clean_and_runs_the_planned_ones(device, pro
     monkeypatch.setattr(matmul_call, "proven_gemm", lambda *a, **k: planned.append(plan(*a, **k)) or planned[-1])
     machine = device_for(device).machine
     case, round = Case(problem, choose(problem, machine)), Round(problem, Weights(device))
-    with matmul_call.forced(case.tiling):
+    with matmul_call.forced(case.config):
         round()
     assert round.tally() == (round.size, 0)
     assert {tuple(program.kernels) for program in planned} == {tuple(case.kernels(machine))}

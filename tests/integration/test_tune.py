@@ -14,7 +14,8 @@ from mxgen.cli import main
 from mxgen.errors import MxgenWarning
 from mxgen.ops.gemm import call as matmul_call
 from mxgen.plan.gemm import tuned
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.config import Config
+from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import candidates, choose
 from mxgen.spec import load_spec
 from mxgen.targets import TARGETS, Machine
@@ -25,7 +26,7 @@ from mxgen.tune.tasks import Outcome, Task, by_key, parse_shape, shortlist, spec
 HOPPER = Machine.typical(TARGETS["sm_90"])
 TASK = Task(Matmul("bf16", "mxfp4"), Shape(16, 1024, 2048))
 KEY = tuned.key_for(TASK.problem, HOPPER)
-ONE, ANOTHER = Tiling("family", 16, 64, 128), Tiling("family", 16, 128, 128, splits=2, variant="v")
+ONE, ANOTHER = Config("family", 16, 64, 128), Config("family", 16, 128, 128, split_k=2, variant="v")
 
 
 @pytest.fixture(autouse=True)
@@ -101,8 +102,8 @@ def test_a_bad_file_is_reported_once_and_left_alone(user_file, text, capsys):
 
 def test_shipped_choices_are_among_the_kernels_that_build_compiles():
     tasks = by_key(suite_tasks(SUITES.values()), HOPPER)
-    for key, tiling in tuned.read(tuned.SHIPPED_FILE).items():
-        assert tiling in candidates(tasks[key].problem, HOPPER), key
+    for key, config in tuned.read(tuned.SHIPPED_FILE).items():
+        assert config in candidates(tasks[key].problem, HOPPER), key
     assert tasks[tuned.key_for(Task(TASK.matmul, Shape(17, 8192, 8192)).problem, HOPPER)].shape.m == 32
 
 
@@ -126,7 +127,7 @@ def test_a_spec_gives_the_key_that_its_calls_look_up(device, user_file, monkeypa
 
 
 @pytest.mark.parametrize(("second_time", "racy", "winner"), [(9.0, False, 1), (9.95, False, 0), (9.0, True, 0)])
-def test_the_fastest_right_tiling_wins_by_a_margin(device, monkeypatch, second_time, racy, winner):
+def test_the_fastest_right_config_wins_by_a_margin(device, monkeypatch, second_time, racy, winner):
     task = Task(TASK.matmul, Shape(8, 64, 512))
     first, second, *_ = candidates(task.problem, contenders.machine_of(device))
     silent, times = replace(first, variant="writes_nothing"), {first: 10.0, second: second_time}
@@ -135,12 +136,12 @@ def test_the_fastest_right_tiling_wins_by_a_margin(device, monkeypatch, second_t
         matmul_call, "_load", lambda *a: (lambda *_: None) if matmul_call._forced == silent else load(*a)
     )
     monkeypatch.setattr(timer, "capture", lambda calls, seconds: None)
-    monkeypatch.setattr(timer, "race", lambda replays, seconds: {tiling: times.get(tiling, 1.0) for tiling in replays})
+    monkeypatch.setattr(timer, "race", lambda replays, seconds: {config: times.get(config, 1.0) for config in replays})
     soaked = []
 
     def soak(case, calls, weights, watch):
-        soaked.append(case.tiling)
-        return calls, "1 call was wrong" if racy and case.tiling == second else None
+        soaked.append(case.config)
+        return calls, "1 call was wrong" if racy and case.config == second else None
 
     monkeypatch.setattr(search, "soak", soak)
     outcome = search.search(task, "key", [first, silent, second], device, 0, Watch())
@@ -155,9 +156,9 @@ def test_a_real_search_soaks_its_winner(device, monkeypatch):
     task, made = Task(FP8_BLOCK, Shape(100, 1024, 2048)), []
     soak = search.soak
     monkeypatch.setattr(search, "soak", lambda *arguments: made.append(soak(*arguments)) or made[-1])
-    tilings = shortlist(task.problem, contenders.machine_of(device), wide=False, limit=2)
-    outcome = search.search(task, "key", tilings, device, 0.01, Watch())
-    assert outcome.winner in tilings and not outcome.failures
+    configs = shortlist(task.problem, contenders.machine_of(device), wide=False, limit=2)
+    outcome = search.search(task, "key", configs, device, 0.01, Watch())
+    assert outcome.winner in configs and not outcome.failures
     assert [(calls >= search.MAX_SOAK_CALLS, fault) for calls, fault in made] == [(True, None)]
 
 
@@ -167,7 +168,7 @@ def command(capsys, *arguments):
     return stop.value.code, *capsys.readouterr()
 
 
-def test_the_command_stores_winners_and_fails_on_a_wrong_tiling(user_file, capsys, monkeypatch):
+def test_the_command_stores_winners_and_fails_on_a_wrong_config(user_file, capsys, monkeypatch):
     outcome = Outcome(TASK, KEY, ONE, ANOTHER, {ONE: 12.0, ANOTHER: 10.0}, {replace(ONE, n=256): "wrong result"})
     monkeypatch.setattr("mxgen.cli.tune.supervise", lambda job: [outcome])
     status, out, error = command(capsys, "mx_fp8_bf16", "--shape", "16x1024x2048")
@@ -192,7 +193,7 @@ def test_bad_arguments_get_one_message(capsys, arguments, message):
 
 def test_a_choice_also_serves_torchs_layout_of_scales_unless_that_has_its_own(user_file):
     task = Task(FP8_BLOCK, Shape(300, 640, 1024))
-    plain, own = (Tiling("wgmma", m, 128, 128) for m in (64, 128))
+    plain, own = (WgmmaConfig("wgmma", m, 128, 128) for m in (64, 128))
     choices = {tuned.key_for(Task(replace(FP8_BLOCK, by="gemm"), task.shape).problem, HOPPER): plain}
     for stored, expected in ((choices, plain), (choices | {tuned.key_for(task.problem, HOPPER): own}, own)):
         add_choices(user_file, stored)

@@ -10,7 +10,7 @@ from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.compiler.nvrtc import supported_archs
 from mxgen.plan.gemm.families import FAMILIES
-from mxgen.plan.gemm.select import plan_gemm, possible_tilings
+from mxgen.plan.gemm.select import plan_gemm, possible_configs
 from mxgen.plan.variants import large_problem, spec_kernels
 from mxgen.spec import find_specs
 from mxgen.targets import TARGETS, Machine
@@ -19,16 +19,16 @@ NOT_FROM_A_SPEC = {"base.cu.j2", "bench/read.cu.j2"}
 
 
 def shipped_kernels(target):
-    """Kernels of the shipped specs, each matmul with its family: one tiling of each family, then passes and casts."""
+    """Kernels of the shipped specs, each matmul with its family: one config of each family, then passes and casts."""
     machine = Machine.typical(target)
     specs = find_specs([str(resources.SPECS)])[0]
     templates = set()
     for spec in specs:
         if spec.is_matmul:
             problem = large_problem(spec, target)
-            tilings = [tiling for tier in possible_tilings(problem, machine) for tiling in tier]
-            for family, tiling in {tiling.family: tiling for tiling in reversed(tilings)}.items():
-                yield from ((family, kernel) for kernel in plan_gemm(problem, machine, tiling).kernels)
+            configs = [config for tier in possible_configs(problem, machine) for config in tier]
+            for family, config in {config.family: config for config in reversed(configs)}.items():
+                yield from ((family, kernel) for kernel in plan_gemm(problem, machine, config).kernels)
         else:
             yield from ((None, kernel) for kernel in spec_kernels(spec, target, main_only=True))
     for kernel in (kernel for spec in specs for kernel in spec_kernels(spec, target)):

@@ -30,26 +30,26 @@ HOPPER = Machine.typical(TARGETS["sm_90"])
 
 def offered(a, w, m=1, wide=False):
     problem = example_problem(get_format(a), get_format(w), m, 4096, 4096)
-    return [tiling for tiling in candidates(problem, HOPPER, wide=wide) if tiling.family == "mma_thin"]
+    return [config for config in candidates(problem, HOPPER, wide=wide) if config.family == "gemv"]
 
 
-def thin_tilings(a, w, **options):
-    tilings = offered(a, w, **options)
-    assert tilings, f"the thin family does not serve {a} by {w}"
-    return tilings
+def gemv_configs(a, w, **options):
+    configs = offered(a, w, **options)
+    assert configs, f"gemv does not serve {a} by {w}"
+    return configs
 
 
-def in_each_tiling(device, a, w, **options):
-    for tiling in thin_tilings(a.format, w.format):
-        with running(tiling):
+def in_each_config(device, a, w, **options):
+    for config in gemv_configs(a.format, w.format):
+        with running(config):
             got = multiply(device, a, w, **options)
-        print(tiling)  # shown if the caller's check fails
+        print(config)  # shown if the caller's check fails
         yield got
 
 
 def test_it_serves_one_token_and_is_not_offered_for_many():
     problem = example_problem(get_format("bf16"), get_format("mxfp4"), 1, 5120, 5120)
-    assert candidates(problem, HOPPER)[0].family == "mma_thin"
+    assert candidates(problem, HOPPER)[0].family == "gemv"
     assert offered("bf16", "mxfp4", m=9) == []
 
 
@@ -64,29 +64,29 @@ def test_it_serves_one_token_and_is_not_offered_for_many():
         ("bf16", "e4m3_e8m0_128", "swizzled"),
     ],
 )
-def test_each_tiling(hopper, a, w, layout):
+def test_each_config(hopper, a, w, layout):
     """Warps take several inner steps, one meets the end of K, and the last tile is cut short both ways."""
-    for tiling in thin_tilings(a, w, wide=HAS_GPU)[:: 1 if HAS_GPU or w == "mxfp4" else 3]:
-        with running(tiling):
-            check_integers(hopper, a, w, 5, 165 if HAS_GPU else 41, 2 * tiling.k + 1122, layout=layout)
-            check_gaussian(hopper, a, w, 3, 32, tiling.k, layout=layout)
+    for config in gemv_configs(a, w, wide=HAS_GPU)[:: 1 if HAS_GPU or w == "mxfp4" else 3]:
+        with running(config):
+            check_integers(hopper, a, w, 5, 165 if HAS_GPU else 41, 2 * config.k + 1122, layout=layout)
+            check_gaussian(hopper, a, w, 3, 32, config.k, layout=layout)
 
 
 @pytest.mark.parametrize("strides", [{"pad": 16}, {"pad": 3}, {"transposed": True}])
 def test_strided_operands(hopper, strides):
-    with running(thin_tilings("bf16", "mxfp4", m=2)[0]):
+    with running(gemv_configs("bf16", "mxfp4", m=2)[0]):
         check_integers(hopper, "bf16", "mxfp4", 2, 64, 2048, dtype=torch.bfloat16, strides=strides)
 
 
 def test_scales_that_many_rows_share(hopper):
     a, w = integers("bf16", 2, 2048), integers("e2m1_e8m0_128x128", 290, 2048)
-    for got in in_each_tiling(hopper, a, w):
+    for got in in_each_config(hopper, a, w):
         assert_exact(got, reference.matmul(a, w))
 
 
 def test_a_stack_of_matrices(hopper):
     a, w = integers("bf16", 3, 2, 1024), integers("nvfp4", 3, 32, 1024, seed=1)
-    for got in in_each_tiling(hopper, a, w):
+    for got in in_each_config(hopper, a, w):
         assert_exact(got, reference.matmul(a, w))
 
 
@@ -96,7 +96,7 @@ def test_every_e8m0_scale_code(hopper, power):
     a = stored("bf16", np.random.default_rng(0).integers(-3, 4, (2, 1024)) * 2.0**power)
     for codes in (np.arange(256), np.arange(256) // 32 + 124):
         w = replace(integers("mxfp4", 256, 1024), scale=codes.astype(np.uint8)[:, None].repeat(32, axis=1))
-        with running(thin_tilings("bf16", "mxfp4")[0]):
+        with running(gemv_configs("bf16", "mxfp4")[0]):
             assert_within_bound(multiply(hopper, a, w), a, w)
 
 
@@ -107,7 +107,7 @@ def test_every_element_code_at_every_place_of_a_lane(hopper, name):
     values = values[np.isfinite(values)]
     w = stored(name, values[np.add.outer(np.arange(max(32, len(values))), np.arange(1024)) % len(values)])
     picked = np.arange(32) * 33
-    with running(thin_tilings("bf16", name, m=4)[0]):
+    with running(gemv_configs("bf16", name, m=4)[0]):
         assert_exact(multiply(hopper, stored("bf16", np.eye(1024)[picked]), w), reference.dequantize(w).T[picked])
 
 
@@ -118,12 +118,12 @@ def test_inf_and_nan_stay_in_their_rows(hopper):
     codes = np.zeros((32, 2048))
     codes[:, 700] = 1
     a, w = stored("bf16", values), stored("mxfp4", codes)
-    for got in in_each_tiling(hopper, a, w):
+    for got in in_each_config(hopper, a, w):
         assert_exact(got, np.repeat([[1.0], [np.inf], [np.nan], [1.0]], 32, axis=1))
 
 
 def test_an_explicit_tile_is_obeyed_at_any_number_of_rows(hopper):
     a, w = integers("bf16", 11, 1024), integers("mxfp4", 16, 1024)
-    with expecting_tile((4, 16, 1024), "mma_thin"):
+    with expecting_tile((4, 16, 1024), "gemv"):
         got = mxgen.gemm(placed(a, hopper), placed(w, hopper), out_dtype=torch.float32, tile=(4, 16, 1024))
     assert_exact(got, reference.matmul(a, w))

@@ -1,4 +1,4 @@
-"""Every recipe, shape and tiling of gemm, on generated kernels."""
+"""Every recipe, shape and config of gemm, on generated kernels."""
 
 from dataclasses import replace
 
@@ -16,14 +16,14 @@ from tests.support.multiplying import (
     assert_exact,
     check_gaussian,
     check_integers,
+    configs,
     gaussian,
     integer_bias,
     integers,
     multiply,
-    one_tiling_per_family,
+    one_config_per_family,
     placed,
     same_bits,
-    tilings,
     values,
     with_global,
 )
@@ -35,8 +35,8 @@ main_recipes = pytest.mark.parametrize(("a", "w"), MAIN)
 
 @pytest.mark.parametrize(("a", "w"), RECIPES + UNUSUAL_RECIPES)
 def test_each_family_of_each_recipe(device, a, w):
-    for tiling in one_tiling_per_family(device, a, w):
-        with running(tiling):
+    for config in one_config_per_family(device, a, w):
+        with running(config):
             check_integers(device, a, w, 19, 139, 416)
             check_gaussian(device, a, w, 131, 45, 160)
 
@@ -49,8 +49,8 @@ def test_each_target(every_device, a, w):
 
 @pytest.mark.parametrize(("a", "w"), [("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4"), ("bf16", "mxfp4")])
 def test_swizzled_scales_in_each_family(device, a, w):
-    for tiling in one_tiling_per_family(device, a, w, layout="swizzled"):
-        with running(tiling):
+    for config in one_config_per_family(device, a, w, layout="swizzled"):
+        with running(config):
             check_integers(device, a, w, 130, 161, 176, layout="swizzled")
 
 
@@ -66,30 +66,30 @@ def test_swizzled_scales_in_each_family(device, a, w):
     ],
 )
 def test_faster_precisions(device, a, w, precision):
-    for tiling in one_tiling_per_family(device, a, w, precision=precision):
-        with running(tiling):
+    for config in one_config_per_family(device, a, w, precision=precision):
+        with running(config):
             check_integers(device, a, w, 70, 139, 672, precision=precision)
             check_gaussian(device, a, w, 70, 45, 256, precision=precision)
 
 
 @pytest.mark.parametrize("part", range(3))
 @pytest.mark.parametrize(("a", "w"), RECIPES[1:4] + RECIPES[8:9] + RECIPES[11:14] if HAS_GPU else MAIN[1::3])
-def test_every_candidate_tiling(device, a, w, part):
+def test_every_candidate_config(device, a, w, part):
     """On a GPU there are more tiles than SMs, so that every block takes several."""
     m, n, k = (2100, 2200, 1056) if HAS_GPU else (270, 300, 544)
     offered = {}
     for size in ((16, 4096, 8192), (512, 512, 8192), (4096, 4096, 4096)):
-        for tiling in tilings(device, a, w, *size, dtype=torch.bfloat16):
-            offered[replace(tiling, splits=min(tiling.splits, 2))] = None
+        for config in configs(device, a, w, *size, dtype=torch.bfloat16):
+            offered[replace(config, split_k=min(config.split_k, 2))] = None
     qa, qw, bias = integers(a, m, k), integers(w, n, k, seed=1), integer_bias(n)
     operands = placed(qa, device), placed(qw, device)
     expected = torch.from_numpy(reference.matmul(qa, qw, values(bias))).to(device, torch.bfloat16)
-    for tiling in sorted(offered, key=repr)[part :: 3 if HAS_GPU else 6]:
+    for config in sorted(offered, key=repr)[part :: 3 if HAS_GPU else 6]:
         out = torch.full_like(expected, torch.nan)
-        with running(tiling):
+        with running(config):
             mxgen.gemm(*operands, bias=bias.to(device), out=out)
         wrong = (out != expected).nonzero()
-        assert not len(wrong), f"{tiling}: {len(wrong)} wrong, the first at {wrong[0].tolist()}"
+        assert not len(wrong), f"{config}: {len(wrong)} wrong, the first at {wrong[0].tolist()}"
 
 
 @pytest.mark.parametrize(("a", "w"), [*MAIN, ("mxfp6_e2m3", "mxfp6_e3m2")])
@@ -109,8 +109,8 @@ def test_spare_bits_in_the_last_byte_do_not_count(device, a, w, k):
 
 @main_recipes
 def test_no_elements_along_k_gives_the_bias(every_device, a, w):
-    for tiling in one_tiling_per_family(every_device, a, w):
-        with running(tiling):
+    for config in one_config_per_family(every_device, a, w):
+        with running(config):
             check_integers(every_device, a, w, 5, 40, 0)
 
 
@@ -119,8 +119,8 @@ def test_no_elements_along_k_gives_the_bias(every_device, a, w):
     "strides", [{"pad": 16}, {"pad": 3}, {"offset": 1}, {"transposed": True}], ids=lambda strides: str(*strides.items())
 )
 def test_strides_and_alignment(device, a, w, strides):
-    for tiling in one_tiling_per_family(device, a, w):
-        with running(tiling):
+    for config in one_config_per_family(device, a, w):
+        with running(config):
             check_integers(device, a, w, 21, 72, 160, strides=strides)
 
 
@@ -150,8 +150,8 @@ def test_bias_keeps_its_own_precision(device, dtype):
 def test_global_scales_for_each_row(every_device, a, w):
     qa, qw = integers(a, 21, 160), with_global(integers(w, 139, 160), (139, 1))
     qa = qa if qa.scale is None else with_global(qa, (21, 1), seed=1)
-    for tiling in one_tiling_per_family(every_device, a, w):
-        with running(tiling):
+    for config in one_config_per_family(every_device, a, w):
+        with running(config):
             assert_exact(multiply(every_device, qa, qw), reference.matmul(qa, qw))
 
 
@@ -209,7 +209,7 @@ def test_batch_invariance(every_device, a, w):
 
 def test_an_explicit_tile_is_obeyed_or_refused(device):
     square = (128, 128, 128)
-    offered = [(tiling.m, tiling.n, tiling.k) for tiling in tilings(device, "mxfp8", "mxfp8", 4096, 4096, 4096)]
+    offered = [(config.m, config.n, config.k) for config in configs(device, "mxfp8", "mxfp8", 4096, 4096, 4096)]
     for tile in (square, next(tile for tile in offered if tile != square)):  # the planner would choose at most one
         with expecting_tile(tile):
             check_integers(device, "mxfp8", "mxfp8", 40, 72, 160, tile=tile)

@@ -20,7 +20,7 @@ from tests.support.multiplying import (
     integer_bias,
     integers,
     offsets,
-    one_tiling_per_family,
+    one_config_per_family,
     placed,
     placed_in_groups,
     same_bits,
@@ -92,8 +92,8 @@ MORE_CASES = [
     ("a", "w", "layout", "grouping"), [(*c, g) for c in CASES for g in "mnk"] + [(*c, "m") for c in MORE_CASES]
 )
 def test_empty_and_uneven_groups_in_each_family(device, a, w, layout, grouping):
-    for tiling in one_tiling_per_family(device, a, w, layout=layout, grouping=grouping, groups=4):
-        with forced(tiling):
+    for config in one_config_per_family(device, a, w, layout=layout, grouping=grouping, groups=4):
+        with forced(config):
             check(device, a, w, grouping, layout)
 
 
@@ -125,8 +125,8 @@ def test_bad_offsets_stay_inside_the_tensors(every_device, a, w, layout, groupin
     qa, qw = operands(a, w, grouping, ends)
     sides = [placed_in_groups(q, every_device, layout, ends, int(grouping == "k")) for q in (qa, qw)]
     wild = ([2**31 - 1] * 5, [-(2**31), -5, 128, 10**6, 0], [128, 0, 128, 0, 128], [1, 2, 3, 37, 159])
-    for tiling in one_tiling_per_family(every_device, a, w, layout=layout, grouping=grouping, groups=4):
-        with forced(tiling):
+    for config in one_config_per_family(every_device, a, w, layout=layout, grouping=grouping, groups=4):
+        with forced(config):
             for bad in wild:
                 guarded = Guarded(expected(qa, qw, grouping, ends).shape, torch.float32, every_device)
                 mxgen.grouped_gemm(*sides, offsets(bad[: len(ends)], every_device), out=guarded.out)

@@ -18,7 +18,7 @@ from tests.support.multiplying import (
     integers,
     multiply,
     offsets,
-    one_tiling_per_family,
+    one_config_per_family,
     placed,
     stored,
     values,
@@ -30,10 +30,10 @@ each_recipe = pytest.mark.parametrize(("a", "w"), RECIPES)
 def in_each_family(device, a, w, **options):
     """The result of each family in turn."""
     layout = options.get("layout", "plain")
-    for tiling in one_tiling_per_family(device, a.format, w.format, layout=layout):
-        with forced(tiling):
+    for config in one_config_per_family(device, a.format, w.format, layout=layout):
+        with forced(config):
             got = multiply(device, a, w, **options)
-        print(tiling)  # shown if the caller's check fails
+        print(config)  # shown if the caller's check fails
         yield got
 
 
@@ -48,8 +48,8 @@ def test_swizzle_padding_is_never_used(every_device, a, w, byte):
         return t
 
     qa, qw = integers(a, 3, 48), integers(w, 37, 48, seed=1)
-    for tiling in one_tiling_per_family(every_device, a, w, layout="swizzled"):
-        with forced(tiling):
+    for config in one_config_per_family(every_device, a, w, layout="swizzled"):
+        with forced(config):
             assert_exact(mxgen.gemm(filled(qa), filled(qw), out_dtype=torch.float32), reference.matmul(qa, qw))
 
 
@@ -209,8 +209,8 @@ def under_scale(name, rows, k, scale, stack=()):
 @pytest.mark.parametrize("name", ["fp8_tensor", "fp8_row", "nvfp4"])
 def test_an_empty_sum_is_zero_under_any_scale(every_device, name, scale):
     a, w, bias = under_scale(name, 3, 0, scale), under_scale(name, 24, 0, scale), integer_bias(24)
-    for tiling in one_tiling_per_family(every_device, name, name):
-        with forced(tiling):
+    for config in one_config_per_family(every_device, name, name):
+        with forced(config):
             assert_exact(multiply(every_device, a, w, bias=bias), np.tile(values(bias), (3, 1)))
 
 

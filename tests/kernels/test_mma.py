@@ -1,4 +1,4 @@
-"""What is particular to the mma.sync families: each route, tiling and load path, and their machine code."""
+"""What is particular to the mma.sync families: each route, config and load path, and their machine code."""
 
 import re
 from dataclasses import replace
@@ -15,9 +15,8 @@ from mxgen.formats import E8M0, FP32, PRESETS, all_formats, get_format
 from mxgen.ops.dispatch import Runner, device_for, pointer_to
 from mxgen.ops.gemm import gemm, grouped_gemm
 from mxgen.ops.qtensor import TORCH_DTYPES, from_reference
-from mxgen.plan.gemm.config import Tiling
 from mxgen.plan.gemm.examples import example_problem
-from mxgen.plan.gemm.families.mma import MMA, MMA_SCALED, redo_marked
+from mxgen.plan.gemm.families.mma.family import MMA, MMA_SCALED, MmaConfig, redo_marked
 from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.plan.program import Program
 from mxgen.targets import TARGETS, Machine
@@ -25,7 +24,7 @@ from tests.emulator import emulated
 from tests.support.posing import posing_as
 from tests.support.watching import running, watching
 
-NARROW = Tiling("mma", 16, 32, 128)
+NARROW = MmaConfig("mma", 16, 32, 128)
 
 
 def portable(target):
@@ -60,10 +59,10 @@ def assert_product(got, a, w, bias=None, precision="exact"):
     assert reference.check_matmul(got.cpu().numpy(), a, w, bias, out=FP32, precision=precision) is None
 
 
-def check(place, tiling, a, w, layout="plain", precision="exact"):
+def check(place, config, a, w, layout="plain", precision="exact"):
     bias = torch.linspace(0, 8, w.shape[-2])
     operands = tensor(a, place, layout), tensor(w, place, layout)
-    with running(tiling):
+    with running(config):
         got = gemm(*operands, bias=bias.to(place), out_dtype=torch.float32, precision=precision)
     assert_product(got, a, w, bias.numpy(), precision)
     return got
@@ -105,7 +104,7 @@ def test_portable_routes(target, a, w, layout, k):
 )
 def test_block_scaled_routes(a, w, layout):
     with emulated("sm_120") as place:
-        check(place, Tiling("mma_scaled", 32, 64, 128), operand(a, 35, 320), operand(w, 139, 320), layout)
+        check(place, MmaConfig("mma_scaled", 32, 64, 128), operand(a, 35, 320), operand(w, 139, 320), layout)
 
 
 def test_fp8_sums_move_to_fp32_unless_told_not_to():
@@ -119,29 +118,29 @@ def test_fp8_sums_move_to_fp32_unless_told_not_to():
 
 
 @pytest.mark.parametrize(("target", "name"), [("sm_90", "mxfp4"), ("sm_120", "mxfp8")])
-def test_default_tilings_are_right_and_give_the_same_bits(target, name):
+def test_default_configs_are_right_and_give_the_same_bits(target, name):
     a, w = operand(name, 133, 352), operand(name, 261, 352)
     format, machine = get_format(name), Machine(TARGETS[target], 4, portable=not TARGETS[target].scaled_mma)
     problem = example_problem(format, format, 4096, 4096, 4096)
     invariant = candidates(replace(problem, batch_invariant=True), machine)
-    others = {replace(tiling, splits=1) for tiling in candidates(problem, machine)} - set(invariant)
+    others = {replace(config, split_k=1) for config in candidates(problem, machine)} - set(invariant)
     assert invariant[0].family == (MMA if machine.portable else MMA_SCALED).name
     with portable(target) if machine.portable else emulated(target) as place:
-        first, *rest = (check(place, tiling, a, w) for tiling in invariant)
+        first, *rest = (check(place, config, a, w) for config in invariant)
         assert len(rest) >= 2 and all(torch.equal(first, other) for other in rest)
-        for tiling in others:
-            check(place, tiling, a, w)
+        for config in others:
+            check(place, config, a, w)
 
 
 @pytest.mark.parametrize(("k", "splits"), [(0, 1), (2, 1), (330, 1), (330, 3), (640, 2)])
 def test_unaligned_rows_and_split_k(k, splits):
     with portable("sm_80") as place:
-        check(place, replace(NARROW, splits=splits), operand("fp16", 3, k), operand("mxfp4", 37, k))
+        check(place, replace(NARROW, split_k=splits), operand("fp16", 3, k), operand("mxfp4", 37, k))
 
 
 def test_a_tile_that_is_no_power_of_two():
     with portable("sm_80") as place:
-        check(place, Tiling("mma", 48, 96, 32), operand("bf16", 50, 160), operand("nvfp4", 100, 160))
+        check(place, MmaConfig("mma", 48, 96, 32), operand("bf16", 50, 160), operand("nvfp4", 100, 160))
 
 
 def test_every_scale_code_is_exact():
@@ -220,7 +219,7 @@ def test_redo_finds_a_mark_in_any_round_of_its_scan(device, round):
     np.testing.assert_array_equal(got, np.where(arrays["w_marks"], reference.matmul(a, w), arrays["out"]))
 
 
-def test_every_format_has_tilings_that_fit():
+def test_every_format_has_configs_that_fit():
     formats = list(dict.fromkeys(all_formats().values()))
     partners = [get_format(name) for name in ("bf16", "fp16", "mxfp6_e2m3", "fp8_1x128")]
     machine, served = Machine(TARGETS["sm_120"], 4), set()
@@ -228,7 +227,7 @@ def test_every_format_has_tilings_that_fit():
         problem = example_problem(a, w, 1, 1, 256)
         for family in (MMA, MMA_SCALED):
             if family.serves(problem, machine):
-                reasons = [family.misfit(problem, machine, t) for t in family.tilings(problem, machine, False)]
+                reasons = [family.misfit(problem, machine, t) for t in family.configs(problem, machine, False)]
                 assert reasons[:2] == [None, None], (a.name, w.name)
                 served.add(family)
     assert served == {MMA, MMA_SCALED}
@@ -258,11 +257,11 @@ def test_a_tile_that_cannot_be_built_is_refused(tile, reason):
         ("sm_121", "nvfp4", "nvfp4", r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X"),
     ],
 )
-def test_the_largest_tiling_uses_the_tensor_cores_and_does_not_spill(target, a, w, opcode):
+def test_the_largest_config_uses_the_tensor_cores_and_does_not_spill(target, a, w, opcode):
     machine = Machine(TARGETS[target], 100, portable=not TARGETS[target].scaled_mma)
     problem = example_problem(get_format(a), get_format(w), 8192, 8192, 8192)
-    tiling = max(candidates(problem, machine), key=lambda t: (t.m * t.n, not t.variant))
-    kernel = plan_gemm(problem, machine, replace(tiling, splits=1)).kernels[-1]
+    config = max(candidates(problem, machine), key=lambda t: (t.m * t.n, not t.options.keys() - {"split_k"}))
+    kernel = plan_gemm(problem, machine, replace(config, split_k=1)).kernels[-1]
     binary = compile_source(render(kernel), machine.target.arch)
     code = disassemble(binary.cubin)
     assert re.search(opcode, code) and "LDGSTS" in code

@@ -13,7 +13,7 @@ from mxgen.compiler.nvrtc import supported_archs
 from mxgen.formats import BF16, PRESETS, SCALE_LAYOUTS, get_format
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families import FAMILIES
-from mxgen.plan.gemm.select import possible_tilings
+from mxgen.plan.gemm.select import possible_configs
 from mxgen.plan.variants import dequantize_kernels, gemm_kernels, quantize_kernels, spec_kernels
 from mxgen.spec import find_specs
 from mxgen.targets import TARGETS, Machine
@@ -98,10 +98,10 @@ def test_every_family_runs_in_the_emulator(target):
     with emulated(target, machine.sms) as place:
         for a, w in [("mxfp4", "mxfp4"), ("fp8_row", "fp8_row"), ("bf16", "nvfp4")]:
             problem = example_problem(get_format(a), get_format(w), 4096, 4096, 4096)
-            for tiling in (tiling for tier in possible_tilings(problem, machine) for tiling in tier):
-                if tiling.family not in tried:
-                    tried.add(tiling.family)
-                    check(place, replace(tiling, splits=1), operand(a, 9, 320), operand(w, 41, 320))
+            for config in (config for tier in possible_configs(problem, machine) for config in tier):
+                if config.family not in tried:
+                    tried.add(config.family)
+                    check(place, replace(config, split_k=1), operand(a, 9, 320), operand(w, 41, 320))
     problems = [example_problem(get_format(a), get_format(w), 4096, 4096, 4096) for a, w in support.MATMULS]
     assert tried == {name for name, family in FAMILIES.items() if any(family.serves(p, machine) for p in problems)}
 

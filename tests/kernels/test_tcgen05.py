@@ -12,7 +12,7 @@ from mxgen.formats import FP32, get_format
 from mxgen.ops.compat.scaled_mm import scaled_grouped_mm
 from mxgen.ops.gemm import gemm, grouped_gemm
 from mxgen.ops.qtensor import NUMBERS, QTensor, from_reference
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families.tcgen05 import TCGEN05, kind_for
 from mxgen.plan.gemm.select import plan_gemm
@@ -32,8 +32,8 @@ def place():
         yield place
 
 
-def tiling(a, w, n=128, splits=1):
-    return Tiling("tcgen05", 128, n, kind_for(get_format(a), get_format(w)).tile_k, splits=splits)
+def config(a, w, n=128, split_k=1):
+    return Config("tcgen05", 128, n, kind_for(get_format(a), get_format(w)).tile_k, split_k=splits)
 
 
 def problem(a, w, m=4096, k=4096, **options):
@@ -66,7 +66,7 @@ def matrix_of(q, index):
     ],
 )
 def test_kinds(place, a, w, layout, n, k):
-    check(place, tiling(a, w, n), operand(a, 133, k), operand(w, n + 41, k), layout)
+    check(place, config(a, w, n), operand(a, 133, k), operand(w, n + 41, k), layout)
 
 
 @pytest.mark.parametrize(("name", "n", "k", "nan"), [("mxfp8", 128, 160, 0xFF), ("nvfp4", 256, 352, 0x7F)])
@@ -76,14 +76,14 @@ def test_nan_in_scale_padding_changes_nothing(place, name, n, k, nan):
     for q, stored in zip((a, w), operands, strict=True):
         padding = reference.swizzle_scales(np.ones_like(q.scale)) == 0
         stored.scale.view(torch.uint8).view(-1)[torch.from_numpy(padding.ravel())] = nan
-    with running(tiling(name, name, n)):
+    with running(config(name, name, n)):
         assert_product(gemm(*operands, out_dtype=torch.float32), a, w)
 
 
 def test_nan_scales_reach_their_own_outputs_only(place):
     a, w = operand("mxfp8", 5, 256), operand("mxfp8", 70, 256)
     a.scale[3, 7] = w.scale[33, 0] = 0xFF
-    assert check(place, tiling("mxfp8", "mxfp8"), a, w, "swizzled").isnan().sum() == 5 + 70 - 1
+    assert check(place, config("mxfp8", "mxfp8"), a, w, "swizzled").isnan().sum() == 5 + 70 - 1
 
 
 @pytest.mark.parametrize("offset", [1, 16])
@@ -99,22 +99,22 @@ def test_operands_at_any_address(place, offset):
         )
         return QTensor(data.view(q.data.shape), scale, stored.format, scale_layout="swizzled")
 
-    with running(tiling("mxfp8", "mxfp4", 256)):
+    with running(config("mxfp8", "mxfp4", 256)):
         for each in (0, offset):
             assert_product(gemm(moved(a, each), moved(w, each), out_dtype=torch.float32), a, w)
 
 
 @pytest.mark.parametrize(("a", "w", "layout"), [("mxfp8", "mxfp8", "swizzled"), ("fp8_1x128", "fp8_128x128", "plain")])
 def test_split_and_empty_k(place, a, w, layout):
-    check(place, tiling(a, w, splits=3), operand(a, 3, 1040), operand(w, 50, 1040), layout)
-    check(place, tiling(a, w), operand(a, 3, 0), operand(w, 50, 0), layout)
+    check(place, config(a, w, split_k=3), operand(a, 3, 1040), operand(w, 50, 1040), layout)
+    check(place, config(a, w), operand(a, 3, 0), operand(w, 50, 0), layout)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
 def test_output_types_and_global_scales(dtype):
     a = replace(operand("nvfp4", 2, 7, 96), global_scale=np.float32([0.5, 0.125]))
     w = replace(operand("nvfp4", 2, 33, 96), global_scale=np.linspace(0.1, 1, 66, dtype=np.float32).reshape(2, 33, 1))
-    with emulated("sm_103") as place, running(tiling("nvfp4", "nvfp4")):
+    with emulated("sm_103") as place, running(config("nvfp4", "nvfp4")):
         got = gemm(from_reference(a, place, "swizzled"), from_reference(w, place, "plain"), out_dtype=dtype)
     assert reference.check_matmul(got.float().numpy(), a, w, out=NUMBERS[dtype]) is None
 
@@ -129,7 +129,7 @@ def test_groups_of_rows(place, name, layout):
         scale = np.concatenate([reference.swizzle_scales(group.scale).ravel() for group in groups])
         stored = QTensor._wrap(stored.data, torch.from_numpy(scale), name, None, "grouped", k)
         stored.offs, stored.offs_axis = offs, 0
-    with running(tiling(name, name)):
+    with running(config(name, name)):
         got = grouped_gemm(stored, tensor(w, place, layout), offs, out_dtype=torch.float32)
     for index, part in enumerate(got.tensor_split(ends[:-1])):
         assert_product(part, groups[index], matrix_of(w, index))
@@ -142,7 +142,7 @@ def test_bad_offsets_stay_inside_swizzled_scales(place, ends):
     whole = tensor(a, place, "swizzled")
     stored = QTensor._wrap(whole.data, whole.scale, "mxfp8", None, "grouped", 128)
     stored.offs, stored.offs_axis = offs, 0
-    with running(tiling("mxfp8", "mxfp8")):
+    with running(config("mxfp8", "mxfp8")):
         got = grouped_gemm(stored, tensor(w, place, "swizzled"), offs, out_dtype=torch.float32)
     first = min(max(ends[0], 0), 200)
     assert_product(got[:first], rows_of(a, 0, first), matrix_of(w, 0))
@@ -152,7 +152,7 @@ def test_groups_of_columns(place):
     ends, row_wise = [16, 160], torch.nn.functional.ScalingType.RowWise
     a, w = operand("fp8_row", 2, 9, 144), operand("fp8_row", 160, 144)
     qa, qw = tensor(a, place), tensor(w, place)
-    with running(tiling("fp8_row", "fp8_row")):
+    with running(config("fp8_row", "fp8_row")):
         got = scaled_grouped_mm(
             *(qa.data, qw.data.T, qa.scale[..., 0], row_wise, qw.scale[..., 0], row_wise),
             offs=torch.tensor(ends, dtype=torch.int32),
@@ -164,7 +164,7 @@ def test_groups_of_columns(place):
 
 @pytest.mark.parametrize(("name", "n", "bits"), [("mxfp8", 128, 0x08A00000), ("nvfp4", 256, 0x08400480)])
 def test_instruction_descriptors(name, n, bits):
-    assert plan_gemm(problem(name, name), B200, tiling(name, name, n)).kernels[0].config.instruction == bits
+    assert plan_gemm(problem(name, name), B200, config(name, name, n)).kernels[0].plan.instruction == bits
 
 
 def test_padded_operands_are_copied_only_when_tma_cannot_read_them():

@@ -194,11 +194,11 @@ def test_a_trial_runs_the_very_kernel_that_the_call_would(target, a, w, options)
     with emulated(target) as place:
         machine = device_for(place).machine
     problem = example_problem(get_format(a), get_format(w), 300, 256, 8192, **options)
-    tilings = candidates(problem, machine)
-    for tiling in tilings:
-        tried = trials.gemm_trial(problem, machine, tiling).program.kernels
-        assert set(plan_gemm(problem, machine, tiling).kernels) <= set(tried)
-    trial = trials.gemm_trial(problem, machine, min(tilings, key=lambda tiling: tiling.m * tiling.n))
+    configs = candidates(problem, machine)
+    for config in configs:
+        tried = trials.gemm_trial(problem, machine, config).program.kernels
+        assert set(plan_gemm(problem, machine, config).kernels) <= set(tried)
+    trial = trials.gemm_trial(problem, machine, min(configs, key=lambda config: config.m * config.n))
     contents, judge = trial.setup()
     memory = {name: np.frombuffer(data, np.uint8).copy() for name, data in contents.items()}
     assert judge(memory) is not None

@@ -92,9 +92,9 @@ def test_default_dtypes():
 def test_options_reach_the_planner(device, monkeypatch):
     problems, plan = [], matmul_call.proven_gemm
 
-    def noting(device, problem, tiling):
+    def noting(device, problem, config):
         problems.append(problem)
-        return plan(device, problem, tiling)
+        return plan(device, problem, config)
 
     monkeypatch.setattr(matmul_call, "proven_gemm", noting)
     dispatch.PREPARED.clear()

@@ -174,20 +174,20 @@ def check_gaussian(device, a_name, w_name, m, n, k, *, dtype=torch.float32, prec
     assert_within_bound(got, a, w, dtype=dtype, precision=precision)
 
 
-def tilings(device, a_name, w_name, m, n, k, *, layout="plain", dtype=torch.float32, **options):
-    """Every tiling that the planner would weigh for this call, best first."""
+def configs(device, a_name, w_name, m, n, k, *, layout="plain", dtype=torch.float32, **options):
+    """Every config that the planner would weigh for this call, best first."""
     a, w = get_format(a_name), get_format(w_name)
     swizzles = {f"{side}_layout": layout if f.can_swizzle else "plain" for side, f in (("a", a), ("w", w))}
     problem = example_problem(a, w, m, n, k, out=NUMBERS[dtype], **swizzles, **options)
     return candidates(problem, device_for(device).machine)
 
 
-def one_tiling_per_family(device, a_name, w_name, **options):
-    """The families that serve this recipe at any size, each with an unsplit tiling for each way of decoding."""
+def one_config_per_family(device, a_name, w_name, **options):
+    """The families that serve this recipe at any size, each with an unsplit config for each way of decoding."""
     found = {}
     for m in (16, 4096, 4):
-        for tiling in tilings(device, a_name, w_name, m, 4096, 4096, **options):
-            found.setdefault((tiling.family, tiling.variant == "mma"), replace(tiling, splits=1))
+        for config in configs(device, a_name, w_name, m, 4096, 4096, **options):
+            found.setdefault((config.family, "mma_sync" in config.options), replace(config, split_k=1))
     return list(found.values())
 
 

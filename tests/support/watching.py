@@ -9,8 +9,6 @@ from mxgen.ops.gemm.call import forced
 from mxgen.runtime.gpu import Gpu
 from tests.emulator import Emulator
 
-_TEMPLATES = {"mma": "mma", "mma_scaled": "mma", "mma_thin": "gemv", "tcgen05": "tcgen05"}
-
 
 @contextlib.contextmanager
 def watching():
@@ -39,20 +37,20 @@ def watching():
 
 @contextlib.contextmanager
 def expecting(family=None, **fields):
-    """Fails unless a matmul kernel runs, and all that do have this family's template and these fields of `Tiling`.
+    """Fails unless a matmul kernel runs, and all that do have this family's template and these fields of `Config`.
 
     Yields the list of `watching`. A kernel that only computes marked rows again does not count.
     """
     with watching() as launches:
         yield launches
     kernels = [launch.kernel for launch in launches]
-    matmuls = [k for k in kernels if hasattr(k.config, "tiling") and not getattr(k.config, "marked", None)]
+    matmuls = [kernel for kernel in kernels if kernel.name.startswith(("gemm_", "gemv_"))]
     assert matmuls, f"no matmul ran, only {[kernel.name for kernel in kernels]}"
     for kernel in matmuls:
         if family:
-            template = "wgmma" if family.startswith("wgmma") else _TEMPLATES[family]
-            assert kernel.template == f"gemm/{template}/kernel.cu.j2", f"{kernel.name} ran, expected {family}"
-        found = {name: getattr(kernel.config.tiling, name) for name in fields}
+            template = f"gemm/{family.partition('_')[0]}/kernel.cu.j2"
+            assert kernel.template == template, f"{kernel.name} ran, expected {family}"
+        found = {name: getattr(kernel.plan.config, name) for name in fields}
         assert found == fields, f"{kernel.name} ran, expected {fields}"
 
 
@@ -61,14 +59,14 @@ def expecting_tile(tile, family=None):
 
 
 @contextlib.contextmanager
-def running(tiling):
-    """Makes matmuls use `tiling`, and fails unless they do. Yields the list of `watching`."""
-    fields = asdict(tiling)
-    del fields["splits"]  # it shows as a second kernel
-    del fields["overlaps"]  # a call with nothing to overlap drops it
-    if tiling.family == "mma":
-        del fields["variant"]  # it names passes that come before the kernel
-    with forced(tiling), expecting(**fields) as launches:
+def running(config):
+    """Makes matmuls use `config`, and fails unless they do. Yields the list of `watching`."""
+    fields = asdict(config)
+    del fields["split_k"]  # it shows as a second kernel
+    fields.pop("overlap", None)  # a call with nothing to overlap drops it
+    for passes in ("decode_a", "decode_w"):  # they come before the kernel
+        fields.pop(passes, None)
+    with forced(config), expecting(**fields) as launches:
         yield launches
     split = any(launch.kernel.template == "gemm/passes/reduce_split_k.cu.j2" for launch in launches)
-    assert split == (tiling.splits > 1), f"K was {'split' if split else 'not split'} under {tiling}"
+    assert split == (config.split_k > 1), f"K was {'split' if split else 'not split'} under {config}"

@@ -25,16 +25,16 @@ from mxgen.runtime.device import Device
 from mxgen.verify.first_use import proven_gemm
 
 if TYPE_CHECKING:
-    from mxgen.plan.gemm.config import Tiling
+    from mxgen.plan.gemm.config import Config
 
-_forced: Tiling | None = None
+_forced: Config | None = None
 
 
 @contextlib.contextmanager
-def forced(tiling: Tiling | None) -> Iterator[None]:
-    """Makes every matmul in this process use `tiling` for a while. It is for tuning and tests."""
+def forced(config: Config | None) -> Iterator[None]:
+    """Makes every matmul in this process use `config` for a while. It is for tuning and tests."""
     global _forced
-    before, _forced = _forced, tiling
+    before, _forced = _forced, config
     PREPARED.clear()
     try:
         yield
@@ -44,7 +44,7 @@ def forced(tiling: Tiling | None) -> Iterator[None]:
 
 
 def _load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str]) -> Runner:
-    plan = functools.partial(proven_gemm, problem=problem, tiling=_forced)
+    plan = functools.partial(proven_gemm, problem=problem, config=_forced)
     return Runner(device, place, plan(device), buffers, plan)
 
 

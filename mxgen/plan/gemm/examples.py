@@ -42,7 +42,7 @@ def example_problem(
 
 
 def resized(problem: Problem, m: int, n: int, k: int) -> Problem:
-    """An `example_problem` with the same recipe and options, and the same offsets into its operands' buffers."""
+    """An `example_problem` with the same formats and options, and the same offsets into its operands' buffers."""
     sized = example_problem(
         problem.a.format,
         problem.w.format,

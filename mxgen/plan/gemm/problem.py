@@ -33,6 +33,7 @@ class Output:
     data: Pointer
     row_stride: int
     batch_stride: int = 0
+    partial: bool = False  # split-K's partials, which are not finished: they get no bias
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ class Problem:
     precision: str = "exact"
     batch_invariant: bool = False
     tile: tuple[int, int, int] | None = None  # M, N and K of a spec's explicit tile
+
+    @property
+    def operands(self) -> dict[str, PlacedOperand]:
+        return {"a": self.a, "w": self.w}
 
     @property
     def m(self) -> int:

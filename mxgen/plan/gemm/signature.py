@@ -1,82 +1,121 @@
-"""What every matmul kernel shares: the compile-time recipe and the run-time arguments of templates/gemm."""
+"""What every matmul kernel is told: its operands and epilogue at compile time, and their arguments at run time."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mxgen.formats import BF16, E8M0, FP32, WIDE, Format, Number, ceil_div
-from mxgen.plan.gemm.config import Tiling
+from mxgen.formats import Format, ceil_div
+from mxgen.plan.gemm.config import Config
+from mxgen.plan.gemm.decode import Decode
+from mxgen.plan.gemm.epilogue import Epilogue
 from mxgen.plan.gemm.problem import Grouping, Problem
 from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import Argument, Long
 
+Decodes = Mapping[str, Decode]
+"""For "a" and for "w"."""
+
+ROW_AXES = {"a": "m", "w": "n"}
+
 
 @dataclass(frozen=True)
-class Side:
-    """One operand, as a template sees it."""
+class KernelOperand:
+    """What a kernel's source knows of an operand."""
 
-    name: str  # a or w, with a suffix in a kernel that sees two forms of it
-    format: Format
-    swizzled: bool
+    name: str  # starts the names of its arguments and functions
+    axis: str  # of the output, that its rows give
+    decode: Decode
+    scale_layout: str
     cut: str  # the axis of this operand that the offsets cut: "rows", "k" or ""
 
+    @classmethod
+    def of(cls, problem: Problem, name: str, decode: Decode) -> KernelOperand:
+        layout = problem.operands[name].scale_layout if decode.format.scaled_along_k else "plain"
+        cut = {ROW_AXES[name]: "rows", "k": "k"}.get(problem.grouping, "")
+        return cls(name, ROW_AXES[name], decode, layout, cut)
+
     @property
-    def axis(self) -> str:
-        return "m" if self.name[0] == "a" else "n"
+    def format(self) -> Format:
+        return self.decode.format
+
+    @property
+    def swizzled(self) -> bool:
+        return self.scale_layout == "swizzled"
+
+    @property
+    def swizzled_by_group(self) -> bool:
+        """Then the offsets say where a scale lies, and each read is checked against the end of the scales."""
+        return self.swizzled and bool(self.cut)
 
     @property
     def label(self) -> str:
         return self.format.name + "_swizzled" * self.swizzled
 
+    def data_args(self, placed: PlacedOperand) -> dict[str, Argument]:
+        """For `<name>_row` of operand/address. Kernels that read through tensor maps do without."""
+        return {
+            f"{self.name}_data": placed.data.pointer,
+            f"{self.name}_row_stride": Long(placed.data.row_stride),
+            f"{self.name}_batch_stride": Long(placed.data.batch_stride * (placed.batch > 1)),
+            f"{self.name}_aligned": int(placed.aligned),
+        }
+
+    def scale_args(self, placed: PlacedOperand) -> dict[str, Argument]:
+        """For the scale and factor functions of operand/address."""
+        args: dict[str, Argument] = {}
+        number, scale, outer = self.format.scale, placed.scale, placed.global_scale
+        if number is not None:
+            args["scale"] = scale.pointer.to(f"const u{number.bits}")
+            args["scale_batch_stride"] = Long(scale.batch_stride)
+            if not self.swizzled:
+                args |= {"scale_row_stride": Long(scale.row_stride), "scale_column_stride": Long(scale.column_stride)}
+            elif self.cut:
+                args["scale_bytes"] = Long(scale.pointer.reach)
+            if number.bits == 8 and self.format.scaled_along_k:
+                rows_of_words = scale.column_stride == 1 and placed.scale_columns % 4 == 0 and self.cut != "k"
+                aligned = scale.pointer.aligned(4, scale.batch_stride, scale.row_stride)
+                args["scale_in_words"] = int((self.swizzled or rows_of_words) and aligned)
+        args["global"] = outer.pointer.to("const float")
+        args |= {"global_batch_stride": Long(outer.batch_stride), "global_row_stride": Long(outer.row_stride)}
+        return {f"{self.name}_{key}": value for key, value in args.items()}
+
 
 @dataclass(frozen=True)
-class Recipe:
-    a: Side
-    w: Side
-    out: Number
+class Signature:
+    """What a matmul kernel computes, whatever its family and config."""
+
+    a: KernelOperand
+    w: KernelOperand
+    epilogue: Epilogue
     grouping: Grouping
 
     @classmethod
-    def of(cls, problem: Problem) -> Recipe:
-        def side(name: str, matrix: PlacedOperand, axis: str) -> Side:
-            return Side(name, matrix.format, matrix.swizzled, {axis: "rows", "k": "k"}.get(problem.grouping, ""))
-
-        return cls(side("a", problem.a, "m"), side("w", problem.w, "n"), problem.out.number, problem.grouping)
+    def of(cls, problem: Problem, decodes: Decodes) -> Signature:
+        """Of the kernel that follows the passes which `decodes` ask for."""
+        a, w = (KernelOperand.of(problem, name, decodes[name].in_kernel) for name in ROW_AXES)
+        deferred = a.decode.deferred_exponent + w.decode.deferred_exponent
+        epilogue = Epilogue(problem.out.number, finishes=not problem.out.partial, deferred_exponent=deferred)
+        return cls(a, w, epilogue, problem.grouping)
 
     @property
-    def sides(self) -> tuple[Side, Side]:
+    def operands(self) -> tuple[KernelOperand, KernelOperand]:
         return self.a, self.w
 
     @property
     def label(self) -> str:
         operands = self.a.label if self.a.label == self.w.label else f"{self.a.label}_by_{self.w.label}"
-        return f"{operands}_to_{self.out.name}" + f"_grouped_{self.grouping}" * (self.grouping != "batch")
+        return f"{operands}_to_{self.epilogue.label}{grouping_label(self.grouping)}"
+
+    def args(self, problem: Problem, config: Config) -> dict[str, Argument]:
+        """For gemm/scheduler, the operands' scales and the epilogue: everything but the operands' data."""
+        k_per_split = ceil_div(ceil_div(problem.k, config.k), config.split_k) * config.k
+        schedule = group_args(problem) | {"split_k": config.split_k, "k_per_split": k_per_split}
+        return schedule | self.a.scale_args(problem.a) | self.w.scale_args(problem.w) | self.epilogue.args(problem)
 
 
-def wide_type(problem: Problem) -> Number | None:
-    """The 16-bit type that holds both operands' elements."""
-    unscaled = {matrix.format.element for matrix in (problem.a, problem.w) if matrix.format.scale is None}
-    return None if len(unscaled) > 1 else unscaled.pop() if unscaled else BF16
-
-
-def folds_into(format: Format, wide: Number) -> bool:
-    """Whether element times scale is exact in `wide`, so that the scale can be applied before the tensor cores."""
-    element, scale = format.element, format.scale
-    if scale is None or scale == FP32 or not format.scaled_along_k:
-        return False
-    if scale == E8M0:
-        return wide.exponent_bits == scale.exponent_bits
-    return (
-        element.mantissa_bits + scale.mantissa_bits + 1 <= wide.mantissa_bits
-        and element.max * scale.max <= wide.max
-        and element.tiny_exponent + scale.tiny_exponent >= wide.tiny_exponent
-    )
-
-
-def lag(format: Format) -> int:
-    """Binades by which folded values may come out too small, which saves a multiply. The epilogue makes up for it."""
-    element, scale = format.element, format.scale
-    return scale.emax - element.bias if scale and scale != E8M0 and element.specials == "none" else 0
+def grouping_label(grouping: Grouping) -> str:
+    return f"_grouped_{grouping}" * (grouping != "batch")
 
 
 def group_args(problem: Problem) -> dict[str, Argument]:
@@ -85,67 +124,3 @@ def group_args(problem: Problem) -> dict[str, Argument]:
     if problem.grouping != "batch":
         args["offsets"] = problem.offsets.to("const int")
     return args
-
-
-def schedule_args(problem: Problem, tiling: Tiling) -> dict[str, Argument]:
-    """For gemm/scheduler."""
-    return group_args(problem) | {
-        "splits": tiling.splits,
-        "k_per_split": ceil_div(ceil_div(problem.k, tiling.k), tiling.splits) * tiling.k,
-    }
-
-
-def data_args(side: Side, matrix: PlacedOperand) -> dict[str, Argument]:
-    """For `<side>_row` of operand/address. Kernels that read through tensor maps do without."""
-    return {
-        f"{side.name}_data": matrix.data.pointer,
-        f"{side.name}_row_stride": Long(matrix.data.row_stride),
-        f"{side.name}_batch_stride": Long(matrix.data.batch_stride * (matrix.batch > 1)),
-        f"{side.name}_aligned": int(matrix.aligned),
-    }
-
-
-def scale_args(side: Side, matrix: PlacedOperand) -> dict[str, Argument]:
-    """For the scale and factor functions of operand/address."""
-    args: dict[str, Argument] = {}
-    scale = side.format.scale
-    if scale is not None:
-        batch, row, column = matrix.scale.batch_stride, matrix.scale.row_stride, matrix.scale.column_stride
-        args["scale"] = matrix.scale.pointer.to("const u8" if scale.bits == 8 else "const u32")
-        args["scale_batch_stride"] = Long(batch)
-        if not side.swizzled:
-            args |= {"scale_row_stride": Long(row), "scale_column_stride": Long(column)}
-        elif side.cut:
-            args["scale_bytes"] = Long(matrix.scale.pointer.reach)
-        if scale.bits == 8 and side.format.scaled_along_k:
-            whole_words = side.swizzled or (column == 1 and matrix.scale_columns % 4 == 0 and side.cut != "k")
-            args["scale_in_words"] = int(whole_words and matrix.scale.pointer.aligned(4, batch, row))
-    args["global"] = matrix.global_scale.pointer.to("const float")
-    args["global_batch_stride"], args["global_row_stride"] = (
-        Long(matrix.global_scale.batch_stride),
-        Long(matrix.global_scale.row_stride),
-    )
-    return {f"{side.name}_{key}": value for key, value in args.items()}
-
-
-def output_args(problem: Problem) -> dict[str, Argument]:
-    """For epilogue/epilogue."""
-    out, bias = problem.out, problem.bias
-    args: dict[str, Argument] = {
-        "out": out.data.to(f"u{out.number.bits}"),
-        "out_row_stride": Long(out.row_stride),
-        "out_batch_stride": Long(out.batch_stride),
-        "bias": bias.data.to("const void"),
-        "bias_batch_stride": Long(bias.batch_stride),
-        "bias_type": list(WIDE).index(bias.number.name),
-    }
-    if out.number.bits == 8:
-        args["out_divisor"] = problem.out_divisor.to("const float")
-    return args
-
-
-def matmul_args(problem: Problem, tiling: Tiling) -> dict[str, Argument]:
-    """Everything but the operands' data."""
-    recipe = Recipe.of(problem)
-    scales = scale_args(recipe.a, problem.a) | scale_args(recipe.w, problem.w)
-    return schedule_args(problem, tiling) | scales | output_args(problem)

@@ -13,15 +13,15 @@ def swizzle_for(row_bytes: int) -> int:
     return row_bytes if row_bytes in (32, 64, 128) else 0
 
 
-def operand_map(matrix: PlacedOperand, box_bytes: int, box_rows: int) -> TensorMap:
+def operand_map(operand: PlacedOperand, box_bytes: int, box_rows: int) -> TensorMap:
     """An aligned operand. Coordinates along a row count elements of 16 bits, or else bytes. No rows, no map."""
-    unit = 2 if matrix.format.element.bits == 16 else 1
-    row_stride = matrix.data.row_stride if matrix.rows > 1 else round_up(matrix.row_bytes, 16)
-    batch_stride = matrix.data.batch_stride if matrix.batch > 1 else row_stride
+    unit = 2 if operand.format.element.bits == 16 else 1
+    row_stride = operand.data.row_stride if operand.rows > 1 else round_up(operand.row_bytes, 16)
+    batch_stride = operand.data.batch_stride if operand.batch > 1 else row_stride
     return TensorMap(
-        matrix.data.pointer if matrix.k and box_rows else NULL,
+        operand.data.pointer if operand.k and box_rows else NULL,
         f"u{8 * unit}",
-        (matrix.row_bytes // unit, matrix.rows, matrix.batch),
+        (operand.row_bytes // unit, operand.rows, operand.batch),
         (row_stride, batch_stride),
         (box_bytes // unit, box_rows, 1),
         swizzle_for(box_bytes),

@@ -2,31 +2,53 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
+import re
 import typing
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from mxgen import places
 from mxgen.errors import MxgenError, MxgenWarning
-from mxgen.plan.gemm.config import Tiling
+from mxgen.formats import BF16, E4M3, FP32, get_format
+from mxgen.plan.gemm.config import Config
+from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
+from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.problem import Problem
 from mxgen.targets import Machine
 
-VERSION = 1
+VERSION = 2
 COLUMN_MAJOR = " column-major-scales"  # in a key: A's scales lie as torch's scaled_mm wants them
 SHIPPED_FILE = Path(__file__).with_name("tuned.json")
 user_file = places.tuning_file
+
+_KEY = re.compile(
+    rf".* (?P<a>\w+) by (?P<w>\w+) (?P<precision>\w+) out=(?P<out>8|16|32)(?P<column_major>{COLUMN_MAJOR})?"
+    r"(?: (?P<grouping>batch|m|n|k)-groups=(?P<groups>\d+))? n=(?P<n>\d+) k=(?P<k>\d+) m<=(?P<m>\d+)"
+)
+
+# What version 1 called things. It gave every family every field, and had one string for what else could vary.
+_V1_FAMILIES = {"mma_thin": "gemv"}
+_V1_FIELDS = {"k_ways": "k_slices", "splits": "split_k", "streams": "stream_k", "overlaps": "overlap"}
+_V1_VARIANTS = {
+    "": [],
+    "transposed": ["swap_ab"],
+    "alternating": ["ping_pong"],
+    "mma": ["mma_sync"],
+    "a_decoded": ["decode_a"],
+    "decoded": ["decode_a", "decode_w"],
+}
+_V1_DEFAULTS = {"cluster_m": 1, "cluster_n": 1, "k_ways": 1, "splits": 1, "streams": False, "overlaps": False}
 
 
 class TuningFileError(MxgenError, ValueError):
     """A tuning file is damaged, has another version, or cannot be read or written."""
 
 
-def _recipe_key(problem: Problem, machine: Machine) -> str:
+def _sizeless_key(problem: Problem, machine: Machine) -> str:
     chip = f"{machine.target.name} sms={machine.sms}{' portable' * machine.portable}"
     operands = f"{problem.a.format.name} by {problem.w.format.name}"
     return f"{chip} {operands} {problem.precision} out={problem.out.number.bits}"
@@ -36,15 +58,32 @@ def key_for(problem: Problem, machine: Machine) -> str:
     """Names the calls that share one choice."""
     groups = f" {problem.grouping}-groups={problem.groups}" * (problem.groups > 1 or problem.grouping != "batch")
     layout = COLUMN_MAJOR * (problem.a.scale.column_stride > 1 and not problem.a.swizzled)
-    return f"{_recipe_key(problem, machine)}{layout}{groups} n={problem.n} k={problem.k} m<={_bucket(problem.m)}"
+    return f"{_sizeless_key(problem, machine)}{layout}{groups} n={problem.n} k={problem.k} m<={_bucket(problem.m)}"
 
 
-def for_recipe(problem: Problem, machine: Machine) -> list[Tiling]:
-    """The measured choices for this recipe at any size."""
+def problem_for(key: str, machine: Machine) -> Problem | None:
+    """The call with the most rows that `key` names, if the key is this machine's."""
+    if not (found := _KEY.fullmatch(key)):
+        return None
+    problem = example_problem(
+        get_format(found["a"]),
+        get_format(found["w"]),
+        *map(int, found.group("m", "n", "k")),
+        out={"8": E4M3, "16": BF16, "32": FP32}[found["out"]],
+        precision=found["precision"],
+        grouping=found["grouping"] or "batch",  # type: ignore[arg-type]
+        groups=int(found["groups"] or 1),
+    )
+    problem = with_column_major_scales(problem) if found["column_major"] else problem
+    return problem if key_for(problem, machine) == key else None
+
+
+def at_any_size(problem: Problem, machine: Machine) -> list[Config]:
+    """The measured choices for these formats and options at any size."""
     if problem.batch_invariant or problem.tile is not None:
         return []
-    prefix = _recipe_key(problem, machine) + " "
-    return [tiling for key, tiling in _choices().items() if key.startswith(prefix)]
+    prefix = _sizeless_key(problem, machine) + " "
+    return [config for key, config in _choices().items() if key.startswith(prefix)]
 
 
 def _bucket(m: int) -> int:
@@ -53,7 +92,7 @@ def _bucket(m: int) -> int:
     return power * 3 // 4 if 64 < m <= power * 3 // 4 else power
 
 
-def lookup(problem: Problem, machine: Machine) -> Tiling | None:
+def lookup(problem: Problem, machine: Machine) -> Config | None:
     """The measured choice for this call, if there is one. The caller checks that it is legal.
 
     A choice depends on M, so a batch-invariant call never gets one. Nor does a call with an explicit tile.
@@ -69,7 +108,7 @@ def reload() -> None:
     _choices.cache_clear()
 
 
-def read(path: Path) -> dict[str, Tiling]:
+def read(path: Path) -> dict[str, Config]:
     """The choices in one file. A missing file holds none."""
     try:
         document = json.loads(path.read_bytes())
@@ -78,36 +117,53 @@ def read(path: Path) -> dict[str, Tiling]:
     except (OSError, ValueError, RecursionError) as error:
         raise TuningFileError(f"{path}: cannot be read as a tuning file: {error}") from None
     version = document.get("version") if isinstance(document, dict) else None
-    if version != VERSION:
-        raise TuningFileError(f"{path}: got tuning file version {version!r}, expected {VERSION}")
+    if version not in (1, VERSION):
+        raise TuningFileError(f"{path}: got tuning file version {version!r}, expected 1 or {VERSION}")
     choices = document.get("choices")
     if not isinstance(choices, dict):
         raise TuningFileError(f"{path}: got {type(choices).__name__} for choices, expected a mapping")
-    types = typing.get_type_hints(Tiling)
-    return {key: _tiling(fields, types, f"{path}: {key}") for key, fields in choices.items()}
+    return {key: _config(fields, version, f"{path}: {key}") for key, fields in choices.items()}
 
 
-def dumps(choices: Mapping[str, Tiling]) -> str:
+def dumps(choices: Mapping[str, Config]) -> str:
     """The text of a tuning file, one choice to a line."""
-    lines = [f"  {json.dumps(key)}: {json.dumps(dataclasses.asdict(choices[key]))}" for key in sorted(choices)]
+
+    def line(key: str, config: Config) -> str:
+        fields = {"family": config.family, "m": config.m, "n": config.n, "k": config.k, **config.options}
+        return f"  {json.dumps(key)}: {json.dumps(fields)}"
+
+    lines = [line(key, choices[key]) for key in sorted(choices)]
     return f'{{"version": {VERSION}, "choices": {{\n' + ",\n".join(lines) + "\n}}\n"
 
 
-def _tiling(fields: object, types: Mapping[str, object], where: str) -> Tiling:
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    chosen = {name: value for name, value in fields.items() if (name, value) not in _V1_DEFAULTS.items()}
+    flags = dict.fromkeys(_V1_VARIANTS[chosen.pop("variant", "")], True)
+    chosen["family"] = _V1_FAMILIES.get(chosen["family"], chosen["family"])
+    return {_V1_FIELDS.get(name, name): value for name, value in chosen.items()} | flags
+
+
+def _config(stored: Any, version: int, where: str) -> Config:
     try:
-        if isinstance(fields, dict):
-            tiling = Tiling(**fields)
-            # A field typed as a Literal holds a string.
-            if all(type(v) is (types[k] if types[k] in (int, bool) else str) for k, v in fields.items()):
-                return tiling
-    except (TypeError, ValueError):
+        fields = _from_version_1(stored) if version == 1 else stored
+        types = _field_types(fields["family"])
+        if all(type(value) is types[name] for name, value in fields.items()):
+            return FAMILIES[fields["family"]].config_type(**fields)
+    except (AttributeError, KeyError, TypeError):
         pass
-    raise TuningFileError(f"{where}: got {fields!r}, expected a tiling with the fields {', '.join(types)}")
+    raise TuningFileError(
+        f"{where}: got {stored!r}, expected a family of {', '.join(FAMILIES)}, with m, n, k and its own options"
+    )
 
 
 @functools.cache
-def _choices() -> dict[str, Tiling]:
-    choices: dict[str, Tiling] = {}
+def _field_types(family: str) -> dict[str, type]:
+    return typing.get_type_hints(FAMILIES[family].config_type)
+
+
+@functools.cache
+def _choices() -> dict[str, Config]:
+    choices: dict[str, Config] = {}
     for path in (SHIPPED_FILE, user_file()):
         try:
             choices |= read(path)

@@ -130,8 +130,8 @@ def matmul_plans_obey_the_rules_of_the_driver():
     for target, names, (m, n, k, out) in itertools.product(("sm_90", "sm_100", "sm_120"), recipes, sizes):
         device = gpu.Gpu(0, Machine.typical(TARGETS[target]))
         problem = example_problem(*map(get_format, names), m, n, k, out=out)
-        for tiling in candidates(problem, device.machine):
-            program = plan_gemm(problem, device.machine, tiling)
+        for config in candidates(problem, device.machine):
+            program = plan_gemm(problem, device.machine, config)
             device.prepare(program, buffers)(0, [X] * len(buffers))
             assert [launch["name"] for launch in launches()] == [each.kernel.name for each in program.launches]
 
@@ -187,7 +187,7 @@ def a_chip_that_only_nvrtc_knows_takes_the_portable_path():
     assert ["sm_135" in str(each.message) and "portable" in str(each.message) for each in caught] == [True]
     problem = example_problem(get_format("mxfp4"), get_format("mxfp4"), 512, 512, 512)
     assert {(device.arch, device.machine.target.known) for device in devices} == {("sm_135", False)}
-    assert {tiling.family for tiling in candidates(problem, devices[0].machine)} == {"mma"}
+    assert {config.family for config in candidates(problem, devices[0].machine)} == {"mma"}
 
 
 @case

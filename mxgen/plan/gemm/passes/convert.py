@@ -1,67 +1,52 @@
-"""Rewrites operands, row by row, in a form that the tensor cores read.
+"""The pass that rewrites operands, row by row, in a form that the tensor cores read.
 
-A pass before the matmul does that. It may leave the later rows to the matmul's own spare warps.
+It may leave the later rows to the matmul's own spare warps.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
-from mxgen.formats import E2M1, E4M3, E5M2, E8M0, FP32, PRESETS, Format, Number, ceil_div, round_up
-from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.signature import Recipe, Side, data_args, folds_into, group_args, scale_args
+from mxgen.formats import ceil_div, round_up
+from mxgen.plan.gemm.decode import Decode, Shift
+from mxgen.plan.gemm.passes.align import needs_aligning
+from mxgen.plan.gemm.problem import Grouping, Problem
+from mxgen.plan.gemm.signature import Decodes, KernelOperand, group_args, grouping_label
 from mxgen.plan.placement import ABSENT, PlacedOperand, View
-from mxgen.plan.program import NULL, Argument, Pointer, Program
+from mxgen.plan.program import NULL, SCRATCH_ALIGN, Argument, Pointer, Program
 
 THREADS = 128
 WARPS = THREADS // 32
 COUNTED_ROWS = 128
 OVERLAPPED_LOADS = 8  # in flight for each lane, since two warps must do the work of a whole SM
 
-
-@dataclass(frozen=True)
-class Job:
-    """What a conversion does to one operand."""
-
-    side: Side
-    to: Number
-    folds: bool = False  # decoding: the scales go into the values
-    exact: bool = False  # shifting: rows that would lose bits are marked
-
-    @property
-    def headroom(self) -> int:
-        """Binades by which the elements move up when shifted, so that the largest just fits."""
-        element = self.side.format.element
-        steps = self.to.emax - element.emax
-        return steps - (element.max * 2**steps > self.to.max)
-
-    @property
-    def spread(self) -> int:
-        """How many binades a block's scale may lie below its row's largest with no loss."""
-        return self.side.format.element.tiny_exponent + self.headroom - self.to.tiny_exponent
-
-    @property
-    def magnitude_masks(self) -> list[int]:
-        """The bits that are not signs, in the words that hold 16 packed elements."""
-        bits = self.side.format.element.bits
-        signs = sum(1 << (bits * i + bits - 1) for i in range(16))
-        return [~signs >> (32 * word) & 0xFFFFFFFF for word in range(bits // 2)]
+_CTYPES = {"to": "uint4", "factors": "float", "marks": "u8"}
 
 
 @dataclass(frozen=True)
 class Conversion:
-    kind: str  # "decode" or "shift"
-    recipe: Recipe
-    jobs: tuple[Job, ...]
+    """The operands either all widen, or all shift."""
+
+    operands: tuple[KernelOperand, ...]
+    grouping: Grouping
     in_flight: int = 4  # loads of one lane
     counted_rows: ClassVar[int] = COUNTED_ROWS
 
     @property
+    def kind(self) -> Literal["decode", "shift"]:
+        return "shift" if isinstance(self.operands[0].decode, Shift) else "decode"
+
+    @property
     def warp_k(self) -> int:
         """Elements of which each lane of a warp writes 16 bytes."""
-        return 32 * 128 // self.jobs[0].to.bits
+        return 32 * 128 // self.operands[0].decode.to.bits
+
+    @property
+    def label(self) -> str:
+        each = (f"{operand.name}_{operand.label}_to_{operand.decode.to.name}" for operand in self.operands)
+        return f"{self.kind}_{'_and_'.join(each)}{grouping_label(self.grouping)}"
 
 
 @dataclass(frozen=True)
@@ -69,107 +54,106 @@ class Converted:
     """`problem` has the new operands. `rest` is what the matmul must convert itself, with the arguments for that."""
 
     problem: Problem
-    marks: Mapping[str, Pointer] = field(default_factory=dict)
+    marks: Mapping[str, Pointer] = field(default_factory=dict)  # one byte a row, which is 1 where the row lost bits
     rest: Conversion | None = None
     rest_args: Mapping[str, Argument] = field(default_factory=dict)
 
 
-def _scratch_like(program: Program, matrix: PlacedOperand, format: Format) -> PlacedOperand:
-    """`matrix` with new, aligned data for the elements of `format`."""
-    stride = round_up(format.element.bytes_for(matrix.k), 16)
-    data = program.scratch(matrix.batch * matrix.rows * stride)
-    return replace(matrix, format=format, data=View(data, matrix.rows * stride, stride))
+@dataclass(frozen=True)
+class Rewrite:
+    """For the cost model: what a pass does to one operand."""
+
+    rows: int
+    row_traffic: int  # bytes read and written
+    workspace_bytes: int
+
+    @property
+    def traffic(self) -> int:
+        return self.rows * self.row_traffic
 
 
-def _convert(
-    program: Program,
-    problem: Problem,
-    kind: str,
-    work: Mapping[Job, tuple[PlacedOperand, Mapping[str, Argument]]],
-    ahead: Mapping[str, int] | None,
-) -> Converted:
-    """One launch for both operands. `work` has each job's new matrix, and the arguments that say where it goes."""
-
-    def job_args(job: Job, name: str) -> dict[str, Argument]:
-        side, matrix = replace(job.side, name=name), getattr(problem, job.side.name)
-        outputs = {f"{name}_{key}": value for key, value in work[job][1].items()}
-        return data_args(side, matrix) | scale_args(side, matrix) | outputs
-
-    jobs = tuple(work)
-    result = replace(problem, **{job.side.name: matrix for job, (matrix, _) in work.items()})  # type: ignore[arg-type]
-    conversion = Conversion(kind, replace(Recipe.of(problem), a=jobs[0].side, w=jobs[-1].side, out=FP32), jobs)
-    pieces = ceil_div(problem.k, conversion.warp_k * conversion.in_flight) if kind == "decode" else 1
-    count = 0 if ahead is None else 1 + sum(ceil_div(work[job][0].rows, COUNTED_ROWS) for job in jobs)
-    counters = (program.scratch(4 * count) if count else NULL).to("u32")
-
-    args: dict[str, Argument] = {**group_args(problem), "counters": counters, "counter_count": count}
-    blocks, done = 0, {}
-    for job in jobs:
-        name, matrix = job.side.name, work[job][0]
-        rows = matrix.batch * matrix.rows if ahead is None else min(round_up(ahead[name], COUNTED_ROWS), matrix.rows)
-        args |= job_args(job, name) | {f"{name}_first_block": blocks}
-        blocks, done[job] = blocks + ceil_div(rows * pieces, WARPS), rows
-    label = "_and_".join(f"{job.side.name}_{job.side.label}_to_{job.to.name}" for job in jobs)
-    name = f"{kind}_{label}" + f"_grouped_{problem.grouping}" * (problem.grouping != "batch")
-    if blocks:
-        program.launch(name, "gemm/passes/convert.cu.j2", conversion, args, grid=blocks, threads=THREADS)
-    if ahead is None:
-        return Converted(result)
-
-    rest_args: dict[str, Argument] = {"claimed": counters}
-    renamed, counts = [], counters + 4
-    for job in jobs:
-        name = f"{job.side.name}_stored"
-        renamed.append(replace(job, side=replace(job.side, name=name)))
-        rest_args |= job_args(job, name) | {f"{name}_done": done[job], f"{name}_counts": counts}
-        counts += 4 * ceil_div(work[job][0].rows, COUNTED_ROWS)
-    rest = replace(conversion, jobs=tuple(renamed), in_flight=OVERLAPPED_LOADS)
-    return Converted(result, rest=rest, rest_args=rest_args)
+def _output_bytes(operand: PlacedOperand, decode: Decode) -> dict[str, int]:
+    """The size of each thing that the pass writes."""
+    rows = operand.batch * operand.rows
+    sizes = {"to": rows * _row_stride(operand, decode)}
+    if isinstance(decode, Shift):
+        sizes |= {"factors": 4 * rows} | ({"marks": round_up(rows, 16)} if decode.marks_rows else {})
+    return sizes
 
 
-def decoded_format(format: Format, wide: Number) -> Format:
-    """An operand's format after `decode`. Scales that do not fold into the values stay as they are."""
-    return Format(wide) if folds_into(format, wide) else replace(format, element=wide)
+def _row_stride(operand: PlacedOperand, decode: Decode) -> int:
+    return round_up(decode.in_kernel.format.element.bytes_for(operand.k), 16)
 
 
-def decode(
-    program: Program, problem: Problem, names: str, wide: Number, ahead: Mapping[str, int] | None = None
-) -> Converted:
-    """The operands in `names` ("a", "w" or "aw") as 16-bit values. Not for groups along K.
+def counter_bytes(problem: Problem) -> int:
+    """The most workspace that counting the converted rows takes."""
+    return round_up(4 * (1 + ceil_div(problem.m, COUNTED_ROWS) + ceil_div(problem.n, COUNTED_ROWS)), SCRATCH_ALIGN)
+
+
+def rewrites(problem: Problem, decodes: Decodes, *, aligns: bool) -> dict[str, Rewrite]:
+    """The operands that are converted first, and with `aligns`, those that are copied for their alignment."""
+    found = {}
+    for name, operand in problem.operands.items():
+        decode = decodes[name]
+        if decode.site == "pass" or (aligns and needs_aligning(operand)):
+            written = decode.in_kernel.format.element.bytes_for(operand.k)
+            workspace = sum(round_up(nbytes, SCRATCH_ALIGN) for nbytes in _output_bytes(operand, decode).values())
+            found[name] = Rewrite(operand.batch * operand.rows, operand.row_bytes + written, workspace)
+    return found
+
+
+def _as_written(operand: PlacedOperand, decode: Decode, outputs: Mapping[str, Pointer]) -> PlacedOperand:
+    format, stride = decode.in_kernel.format, _row_stride(operand, decode)
+    operand = replace(operand, format=format, data=View(outputs["to"].to("const u8"), operand.rows * stride, stride))
+    if decode.scaling == "row":
+        factors = View(outputs["factors"], operand.rows * (operand.batch > 1), 1)
+        return replace(operand, scale=factors, scale_layout="plain")
+    return operand if format.scale else replace(operand, scale=ABSENT, scale_layout="plain")
+
+
+def convert(program: Program, problem: Problem, decodes: Decodes, ahead: Mapping[str, int] | None = None) -> Converted:
+    """One launch for the operands whose decode asks for a pass. Not for groups along K.
 
     With `ahead`, the pass does only that many rows of each operand. That is for single matrices with K above 0.
     """
-    work = {}
-    for side in Recipe.of(problem).sides:
-        if side.name in names:
-            format = decoded_format(side.format, wide)
-            matrix = _scratch_like(program, getattr(problem, side.name), format)
-            matrix = matrix if format.scale else replace(matrix, scale=ABSENT, scale_layout="plain")
-            work[Job(side, wide, folds=format.scale is None)] = matrix, {"to": matrix.data.pointer.to("uint4")}
-    return _convert(program, problem, "decode", work, ahead) if work else Converted(problem)
+    stored = {name: operand for name, operand in problem.operands.items() if decodes[name].site == "pass"}
+    if not stored:
+        return Converted(problem)
+    conversion = Conversion(tuple(KernelOperand.of(problem, name, decodes[name]) for name in stored), problem.grouping)
+    outputs = {
+        name: {key: program.scratch(size).to(_CTYPES[key]) for key, size in _output_bytes(each, decodes[name]).items()}
+        for name, each in stored.items()
+    }
+    counts = {name: ceil_div(operand.rows, COUNTED_ROWS) for name, operand in stored.items()}
+    counter_count = 0 if ahead is None else 1 + sum(counts.values())
+    counters = (program.scratch(4 * counter_count) if counter_count else NULL).to("u32")
 
+    def operand_args(name: str, seen_as: KernelOperand) -> dict[str, Argument]:
+        written = {f"{seen_as.name}_{key}": pointer for key, pointer in outputs[name].items()}
+        return seen_as.data_args(stored[name]) | seen_as.scale_args(stored[name]) | written
 
-def shifts(format: Format, precision: str) -> bool:
-    """Whether an operand may move onto one power-of-two scale a row, as e4m3."""
-    if format.scale != E8M0 or not format.scaled_along_k or format.element == E5M2:
-        return False
-    return format.element == E2M1 or precision == "fast"
+    pieces = ceil_div(problem.k, conversion.warp_k * conversion.in_flight) if conversion.kind == "decode" else 1
+    args: dict[str, Argument] = {**group_args(problem), "counters": counters, "counter_count": counter_count}
+    blocks, done = 0, {}
+    for each in conversion.operands:
+        name, rows = each.name, stored[each.name].rows
+        done[name] = stored[name].batch * rows if ahead is None else min(round_up(ahead[name], COUNTED_ROWS), rows)
+        args |= operand_args(name, each) | {f"{name}_first_block": blocks}
+        blocks += ceil_div(done[name] * pieces, WARPS)
+    if blocks:
+        program.launch(conversion.label, "gemm/passes/convert.cu.j2", conversion, args, grid=blocks, threads=THREADS)
 
+    written = problem.operands | {name: _as_written(stored[name], decodes[name], outputs[name]) for name in stored}
+    marks = {name: each["marks"] for name, each in outputs.items() if "marks" in each}
+    converted = Converted(replace(problem, a=written["a"], w=written["w"]), marks)
+    if ahead is None:
+        return converted
 
-def shift(program: Program, problem: Problem, names: str, ahead: Mapping[str, int] | None = None) -> Converted:
-    """Like `decode`, to row-scaled e4m3.
-
-    Each operand that must stay exact gets `marks`: one byte a row, which is 1 where the row did not.
-    """
-    work, marks = {}, {}
-    for side in Recipe.of(problem).sides:
-        if side.name in names:
-            matrix = _scratch_like(program, getattr(problem, side.name), PRESETS["fp8_row"])
-            rows, exact = matrix.batch * matrix.rows, side.format.element == E2M1
-            factors, strides = program.scratch(4 * rows), (matrix.rows * (matrix.batch > 1), 1, 0)
-            outputs = {"to": matrix.data.pointer.to("uint4"), "factors": factors.to("float")}
-            if exact:
-                marks[side.name] = outputs["marks"] = program.scratch(round_up(rows, 16)).to("u8")
-            matrix = replace(matrix, scale=View(factors, *strides), scale_layout="plain")
-            work[Job(side, E4M3, exact=exact)] = matrix, outputs
-    return replace(_convert(program, problem, "shift", work, ahead), marks=marks)
+    # The matmul sees each of these operands twice: as converted, and under another name as stored.
+    renamed = tuple(replace(each, name=f"{each.name}_stored") for each in conversion.operands)
+    rest_args: dict[str, Argument] = {"claimed": counters}
+    next_counts = counters + 4
+    for name, each in zip(stored, renamed, strict=True):
+        rest_args |= operand_args(name, each) | {f"{each.name}_done": done[name], f"{each.name}_counts": next_counts}
+        next_counts += 4 * counts[name]
+    return replace(converted, rest=Conversion(renamed, problem.grouping, OVERLAPPED_LOADS), rest_args=rest_args)

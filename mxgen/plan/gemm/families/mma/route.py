@@ -1,88 +1,87 @@
-"""The arithmetic of an mma.sync matmul: which instruction multiplies a pair of formats, and where each scale goes.
+"""The arithmetic of an mma.sync matmul: which instruction multiplies a pair of formats, and how each is decoded.
 
-A route does not depend on sizes or tiles, so all tilings sum a row in the same order.
+A route does not depend on sizes or tiles, so all configs add along K in the same order.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mxgen.formats import BF16, E2M1, E4M3, E8M0, FP16, FP32, Format, Number
+from mxgen.plan.gemm.decode import Decode, as_stored, folds_into, widened
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.signature import folds_into
-from mxgen.targets import Target
+from mxgen.plan.gemm.signature import Decodes
+from mxgen.targets import FP8_TYPES, NARROW_TYPES, Target
 
-PROMOTION = 128
-"""Elements of K after which exact sums leave the FP8 tensor cores."""
-
-Scaling = Literal["epilogue", "values", "sums", "instruction"]
-"""Where a scale is applied: once at the end, to the decoded values, to each group's fp32 sum, or by the hardware."""
+PROMOTION_K = 128
+"""Elements of K after which an exact product leaves the FP8 tensor cores."""
 
 PACKED_KINDS = {Format(E2M1, E8M0, 1, 32): "mxf4", Format(E2M1, E4M3, 1, 16): "mxf4nvf4"}
 """The block-scaled instructions that take two elements a byte, by the format that both operands must have."""
 
 
 @dataclass(frozen=True)
-class Feed:
-    """How one operand reaches the instruction."""
-
-    format: Format
-    number: Number  # of its fragments
-    scaling: Scaling
-
-
-@dataclass(frozen=True)
 class Route:
-    a: Feed
-    w: Feed
-    part: str  # gemm/mma/multiply_<part> multiplies
+    a: Decode
+    w: Decode
+    multiply: Literal["plain", "two_terms", "block_scaled"]  # names its template
     bits: int  # that an element takes in a fragment
     kind: str = ""  # of a block-scaled instruction
-    promotes: bool = False  # the instruction's own sums are too coarse to keep
+    promotes: bool = False  # the instruction's own accumulator is too coarse to keep
 
     @property
-    def feeds(self) -> tuple[Feed, Feed]:
-        return self.a, self.w
+    def decodes(self) -> Decodes:
+        return {"a": self.a, "w": self.w}
 
     @property
-    def depth(self) -> int:
-        """K of one instruction."""
+    def in_kernel(self) -> Route:
+        """Once any pass has run."""
+        return replace(self, a=self.a.in_kernel, w=self.w.in_kernel)
+
+    @property
+    def mma_k(self) -> int:
         return 256 // self.bits
 
     @property
     def direct(self) -> bool:
         """Whether both operands are stored as the instruction takes them."""
-        return all(feed.format.element.bits == self.bits for feed in self.feeds)
+        return self.a.site == self.w.site == "nowhere"
 
     @property
-    def span(self) -> int:
-        """K after which the tensor cores' sums are scaled and added to the totals; 0 if they are the totals."""
-        groups = [feed.format.group_k for feed in self.feeds if feed.scaling == "sums"]
-        return min(groups + [PROMOTION] * self.promotes, default=0)
+    def promotion_k(self) -> int:
+        """K after which a product is scaled and added in fp32; 0 if the tensor cores accumulate to the end."""
+        groups = [each.format.group_k for each in (self.a, self.w) if each.scaling == "accumulator"]
+        return min(groups + [PROMOTION_K] * self.promotes, default=0)
 
     @property
-    def slice(self) -> int:
+    def fragment_k(self) -> int:
         """K that a warp reads from shared memory at a time."""
-        return self.depth if self.direct else min(32, self.span or 32)
+        return self.mma_k if self.direct else min(32, self.promotion_k or 32)
+
+    @property
+    def instruction_scale(self) -> Number | None:
+        """The type of a block-scaled instruction's scales."""
+        return self.w.format.scale if self.bits == 4 else E8M0
+
+    @property
+    def instruction_scales(self) -> int:
+        """How many of them each row has in one instruction."""
+        return self.mma_k // self.w.format.group_k if self.bits == 4 else 1
 
     @property
     def label(self) -> str:
-        return "mma_scaled" if self.kind else "mma_fp8_fast" if self.bits == 8 and not self.span else "mma"
-
-
-def _scaling(format: Format, early: Scaling | None = None) -> Scaling:
-    return (early or "sums") if format.scaled_along_k else "epilogue"
+        return "mma_scaled" if self.kind else "mma_fast_accum" if self.bits == 8 and not self.promotion_k else "mma"
 
 
 def _fills_bytes(format: Format) -> bool:
-    """Whether an 8-bit instruction can take it: that sums 32 elements before any scale."""
-    return format.element.bits <= 8 and format.group_k % 32 == 0
+    """Whether an 8-bit instruction can take it: that adds 32 products before any scale."""
+    return format.element in FP8_TYPES + NARROW_TYPES and format.group_k % 32 == 0
 
 
 def _suits_fp8(format: Format) -> bool:
-    coarse = format.scale == FP32 or format.group_k % PROMOTION == 0
-    return format.element.bits == 8 and _fills_bytes(format) and coarse
+    coarse = format.scale == FP32 or format.group_k % PROMOTION_K == 0
+    return format.element in FP8_TYPES and _fills_bytes(format) and coarse
 
 
 def _wide(formats: tuple[Format, Format]) -> Number:
@@ -95,27 +94,24 @@ def _wide(formats: tuple[Format, Format]) -> Number:
 
 def portable_route(problem: Problem, target: Target) -> Route:
     formats = problem.a.format, problem.w.format
+    a, w = map(as_stored, formats)
     if target.fp8_mma and all(map(_suits_fp8, formats)):
-        a, w = (Feed(format, format.element, _scaling(format)) for format in formats)
-        return Route(a, w, "plain", 8, promotes=problem.precision == "exact" or "sums" in (a.scaling, w.scaling))
+        return Route(a, w, "plain", 8, promotes=problem.precision == "exact" or "accumulator" in (a.scaling, w.scaling))
     if {format.element for format in formats} == {BF16, FP16}:
-        a, w = (Feed(format, format.element, _scaling(format)) for format in formats)
         return Route(a, w, "two_terms", 16)
-    wide = _wide(formats)
-    a, w = (Feed(format, wide, _scaling(format, "values" if folds_into(format, wide) else None)) for format in formats)
+    a, w = (widened(format, _wide(formats), "registers") for format in formats)
     return Route(a, w, "plain", 16)
 
 
-def has_scaled_route(problem: Problem) -> bool:
-    a, w = problem.a.format, problem.w.format
-    return (a == w and a in PACKED_KINDS) or (_fills_bytes(a) and _fills_bytes(w))
-
-
-def scaled_route(problem: Problem) -> Route:
+def scaled_route(problem: Problem, target: Target) -> Route | None:
     """Scales that the instruction cannot take are replaced by ones there: on GeForce it is still the faster one."""
     formats = problem.a.format, problem.w.format
+    if not target.scaled_mma:
+        return None
     if formats[0] == formats[1] and formats[0] in PACKED_KINDS:
-        feed = Feed(formats[0], E2M1, "instruction")
-        return Route(feed, feed, "block_scaled", 4, PACKED_KINDS[feed.format])
-    a, w = (Feed(f, f.element, _scaling(f, "instruction" if f.scale == E8M0 else None)) for f in formats)
+        both = as_stored(formats[0], "instruction")
+        return Route(both, both, "block_scaled", 4, PACKED_KINDS[both.format])
+    if not all(map(_fills_bytes, formats)):
+        return None
+    a, w = (as_stored(f, "instruction" if f.scale == E8M0 else "accumulator", slot_bits=8) for f in formats)
     return Route(a, w, "block_scaled", 8, "mxf8f6f4")

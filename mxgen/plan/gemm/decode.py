@@ -1,0 +1,119 @@
+"""How an operand reaches the tensor cores. A family chooses that once, and passes, kernels and costs all follow it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from mxgen.formats import BF16, E2M1, E4M3, E8M0, FP32, WHOLE, Format, Number
+from mxgen.targets import NARROW_TYPES
+
+Site = Literal["nowhere", "pass", "registers"]
+"""Where codes become the type that the tensor cores take: they are that type, or in a pass, or in the main loop."""
+
+Scaling = Literal["epilogue", "values", "accumulator", "instruction", "row"]
+"""Where the scale applies.
+
+| epilogue    | once, since it does not change along K                                         |
+| values      | to the decoded values, which hold the product exactly                          |
+| accumulator | to each group's product, as it is added to the accumulator in fp32             |
+| instruction | in a block-scaled instruction                                                  |
+| row         | the values shift onto one power of two for each row, which the epilogue applies |
+"""
+
+
+@dataclass(frozen=True)
+class Decode:
+    format: Format  # as stored
+    to: Number  # the type that the tensor cores take
+    site: Site
+    scaling: Scaling
+    deferred_exponent: int = 0  # values come out this many binades too small, which saves a multiply
+
+    @property
+    def in_kernel(self) -> Decode:
+        """What is left for the matmul kernel to do, once any pass has run."""
+        if self.site != "pass":
+            return self
+        if self.scaling == "row":
+            return as_stored(Format(self.to, FP32, 1, WHOLE))
+        return as_stored(Format(self.to) if self.scaling == "values" else replace(self.format, element=self.to))
+
+    @property
+    def e2m1_to_bf16(self) -> bool:
+        """This pair has shorter instruction sequences of its own."""
+        return self.format.element == E2M1 and self.to == BF16
+
+
+@dataclass(frozen=True)
+class Shift(Decode):
+    """A decode whose scaling is "row"."""
+
+    @property
+    def marks_rows(self) -> bool:
+        """Whether rows that lose bits are marked, to be computed again. Other elements shift only on request."""
+        return self.format.element == E2M1
+
+    @property
+    def headroom(self) -> int:
+        """Binades by which the elements move up, so that the largest just fits."""
+        element = self.format.element
+        binades = self.to.emax - element.emax
+        return binades - (element.max * 2**binades > self.to.max)
+
+    @property
+    def spread(self) -> int:
+        """How many binades a block's scale may lie below its row's largest with no loss."""
+        return self.format.element.tiny_exponent + self.headroom - self.to.tiny_exponent
+
+    @property
+    def magnitude_masks(self) -> list[int]:
+        """The bits that are not signs, in the words that hold 16 packed elements."""
+        bits = self.format.element.bits
+        signs = sum(1 << (bits * i + bits - 1) for i in range(16))
+        return [~signs >> (32 * word) & 0xFFFFFFFF for word in range(bits // 2)]
+
+
+def as_stored(format: Format, scaling: Scaling = "accumulator", *, slot_bits: int = 0) -> Decode:
+    """The tensor cores take these elements. Narrow ones are spread out in registers if they need wider slots."""
+    site: Site = "registers" if slot_bits > format.element.bits else "nowhere"
+    return Decode(format, format.element, site, scaling if format.scaled_along_k else "epilogue")
+
+
+def widened(format: Format, wide: Number, site: Site, *, defers: bool = False) -> Decode:
+    """To a 16-bit type. With `defers`, the epilogue may be left to correct part of the exponent's bias."""
+    element, scale = format.element, format.scale
+    if element.bits == wide.bits:
+        return as_stored(format)
+    if scale is None or not folds_into(format, wide):
+        return replace(as_stored(format), to=wide, site=site)
+    can_defer = defers and scale != E8M0 and element.specials == "none"
+    return Decode(format, wide, site, "values", scale.emax - element.bias if can_defer else 0)
+
+
+def shifted(format: Format, precision: str) -> Shift | None:
+    """To e4m3 under one power of two for each row, if `precision` allows that."""
+    if format.scale != E8M0 or not format.scaled_along_k or format.element not in (E4M3, *NARROW_TYPES):
+        return None
+    shift = Shift(format, E4M3, "pass", "row")
+    return shift if shift.marks_rows or precision == "fast" else None
+
+
+def wide_type(a: Format, w: Format) -> Number | None:
+    """The 16-bit type that holds both operands' elements."""
+    unscaled = {format.element for format in (a, w) if format.scale is None}
+    return None if len(unscaled) > 1 else unscaled.pop() if unscaled else BF16
+
+
+def folds_into(format: Format, wide: Number) -> bool:
+    """Whether element times scale is exact in `wide`, so that the scale can be applied before the tensor cores."""
+    element, scale = format.element, format.scale
+    if scale is None or scale == FP32 or not format.scaled_along_k:
+        return False
+    if scale == E8M0:
+        return wide.exponent_bits == scale.exponent_bits
+    return (
+        element.mantissa_bits + scale.mantissa_bits + 1 <= wide.mantissa_bits
+        and element.max * scale.max <= wide.max
+        and element.tiny_exponent + scale.tiny_exponent >= wide.tiny_exponent
+    )

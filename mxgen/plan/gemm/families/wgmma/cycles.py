@@ -1,0 +1,44 @@
+"""How long the parts of a Hopper matmul take. The numbers are fitted to races on an H200."""
+
+from __future__ import annotations
+
+from mxgen.plan.gemm.families.wgmma.kernel import WgmmaKernel
+from mxgen.plan.gemm.problem import Problem
+
+MACS_PER_CYCLE = {8: 4096, 16: 2048}
+DECODED_PER_CYCLE = {4: 20.0, 6: 12.0, 8: 25.0}  # weights that an SM decodes in registers, by their bits
+
+
+def iteration_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
+    """For which one K tile keeps an SM busy."""
+    (m, n, k), loop, left = kernel.config.tile, kernel.loop, kernel.stage.left
+    if loop.kind == "mma_sync":  # it decodes, then regroups and multiplies each row of A
+        return k * (n / 36 + m * (n + 90) / 2000)
+    # Narrow wgmmas wait for their left operand, and promotion needs a second consumer to hide behind.
+    columns, paired = loop.mma_n * loop.in_flight, loop.in_flight > 1
+    width = max(columns, 16 if loop.left_in_registers else 64 + columns // 3)
+    cycles = m * n * k / MACS_PER_CYCLE[left.operand.decode.to.bits] * width / columns
+    if loop.promotion_k:
+        cycles *= 1.05 if paired else {1: 1.4, 2: 1.09}.get(kernel.consumers.count, 1.04)
+        if kernel.stage.scales:
+            cycles *= 1.1 if columns < 128 else 1.05
+        # Gathering a column of row-major scales takes shared memory's time, and paired products leave it none.
+        stored = problem.operands[left.operand.name]
+        gathers = left.scales and stored.format.group_rows == 1 and stored.scale.row_stride > 1
+        if gathers and not loop.left_in_registers:
+            cycles *= 1.13 if paired else 1.03
+        if kernel.stage.scales_by_column and loop.mma_n > 64:
+            cycles *= 1.4
+    if loop.left_in_registers:
+        decoding = n * k / DECODED_PER_CYCLE[left.bits]
+        cycles = (cycles**1.3 + decoding**1.3) ** (1 / 1.3)
+    return cycles
+
+
+def tile_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
+    """For which the tensor cores wait between tiles."""
+    m, n, k = kernel.config.tile
+    cycles = 700 + m * n / 20 + 5 * max(0, kernel.stage.right.rows - 128) * (not kernel.loop.left_in_registers)
+    if kernel.config.ping_pong:  # it takes longer alone, but only what outlasts the other consumer's tile counts
+        return max(100, 1.5 * cycles - iteration_cycles(problem, kernel) * problem.k / k)
+    return cycles

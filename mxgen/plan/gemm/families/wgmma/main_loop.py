@@ -1,0 +1,96 @@
+"""How the consumer warpgroups divide a tile among them, and how they walk along K."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
+from mxgen.plan.gemm.families.wgmma.stage import Stage
+from mxgen.plan.gemm.signature import Signature
+
+MMA_M = 64
+
+
+def mma_k(signature: Signature) -> int:
+    """K of one wgmma."""
+    return 256 // signature.a.decode.to.bits
+
+
+def suits_mma_sync(signature: Signature) -> bool:
+    """Whether the weights decode in fewer steps in mma.sync's free order of K."""
+    w = signature.w.decode
+    return w.site == "registers" and w.e2m1_to_bf16 and w.scaling == "values" and not signature.a.format.scaled_along_k
+
+
+@dataclass(frozen=True)
+class Consumers:
+    count: int
+    per_k_slice: int  # side by side along the left operand, or with ping-pong, on different tiles
+    concurrent_tiles: int
+    mmas_m: int  # runs of 64 left rows that each multiplies
+
+    @classmethod
+    def of(cls, stage: Stage, config: WgmmaConfig) -> Consumers:
+        left, right, tiles = stage.left.rows, stage.right.rows, 2 if config.ping_pong else 1
+        if config.ping_pong:
+            per_k_slice = tiles
+        elif config.mma_sync:  # all of a warp's rows share what it loads of A
+            per_k_slice = max(1, left // 128)
+        else:
+            per_k_slice = 2 if left == 256 and (right > 64 or config.k_slices > 1) else max(1, left // MMA_M)
+        return cls(per_k_slice * config.k_slices, per_k_slice, tiles, left // MMA_M * tiles // per_k_slice)
+
+
+@dataclass(frozen=True)
+class MainLoop:
+    kind: Literal["in_place", "promoted", "mma_sync"]
+    left_in_registers: bool
+    mma_n: int
+    mma_k: int
+    slice_k: int  # of each K tile, that one consumer takes
+    commit_k: int  # between waits
+    promotion_k: int  # after which a product is scaled and added in fp32; 0 if the tensor cores accumulate to the end
+    in_flight: int  # promoted products. With two, a consumer adds one while the tensor cores make the other
+    fetches_ahead: bool  # codes are loaded before the last wgmmas start. K slices hide that wait anyway
+    registers: int  # that a consumer thread needs
+
+    @classmethod
+    def of(cls, signature: Signature, config: WgmmaConfig, stage: Stage, fast_accum: bool) -> MainLoop:
+        consumers, right, depth = Consumers.of(stage, config), stage.right.rows, mma_k(signature)
+        in_registers, slice_k = stage.left.operand.decode.site == "registers", config.k // config.k_slices
+
+        groups = [each.format.group_k for each in signature.operands if each.decode.scaling == "accumulator"]
+        coarse = signature.a.decode.to.bits == 8 and not fast_accum
+        promotion_k = min([4 * depth, *groups]) if groups or coarse else 0
+        # Promotion needs a second accumulator, so it takes a wide tile in halves. Scales by column would starve a pair.
+        in_flight = 2 if promotion_k and right == 256 and not (in_registers or stage.scales_by_column) else 1
+        mma_n = right // (2 if promotion_k and right > 192 else 1) // in_flight
+
+        commit_k = promotion_k or slice_k
+        if in_registers and not promotion_k:  # two sets of fragments, as one is read while the next is written
+            roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or right <= 32)
+            commit_k = 64 if slice_k % 128 == 0 and roomy else 32
+
+        accumulators = consumers.mmas_m * right // 2 + (mma_n // 2 * in_flight if promotion_k else 0)
+        fragments = consumers.mmas_m * commit_k // depth * 4 * (1 if promotion_k else 3)
+        return cls(
+            kind="mma_sync" if config.mma_sync else "promoted" if promotion_k else "in_place",
+            left_in_registers=in_registers,
+            mma_n=mma_n,
+            mma_k=depth,
+            slice_k=slice_k,
+            commit_k=commit_k,
+            promotion_k=promotion_k,
+            in_flight=in_flight,
+            fetches_ahead=in_registers and config.k_slices == 1,
+            registers=accumulators + (fragments + 32 if in_registers else 22),
+        )
+
+    @property
+    def only_wgmma_reads_boxes(self) -> bool:
+        """Whether a stage may be released with no proxy fence. A main loop gets the fence unless it is named here.
+
+        Staged scales do not count: they lie apart from TMA's boxes, and only ordinary stores write them.
+        """
+        return self.kind in ("in_place", "promoted") and not self.left_in_registers

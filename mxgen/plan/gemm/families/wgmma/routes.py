@@ -1,0 +1,131 @@
+"""The four ways in which operands reach Hopper's kernel: for each, its decodes and the configs that it offers.
+
+A config with `stream_k` is also used without.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from mxgen.formats import FP32, Format
+from mxgen.plan.gemm.config import MAY_SPLIT
+from mxgen.plan.gemm.decode import Site, as_stored, shifted, wide_type, widened
+from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
+from mxgen.plan.gemm.families.wgmma.main_loop import mma_k, suits_mma_sync
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.signature import Decodes, Signature
+from mxgen.targets import FP8_TYPES
+
+MakeConfig = Callable[..., WgmmaConfig]
+"""`WgmmaConfig`, with the family's name filled in."""
+
+
+def _runs_as_fp8(format: Format) -> bool:
+    """Whether the FP8 tensor cores take this as stored. Short one-byte-scaled groups are faster, and finer, as bf16."""
+    shortest = 32 if format.scale == FP32 else 128
+    return format.element in FP8_TYPES and (not format.scaled_along_k or format.group_k >= shortest)
+
+
+def direct_decodes(problem: Problem) -> Decodes | None:
+    """FP8 operands go to the tensor cores as stored."""
+    decodes = {name: as_stored(operand.format) for name, operand in problem.operands.items()}
+    return decodes if all(_runs_as_fp8(each.format) for each in decodes.values()) else None
+
+
+def _widening(problem: Problem, w_site: Site) -> Decodes | None:
+    a, w = problem.a.format, problem.w.format
+    wide = wide_type(a, w)
+    if wide is None or direct_decodes(problem):
+        return None
+    return {"a": widened(a, wide, "pass"), "w": widened(w, wide, w_site, defers=w_site == "registers")}
+
+
+def packed_decodes(problem: Problem) -> Decodes | None:
+    """The weights stay as stored and are decoded in registers. Only quantised activations take a pass."""
+    return _widening(problem, "registers") if problem.w.format.scale else None
+
+
+def decoded_decodes(problem: Problem) -> Decodes | None:
+    """A pass decodes the quantised operands to 16 bits."""
+    return _widening(problem, "pass")
+
+
+def shifted_decodes(problem: Problem) -> Decodes | None:
+    """A pass moves MX operands onto one scale a row, so that they run on the FP8 tensor cores."""
+    formats = problem.a.format, problem.w.format
+    a, w = (as_stored(each) if _runs_as_fp8(each) else shifted(each, problem.precision) for each in formats)
+    return {"a": a, "w": w} if a and w and not direct_decodes(problem) else None
+
+
+def direct_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
+    k = 4 * mma_k(Signature.of(problem, decodes))
+    # Scales for 128x128 blocks cost least on the right, where one serves a whole wgmma.
+    swap = problem.a.format.group_rows > 1 and problem.w.format.group_rows == 1
+    yield make(256, 128, k, cluster_n=2, swap_ab=swap, stream_k=True)
+    yield make(128, 256, k, cluster_m=2, swap_ab=swap, stream_k=True)
+    yield make(192, 128, k, cluster_n=2, swap_ab=swap, stream_k=True)
+    yield make(128, 192, k, cluster_m=2, swap_ab=swap)
+    yield make(128, 128, k, swap_ab=swap, split_k=MAY_SPLIT, stream_k=True)
+    yield make(128, 128, k, cluster_m=2, ping_pong=True)
+    if decodes["w"].site != "pass":
+        yield make(128, 96, k, cluster_n=2)
+        yield make(128, 64, k, cluster_n=2)
+        yield make(64, 128, k, split_k=MAY_SPLIT, stream_k=True)
+        yield make(64, 64, 2 * k, split_k=MAY_SPLIT)
+        yield make(32, 64, 2 * k, swap_ab=True, split_k=MAY_SPLIT)
+        yield make(16, 64, 2 * k, swap_ab=True, split_k=MAY_SPLIT, stream_k=True)
+    if wide:
+        sizes = (64, 128, 192, 256)
+        for m, n, (down, across) in itertools.product(sizes, sizes, ((1, 1), (2, 1), (1, 2))):
+            yield make(m, n, k, cluster_m=down, cluster_n=across, swap_ab=swap, stream_k=True)
+        for m, n in itertools.product((8, 32), (64, 128)):
+            yield make(m, n, 2 * k, swap_ab=True, split_k=MAY_SPLIT, stream_k=True)
+
+
+def _overlapping(make: MakeConfig, problem: Problem, decodes: Decodes, k: int) -> Iterator[WgmmaConfig]:
+    if decodes["w"].site == "pass" and problem.grouping == "batch" and problem.groups == 1:
+        yield make(128, 256, k, cluster_m=2, stream_k=True, overlap=True)
+
+
+def decoded_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
+    if wide or problem.w.format.scale is None:
+        yield from direct_configs(make, problem, decodes, wide)
+    else:
+        yield make(128, 256, 64, cluster_m=2)
+        yield make(128, 128, 64, cluster_m=2, ping_pong=True)
+    if problem.a.format.scale is None:  # two decoded operands fill all the workspace that a call may take
+        yield from _overlapping(make, problem, decodes, 64)
+
+
+def shifted_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
+    yield from (replace(config, split_k=1) for config in direct_configs(make, problem, decodes, wide))
+    if problem.a.format.element.bits == problem.w.format.element.bits == 8:  # narrower codes take longer to shift
+        yield from _overlapping(make, problem, decodes, 128)
+
+
+def packed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
+    def config(m: int, n: int, k: int, **options: int) -> WgmmaConfig:
+        return make(m, n, k, stream_k=True, **options)
+
+    deep = 512 if problem.w.format.element.bits < 8 else 256
+    yield config(256, 128, 64, cluster_n=2, split_k=MAY_SPLIT)
+    yield config(192, 128, 64, cluster_n=2)
+    yield config(128, 128, 128, split_k=MAY_SPLIT)
+    yield config(96, 128, 128)
+    yield config(64, 256, 128)
+    yield config(64, 64, 256, k_slices=2, split_k=MAY_SPLIT)
+    yield config(32, 64, 256, k_slices=4, split_k=MAY_SPLIT)
+    mma_sync = suits_mma_sync(Signature.of(problem, decodes))
+    if mma_sync:
+        yield config(32, 128, 256, k_slices=2, mma_sync=True)
+        yield config(8, 128, 256, k_slices=4, mma_sync=True)
+    yield config(16, 128, deep // 2, k_slices=4 if mma_sync else 2, mma_sync=mma_sync)
+    yield config(16, 64, deep, k_slices=4, mma_sync=mma_sync, split_k=MAY_SPLIT)
+    yield config(8, 64, deep, k_slices=4, mma_sync=mma_sync, split_k=MAY_SPLIT)
+    if wide:
+        for m, n, k, cluster in itertools.product((64, 128, 256), (128, 256), (64, 128), (1, 2)):
+            yield config(m, n, k, cluster_n=cluster, split_k=MAY_SPLIT)
+        for m, (n, slices) in itertools.product((8, 16, 32, 64), ((64, 4), (128, 2))):
+            yield config(m, n, deep * slices // 4, k_slices=slices, split_k=MAY_SPLIT)

@@ -1,0 +1,181 @@
+"""What one stage of the pipeline holds of each operand: TMA's boxes, and any scales that change along K."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from mxgen.formats import ceil_div, round_up
+from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
+from mxgen.plan.gemm.signature import KernelOperand, Signature
+from mxgen.plan.gemm.tensor_maps import swizzle_for
+
+
+@dataclass(frozen=True)
+class StagedScales:
+    """A producer warp loads and decodes them once, for all consumers."""
+
+    operand: KernelOperand
+    rows: int
+    columns: int
+    rows_per_scale: int  # of the operand
+    advances: bool  # each K tile starts a new column
+
+    @property
+    def folded(self) -> bool:
+        """Whether they are 16-bit and go into the decoded values. Otherwise they are fp32 and follow the product."""
+        return self.operand.decode.scaling == "values"
+
+    @property
+    def per_load(self) -> int:
+        """Columns that one load fetches."""
+        number = self.operand.format.scale
+        return math.gcd(self.columns, 4) if number and number.bits == 8 else 1
+
+    @property
+    def load_bits(self) -> int:
+        assert self.operand.format.scale is not None
+        return self.operand.format.scale.bits * self.per_load
+
+    def slices_start_loads(self, slice_k: int) -> bool:
+        """Whether each K slice's scales start with a load of their own."""
+        return slice_k % (self.operand.format.group_k * self.per_load) == 0
+
+    @property
+    def row_loads(self) -> int:
+        return self.columns // self.per_load
+
+    @property
+    def lane_loads(self) -> int:
+        return ceil_div(self.rows * self.row_loads, 32)
+
+    @property
+    def prefetched(self) -> bool:
+        """Whether the warp has the registers to hold them while it waits for the stage."""
+        return self.folded or self.lane_loads <= 8
+
+    @property
+    def strided(self) -> bool:
+        """Whether a lane's loads lie a constant distance apart, within a stage and from one stage to the next."""
+        by_rows = self.lane_loads == 1 or self.operand.format.group_rows == 1
+        return not self.operand.swizzled and 32 % self.row_loads == 0 and by_rows and self.advances
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self.rows * self.columns * (2 if self.folded else 4), 16)
+
+
+@dataclass(frozen=True)
+class StagedOperand:
+    """Boxes of `rows` by `span` bytes, side by side along K."""
+
+    operand: KernelOperand
+    side: Literal["left", "right"]
+    rows: int
+    tile_k: int
+    sharers: int  # blocks of the cluster that need the same rows, and each multicast a share of them
+    scales: StagedScales | None
+
+    @property
+    def bits(self) -> int:
+        return self.operand.format.element.bits
+
+    @property
+    def row_bytes(self) -> int:
+        return self.operand.format.element.bytes_for(self.tile_k)
+
+    @property
+    def span(self) -> int:
+        return math.gcd(self.row_bytes, 48 if self.bits == 6 else 128)
+
+    @property
+    def swizzle(self) -> int:
+        return swizzle_for(self.span)
+
+    @property
+    def box_rows(self) -> int:
+        return self.rows // self.sharers
+
+    @property
+    def has_edge(self) -> bool:
+        """Whether the matrix's last rows come in a shorter box. Tiles of groups start anywhere, so theirs cannot."""
+        return self.operand.cut != "rows"
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Stage:
+    """wgmma multiplies 64 rows of a left operand, from shared memory or registers, by 8 to 256 rows of a right one."""
+
+    left: StagedOperand
+    right: StagedOperand
+
+    @classmethod
+    def of(cls, signature: Signature, config: WgmmaConfig) -> Stage:
+        """A is on the left, unless it has few rows or W decodes in registers."""
+        a, w = (signature.a, config.m, config.cluster_n), (signature.w, config.n, config.cluster_m)
+        left, right = (w, a) if config.swap_ab or signature.w.decode.site == "registers" else (a, w)
+        return cls(_staged("left", *left, config.k), _staged("right", *right, config.k))
+
+    @property
+    def operands(self) -> tuple[StagedOperand, StagedOperand]:
+        return self.left, self.right
+
+    @property
+    def swap_ab(self) -> bool:
+        return self.left.operand.name == "w"
+
+    @property
+    def w(self) -> StagedOperand:
+        return self.left if self.swap_ab else self.right
+
+    @property
+    def scales(self) -> list[StagedScales]:
+        return [each.scales for each in self.operands if each.scales]
+
+    @property
+    def merges_scales(self) -> bool:
+        """Whether the producer multiplies the two operands' scales, which it can when there is one for the right."""
+        left, right = self.left.scales, self.right.scales
+        return bool(left and right and right.rows == right.columns == left.columns == 1 and not left.folded)
+
+    # The scales that consumers apply to a product.
+
+    @property
+    def scales_by_row(self) -> bool:
+        return bool(self.left.scales and not self.left.scales.folded)
+
+    @property
+    def scales_by_column(self) -> bool:
+        """Whether each right row has scales of its own, so that a thread needs many for one product."""
+        return bool(self.right.scales and self.right.scales.rows_per_scale == 1)
+
+    @property
+    def scales_by_block(self) -> bool:
+        return bool(self.right.scales) and not self.scales_by_column and not self.merges_scales
+
+    @property
+    def scales_products(self) -> bool:
+        return self.scales_by_row or self.scales_by_column or self.scales_by_block
+
+    @property
+    def box_bytes(self) -> int:
+        return sum(round_up(each.nbytes, 1024) for each in self.operands)
+
+    @property
+    def scale_bytes(self) -> int:
+        return sum(each.nbytes for each in self.scales)
+
+
+def _staged(side: Literal["left", "right"], operand: KernelOperand, rows: int, sharers: int, k: int) -> StagedOperand:
+    format, scales = operand.format, None
+    if format.scaled_along_k:
+        # Tiles start at multiples of their size, unless offsets cut them.
+        alike = math.gcd(format.group_rows or 1, rows)
+        alike = alike if side == "right" and alike >= 8 and not operand.cut else 1
+        scales = StagedScales(operand, rows // alike, max(1, k // format.group_k), alike, format.group_k <= k)
+    return StagedOperand(operand, side, rows, k, sharers, scales)
