@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -38,6 +39,11 @@ class Number:
         return self.signed + self.exponent_bits + self.mantissa_bits
 
     @property
+    def magnitude_mask(self) -> int:
+        """Every bit but the sign. As a code it is NaN, in a type that has NaN."""
+        return (1 << (self.exponent_bits + self.mantissa_bits)) - 1
+
+    @property
     def bias(self) -> int:
         return (1 << (self.exponent_bits - 1)) - 1
 
@@ -45,7 +51,12 @@ class Number:
     def max_code(self) -> int:
         """The code of the largest finite value."""
         reserved = {"none": 0, "nan": 1, "ieee": 1 << self.mantissa_bits}[self.specials]
-        return (1 << (self.exponent_bits + self.mantissa_bits)) - 1 - reserved
+        return self.magnitude_mask - reserved
+
+    @property
+    def emin(self) -> int:
+        """log2 of the smallest normal value."""
+        return self.tiny_exponent + self.mantissa_bits
 
     @property
     def emax(self) -> int:
@@ -60,6 +71,14 @@ class Number:
     def tiny_exponent(self) -> int:
         """log2 of the smallest positive value. A type with no mantissa has no zero and no subnormals."""
         return 1 - self.bias - self.mantissa_bits if self.mantissa_bits else -self.bias
+
+    def code_of(self, value: float) -> int:
+        """The code of a positive, normal value that this type holds exactly."""
+        fraction, exponent = math.frexp(value)
+        mantissa = math.ldexp(2 * fraction - 1, self.mantissa_bits)
+        if not (2.0**self.emin <= value <= self.max and mantissa.is_integer()):
+            raise ArgumentError(f"value: got {value}, expected a positive, normal value of {self.name}")
+        return ((exponent - 1 + self.bias) << self.mantissa_bits) + int(mantissa)
 
     def bytes_for(self, count: int) -> int:
         return ceil_div(count * self.bits, 8)
