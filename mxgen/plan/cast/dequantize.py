@@ -20,8 +20,18 @@ OCTETS = 4  # for each thread
 class DequantizeConfig:
     format: Format
     out: Number
-    swizzled: bool
+    scale_layout: str
     octets: int = OCTETS
+
+    @property
+    def swizzled(self) -> bool:
+        return self.scale_layout != "plain"
+
+    @property
+    def load_bytes(self) -> int:
+        """The widest load that an octet of codes is a whole number of."""
+        nbytes = self.format.element.bytes_for(OCTET)
+        return nbytes & -nbytes
 
 
 def plan_dequantize(
@@ -36,13 +46,13 @@ def plan_dequantize(
         q = replace(q, scale=plain.view, scale_layout="plain")
 
     octets = ceil_div(q.k, OCTET)
-    lanes = min(1 << (ceil_div(octets, OCTETS) - 1).bit_length(), 32)
-    k_tiles, row_tiles = ceil_div(octets, lanes * OCTETS), ceil_div(q.rows, THREADS // lanes)
-    load_bytes = format.element.bits & -format.element.bits
+    row_threads = min(1 << (ceil_div(octets, OCTETS) - 1).bit_length(), 32)
+    k_tiles, row_tiles = ceil_div(octets, row_threads * OCTETS), ceil_div(q.rows, THREADS // row_threads)
+    config = DequantizeConfig(format, number, q.scale_layout)
     program.launch(
         f"dequantize_{format.name}{'_swizzled' * q.swizzled}_to_{number.name}",
         "cast/dequantize.cu.j2",
-        DequantizeConfig(format, number, q.swizzled),
+        config,
         {
             "data": q.data.pointer,
             "scale": q.scale.pointer.to(f"const u{format.scale.bits}"),
@@ -58,10 +68,10 @@ def plan_dequantize(
             "global_row_stride": q.global_scale.row_stride,
             "rows": q.rows,
             "scale_columns": q.scale_columns,
-            "lane_bits": lanes.bit_length() - 1,
+            "log2_row_threads": row_threads.bit_length() - 1,
             "k_tiles": k_tiles,
             "row_tiles": row_tiles,
-            "data_aligned": int(q.data.pointer.aligned(load_bytes, q.data.row_stride, q.data.batch_stride)),
+            "data_aligned": int(q.data.pointer.aligned(config.load_bytes, q.data.row_stride, q.data.batch_stride)),
             "out_aligned": int(out.aligned(16, number.bytes_for(q.k) * (q.batch * q.rows > 1))),
         },
         grid=k_tiles * row_tiles * q.batch,

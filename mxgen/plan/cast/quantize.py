@@ -7,72 +7,24 @@ that pass comes first when a scale depends on more elements than one block sees.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import BF16, E4M3, E8M0, PRESETS, WHOLE, Format, Number, ceil_div, round_up
+from mxgen.formats import E8M0, PRESETS, WHOLE, Format, ceil_div, round_up
+from mxgen.plan.cast.arguments import Destination, cast_args, interior_runs, source_args
+from mxgen.plan.cast.config import TILE, CastConfig, CastOutput, CastRowsConfig, CastTilesConfig, Direction, Rounding
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
-from mxgen.plan.placement import PlacedOperand
-from mxgen.plan.program import INT_MAX, MAX_GRID, NULL, Argument, Long, Pointer, Program
-from mxgen.plan.shared_memory import Region, SharedMemory
-from mxgen.targets import Machine
+from mxgen.plan.program import INT_MAX, MAX_GRID, NULL, Argument, Long, Program
+from mxgen.targets import NARROW_TYPES, Machine
 
 PROLOGUES = ("rmsnorm", "swiglu")
 THREADS = 256
-COMPUTING_THREADS = 64  # for casts with much arithmetic, whose warps end at different times
-TILE = 128
-TEAM_BYTES = 128  # shared memory in which warps combine their values; it keeps a tile behind it aligned
+COMPUTE_BOUND_THREADS = 64  # for casts with much arithmetic, whose warps end at different times
 RUNS = 4  # of bf16 for each thread of the row kernel: eight 16-byte loads in flight
-BANDS = {("along",): 1, ("across",): 128, ("along", "across"): 4}
 
-
-@dataclass(frozen=True)
-class Side:
-    """One output of a kernel. Its groups run "along" the rows that the kernel reads, or "across" them."""
-
-    name: str
-    hadamard: bool
-
-
-@dataclass(frozen=True)
-class CastConfig:
-    source: Number
-    format: Format
-    sides: tuple[Side, ...]
-    swizzled: bool
-    scale_rounding: str | None
-    stochastic: bool
-    square_blocks: bool
-    prologue: str | None
-    converts: bool  # an instruction of the target rounds to the element type
-    rounds_pairs: bool  # else, bf16 arithmetic may round two elements at a time
-    measured: bool  # the groups' largest magnitudes come from a pass of their own
-    thrifty: bool  # lets ptxas save registers to fit more blocks. Outside the cases tuned on Hopper, that can spill
-    measuring: bool = False  # this is that pass, or the one for a global scale
-    runs: int = 0  # for each thread of the row kernel
-    whole_rows: bool = False  # a block of the row kernel goes through its rows from end to end
-    inner: bool = False  # and it meets no edge
-    team_bytes: int = TEAM_BYTES
-
-    def name(self, kernel: str) -> str:
-        words: list[str | bool | None] = ["measure" if self.measuring else "quantize", self.prologue]
-        words += [self.source.name, "to", self.format.name]
-        words += [self.scale_rounding, self.swizzled and "swizzled", self.stochastic and "stochastic"]
-        words += [self.square_blocks and "square", self.converts and self.format.element.bits < 8 and "cvt", kernel]
-        words += [self.inner and "inner"]
-        words += [side.name * (kernel == "tiles") + "_hadamard" * side.hadamard for side in self.sides]
-        return "_".join(str(word).strip("_") for word in words if word)
-
-
-@dataclass(frozen=True)
-class _Output:
-    """A result, and the scratch words that hold the fp32 bits of the magnitudes measured for it."""
-
-    side: str
-    result: Result
-    group_largest: Pointer = NULL
-    finite_largest: Pointer = NULL
+RASTER_GROUPS = {("rowwise",): 1, ("colwise",): 128, ("rowwise", "colwise"): 4}
+"""The tiles that consecutive blocks go down before they move right. Long contiguous writes matter more than reads."""
 
 
 def check_prologue(prologue: str | None, format: Format) -> None:
@@ -117,123 +69,119 @@ def _as_one_matrix(cast: Cast) -> Cast:
 
 def _add_cast(program: Program, cast: Cast) -> None:
     x, format = cast.x, cast.result.matrix.format
-    results = {"along": cast.result, "across": cast.transposed}
+    results: dict[Direction, Result | None] = {"rowwise": cast.result, "colwise": cast.transposed}
     # Prologues, and a global scale for each row, are the row kernel's alone. It takes any strides.
     if x.column_major and not cast.prologue and not cast.result.matrix.global_scale.row_stride:
-        x, results = x.transposed(), {"along": cast.transposed, "across": cast.result}
-    tiled = results["across"] is not None or format.group_rows == TILE or cast.square_blocks
+        x, results = x.transposed(), {"rowwise": cast.transposed, "colwise": cast.result}
+    tiled = results["colwise"] is not None or format.group_rows == TILE or cast.square_blocks
     measured = format.group_k == WHOLE and (tiled or format.group_rows == WHOLE)
 
-    outputs = _reserve_maxima(program, [_Output(side, each) for side, each in results.items() if each], measured)
-    converts = _converts(program.machine, format.element) and not cast.seed
-    exact_in_bf16 = x.number == BF16 and format.scale == E8M0 and format.element.bits < 8 and not cast.seed
-    tuned = program.machine.target.wgmma and x.number.bits == 16 and format in PRESETS.values()
-    config = CastConfig(
-        x.number,
-        format,
-        tuple(Side(output.side, output.result.hadamard is not None) for output in outputs),
-        swizzled=cast.result.matrix.swizzled,
-        scale_rounding=(cast.scale_rounding or "floor") if format.scale == E8M0 else None,
-        stochastic=bool(cast.seed),
-        square_blocks=cast.square_blocks,
-        prologue=cast.prologue,
-        converts=converts,
-        rounds_pairs=exact_in_bf16 and not converts,
-        measured=measured,
-        thrifty=tuned and (format.scaled_along_k or not cast.prologue),
-    )
-    add_pass = _add_tiles if tiled else _add_rows
+    destinations = [Destination(direction, result) for direction, result in results.items() if result]
+    destinations = _reserve_amax(program, destinations, measured)
+    outputs = tuple(CastOutput(each.direction, each.result.hadamard is not None) for each in destinations)
+    benchmarked = program.machine.target.wgmma and x.number.bits == 16 and format in PRESETS.values()
+    tuned = benchmarked and (format.scaled_along_k or not cast.prologue)
+    common = CastConfig(x.number, format, outputs, cast.prologue, measured, tuned)
+
+    add_kernel = _add_tiles if tiled else _add_rows
     if measured or cast.result.derive:
-        bare = replace(config, swizzled=False, scale_rounding=None, stochastic=False, square_blocks=False)
-        add_pass(program, cast, x, outputs, replace(bare, converts=False, measuring=True))
-    add_pass(program, cast, x, outputs, config)
+        add_kernel(program, cast, x, destinations, replace(common, measuring=True))
+    config = replace(
+        common,
+        scale_layout=cast.result.matrix.scale_layout,
+        scale_rounding=(cast.scale_rounding or "floor") if format.scale == E8M0 else None,
+        rounding=_rounding(cast, program.machine),
+        square_blocks=cast.square_blocks,
+    )
+    add_kernel(program, cast, x, destinations, config)
 
 
-def _converts(machine: Machine, element: Number) -> bool:
-    if element.bits == 8:
-        return machine.target.fp8_convert
-    return machine.target.narrow_convert and not machine.portable
+def _rounding(cast: Cast, machine: Machine) -> Rounding:
+    element = cast.result.matrix.format.element
+    if cast.seed:
+        return "stochastic"
+    allowed = not (machine.portable and element in NARROW_TYPES)
+    return "cvt" if allowed and machine.target.converts(element) else "software"
 
 
-def _reserve_maxima(program: Program, outputs: list[_Output], measured: bool) -> list[_Output]:
-    """Gives each output the scratch words that it needs, and clears them all."""
+def _reserve_amax(program: Program, destinations: list[Destination], measured: bool) -> list[Destination]:
+    """Gives each destination the scratch words that it needs, and clears them all."""
     counts = []
-    for output in outputs:
-        matrix = output.result.matrix
+    for each in destinations:
+        matrix = each.result.matrix
         counts.append(measured * matrix.batch * (matrix.rows if matrix.format.group_rows else 1))
-        counts.append(output.result.derive * (matrix.batch if matrix.global_scale.batch_stride else 1))
+        counts.append(each.result.derive * (matrix.batch if matrix.global_scale.batch_stride else 1))
     total = sum(counts)
     if not total:
-        return outputs
+        return destinations
     words = program.scratch(4 * total).to("u32")
     args: dict[str, Argument] = {"words": words, "count": total}
-    program.launch("clear_maxima", "cast/clear.cu.j2", None, args, grid=ceil_div(total, THREADS), threads=THREADS)
-    slots = [words + 4 * sum(counts[:index]) if count else NULL for index, count in enumerate(counts)]
-    return [_Output(each.side, each.result, *slots[2 * index : 2 * index + 2]) for index, each in enumerate(outputs)]
+    program.launch("clear_amax", "cast/clear.cu.j2", None, args, grid=ceil_div(total, THREADS), threads=THREADS)
+    slots = (words + 4 * sum(counts[:index]) if count else NULL for index, count in enumerate(counts))
+    return [replace(each, group_amax=next(slots), finite_amax=next(slots)) for each in destinations]
 
 
-def _add_rows(program: Program, cast: Cast, x: Source, outputs: list[_Output], config: CastConfig) -> None:
-    format = config.format
-    whole_rows = cast.prologue == "rmsnorm" or (
-        format.group_k == WHOLE and not config.measured and not config.measuring
-    )
+def _add_rows(program: Program, cast: Cast, x: Source, destinations: list[Destination], config: CastConfig) -> None:
     runs = RUNS * 16 // x.number.bits
     if cast.prologue == "swiglu":  # two inputs
         runs //= 2
-    computes = (format.scale == E4M3 or cast.prologue) and not (whole_rows or config.measuring)
-    threads = COMPUTING_THREADS if computes and config.thrifty else THREADS
+    kernel = CastRowsConfig(config, runs)
+    compute_bound = (config.has_global_scale or cast.prologue) and not (kernel.whole_rows or config.measuring)
+    threads = COMPUTE_BOUND_THREADS if compute_bound and config.tuned else THREADS
+
+    # With 8 threads to a row, a warp has four rows whose swizzled scales lie together. Few rows need more threads each.
+    most_threads = 8 if config.swizzled else 32
+    if kernel.whole_rows or x.rows < threads // most_threads:
+        most_threads = threads
     row_runs = ceil_div(x.k, RUN)
-    # With 8 threads to a row, a warp has four rows whose swizzled scales lie together. Few rows need wider teams.
-    widest = 8 if config.swizzled else 32
-    if whole_rows or x.rows < threads // widest:
-        widest = threads
-    lanes = max(min(1 << (ceil_div(row_runs, runs) - 1).bit_length(), widest), format.group_k // RUN, 2)
-    chunks = ceil_div(row_runs, lanes * runs)
-    row_tiles = ceil_div(round_up(x.rows, 128) if config.swizzled else x.rows, threads // lanes)
+    enough_threads = 1 << (ceil_div(row_runs, runs) - 1).bit_length()
+    row_threads = max(min(enough_threads, most_threads), config.format.group_k // RUN, 2)
+    chunks = ceil_div(row_runs, row_threads * runs)
+    row_tiles = ceil_div(round_up(x.rows, 128) if config.swizzled else x.rows, threads // row_threads)
 
     # RMSNorm must hold a row while it waits for the sum, and is faster for every register and check that it saves.
-    inner = cast.prologue == "rmsnorm" and chunks == 1 and lanes >= 32 and not config.measuring and _has_no_edge(cast)
-    config = replace(config, runs=runs, whole_rows=whole_rows, inner=inner)
-    args = _common_args(cast, x, outputs, config)
-    args |= {"lane_bits": lanes.bit_length() - 1, "chunks": chunks, "row_tiles": row_tiles}
+    if cast.prologue == "rmsnorm" and chunks == 1 and row_threads >= 32 and not config.measuring:
+        kernel = replace(kernel, interior=_has_no_edge(cast))
+    args = cast_args(cast, x, destinations, config)
+    args |= {"log2_row_threads": row_threads.bit_length() - 1, "chunks": chunks, "row_tiles": row_tiles}
     if cast.other:
-        args |= _source_args("other", cast.other)
+        args |= source_args("other", cast.other)
     if cast.prologue == "rmsnorm":
         args["eps"] = cast.eps
     program.launch(
-        config.name("rows"),
+        kernel.name,
         "cast/quantize_rows.cu.j2",
-        config,
+        kernel,
         args,
-        grid=_grid(1 if whole_rows else chunks, x.batch * row_tiles),
+        grid=_grid(1 if kernel.whole_rows else chunks, x.batch * row_tiles),
         threads=threads,
-        shared=SharedMemory.of([Region("all", TEAM_BYTES if whole_rows or config.measuring else 0, "")]),
+        shared=kernel.shared,
     )
 
 
 def _has_no_edge(cast: Cast) -> bool:
     """Whether each warp's runs are all aligned and whole, or all past the end, with no padding to write."""
     x, matrix = cast.x, cast.result.matrix
-    aligned = x.aligned and (cast.other is None or cast.other.aligned) and _inner_runs(matrix) == x.k // RUN
+    aligned = x.aligned and (cast.other is None or cast.other.aligned) and interior_runs(matrix) == x.k // RUN
     return aligned and x.k % (32 * RUN) == 0 and not (matrix.swizzled and x.rows % 128)
 
 
-def _add_tiles(program: Program, cast: Cast, x: Source, outputs: list[_Output], config: CastConfig) -> None:
+def _add_tiles(program: Program, cast: Cast, x: Source, destinations: list[Destination], config: CastConfig) -> None:
+    kernel = CastTilesConfig(config)
     row_tiles, k_tiles = ceil_div(x.rows, TILE), ceil_div(x.k, TILE)
-    # Blocks that start one after another go down a band of tiles. Long contiguous writes matter more than reads.
-    band = BANDS[tuple(side.name for side in config.sides)]
-    band_bits = min(band, row_tiles).bit_length() - 1
-    bands = ceil_div(row_tiles, 1 << band_bits)
-    args = _common_args(cast, x, outputs, config)
-    args |= {"rows": Long(x.rows), "k": Long(x.k), "bands": bands, "band_bits": band_bits}
+    raster_tiles = RASTER_GROUPS[tuple(output.direction for output in config.outputs)]
+    log2_raster_tiles = min(raster_tiles, row_tiles).bit_length() - 1
+    raster_groups = ceil_div(row_tiles, 1 << log2_raster_tiles)
+    args = cast_args(cast, x, destinations, config) | {"rows": Long(x.rows), "k": Long(x.k)}
+    args |= {"raster_groups": raster_groups, "log2_raster_tiles": log2_raster_tiles}
     program.launch(
-        config.name("tiles"),
+        kernel.name,
         "cast/quantize_tiles.cu.j2",
-        config,
+        kernel,
         args,
-        grid=_grid(k_tiles << band_bits, x.batch * bands),
+        grid=_grid(k_tiles << log2_raster_tiles, x.batch * raster_groups),
         threads=THREADS,
-        shared=SharedMemory.of([Region("all", x.number.bytes_for(TILE * TILE) + TEAM_BYTES, "")]),
+        shared=kernel.shared,
     )
 
 
@@ -241,62 +189,3 @@ def _grid(width: int, height: int) -> tuple[int, int, int]:
     """A tall grid continues along z, and may then have a few blocks to spare."""
     layers = ceil_div(height, MAX_GRID)
     return width, ceil_div(height, layers), layers
-
-
-def _source_args(name: str, source: Source) -> dict[str, Argument]:
-    return {
-        name: source.data.to(f"const u{source.number.bits}"),
-        f"{name}_outer_stride": Long(source.stack_strides[0]),
-        f"{name}_inner_stride": Long(source.stack_strides[1]),
-        f"{name}_row_stride": Long(source.row_stride),
-        f"{name}_k_stride": Long(source.k_stride),
-        f"{name}_aligned": int(source.aligned),
-    }
-
-
-def _common_args(cast: Cast, x: Source, outputs: list[_Output], config: CastConfig) -> dict[str, Argument]:
-    args = _source_args("x", x) | {"batch": x.batch, "inner_batch": x.stack[1]}
-    if config.stochastic:
-        args["seed"] = cast.seed.to("const u64")
-    for output in outputs:
-        args |= {f"{output.side}_{key}": value for key, value in _output_args(output, config).items()}
-    return args
-
-
-def _output_args(output: _Output, config: CastConfig) -> dict[str, Argument]:
-    """The fields of a kernel's `Output`, in order."""
-    matrix, format = output.result.matrix, config.format
-    assert format.scale is not None
-    args: dict[str, Argument] = {"rows": matrix.rows, "whole_runs": matrix.k // RUN, "tail": matrix.k % RUN}
-    if any(side.hadamard for side in config.sides):
-        args["signs"] = output.result.hadamard or 0
-    if config.measured:
-        args["group_largest"] = output.group_largest.to("u32")
-    if format.scale == E4M3:
-        args["finite_largest"] = output.finite_largest.to("u32")
-        args["global_batch_stride"] = matrix.global_scale.batch_stride
-    if config.measuring:
-        return args
-    if format.scale == E4M3:
-        args["global_row_stride"] = matrix.global_scale.row_stride
-        args["global_scale"] = matrix.global_scale.pointer.to("float")
-    return args | {
-        "data": matrix.data.pointer.to("u8"),
-        "scale": matrix.scale.pointer.to(f"u{format.scale.bits}"),
-        "row_bytes": Long(matrix.row_bytes),
-        "scale_batch_stride": Long(matrix.scale.batch_stride),
-        "scale_columns": matrix.scale_columns,
-        "inner_runs": _inner_runs(matrix),
-    }
-
-
-def _inner_runs(matrix: PlacedOperand) -> int:
-    """How many runs at the start of each row are whole and aligned, and have no padding behind their scale."""
-    run_bytes = matrix.format.element.bytes_for(RUN)
-    if not matrix.data.pointer.aligned(
-        1 << (run_bytes - 1).bit_length(), matrix.row_bytes * (matrix.batch * matrix.rows > 1)
-    ):
-        return 0
-    if matrix.swizzled and matrix.scale_columns % 4:
-        return (matrix.scale_columns - 1) * matrix.format.group_k // RUN
-    return matrix.k // RUN

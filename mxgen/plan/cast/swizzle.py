@@ -29,6 +29,10 @@ class SwizzleConfig:
     inverse: bool
     axis: int | None  # the axis that offsets cut
 
+    @property
+    def grouped(self) -> bool:
+        return self.axis is not None
+
 
 def grouped_shape(rows: int, columns: int, groups: int, axis: int) -> tuple[int, int]:
     """Room for scales swizzled group by group, wherever the offsets fall."""
