@@ -6,7 +6,7 @@ import difflib
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
@@ -80,6 +80,9 @@ class Number:
             raise ArgumentError(f"value: got {value}, expected a positive, normal value of {self.name}")
         return ((exponent - 1 + self.bias) << self.mantissa_bits) + int(mantissa)
 
+    def is_high_byte_of(self, wide: Number) -> bool:
+        return self.bits == 8 and replace(self, name=wide.name, mantissa_bits=wide.mantissa_bits) == wide
+
     def bytes_for(self, count: int) -> int:
         return ceil_div(count * self.bits, 8)
 
@@ -94,7 +97,36 @@ BF16 = Number("bf16", 8, 7, "ieee")
 FP16 = Number("fp16", 5, 10, "ieee")
 FP32 = Number("fp32", 8, 23, "ieee")
 
-ELEMENTS = {n.name: n for n in (E4M3, E5M2, E2M3, E3M2, E2M1)}
+
+def checked_element(number: Number) -> Number:
+    """Refuses a type that the kernels cannot pack, decode or scale from its bit fields."""
+    if number.specials not in ("none", "nan", "ieee"):
+        expected = "specials of 'none', 'nan' or 'ieee'"
+    elif not number.signed or number.bits not in (4, 6, 8):
+        expected = "a sign, and 4, 6 or 8 bits in all"
+    elif number.exponent_bits < 1 or number.mantissa_bits < 1:
+        expected = "at least one bit of exponent and one of mantissa"
+    elif number.max < 4:
+        expected = "a largest value of at least 4, so that every scale has a normal fp32 reciprocal"
+    elif number.max > FP16.max:
+        expected = "values that fp16 holds, since elements decode through it"
+    else:
+        return number
+    raise ArgumentError(f"element: got {number}, expected {expected}")
+
+
+ELEMENTS = {
+    number.name: checked_element(number)
+    for number in (
+        E4M3,
+        E5M2,
+        E2M3,
+        E3M2,
+        E2M1,
+    )
+}
+"""An entry here is all that a new float element needs."""
+
 UNSCALED = {n.name: n for n in (BF16, FP16)}
 SCALES = {n.name: n for n in (E8M0, E4M3, FP32)}
 WIDE = {n.name: n for n in (BF16, FP16, FP32)}

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from mxgen.formats import BF16, FP16, FP32, Number, ceil_div, checked_precision, round_up
 from mxgen.reference.codes import nearest
 from mxgen.reference.quantized import Quantized, bias_values, matmul
-from mxgen.reference.tensor_core import PROMOTION, Operand
+from mxgen.reference.tensor_core import PROMOTION, TensorCoreOperand
 
 FP8_SUM_BITS = 13
 """Fraction bits that the FP8 tensor cores of sm_89 and sm_90 keep."""
@@ -53,7 +53,8 @@ class _Product:
     def __init__(self, a: Quantized, w: Quantized, bias: ArrayLike | None, precision: str) -> None:
         checked_precision(precision)
         self.exact = matmul(a, w, bias)
-        self.a, self.w, self.k, self.precision = Operand(a, precision), Operand(w, precision), a.k, precision
+        self.a, self.w = TensorCoreOperand(a, precision), TensorCoreOperand(w, precision)
+        self.k, self.precision = a.k, precision
         self.bias = 0 if bias is None else np.abs(bias_values(bias))
         self.may_use_fp8 = self.a.fits_fp8 and self.w.fits_fp8
         self.overflows = self._overflows()
@@ -134,7 +135,7 @@ def _reach(a: np.ndarray, w: np.ndarray) -> np.ndarray:
     return (np.abs(a) @ np.abs(w).mT + np.abs(a @ w.mT)) / 2
 
 
-def _later_factors(operand: Operand) -> np.ndarray:
+def _later_factors(operand: TensorCoreOperand) -> np.ndarray:
     """The most by which each row's fp32 sums may still be multiplied."""
     scales = np.abs(operand.scales).max(-1, keepdims=True, initial=1) if operand.format.scale == FP32 else 1
     return scales * np.maximum(np.abs(operand.outer), 1)

@@ -19,8 +19,9 @@ def encode(values: ArrayLike, number: Number) -> np.ndarray:
     which is the largest value in a type that has no NaN.
     """
     values = np.asarray(values)
-    if values.dtype == np.float32 and number.bits <= 8 and number.signed:
+    if values.dtype == np.float32 and number.bits <= 8 and number.signed and number.mantissa_bits <= 5:
         # The lower half of an fp32 only matters as "zero or not", so it folds into the last bit of the upper half.
+        # Of that half's 7 fraction bits, one more is needed for rounding, which leaves 5 for the mantissa.
         bits = values.view(np.uint32)
         return _codes_by_upper_half(number).take((((bits & 0xFFFF) + 0xFFFF) | bits) >> 16)
     with np.errstate(invalid="ignore"):
@@ -89,8 +90,7 @@ def _code_dtype(number: Number) -> np.dtype:
 
 
 def _nearest_codes(values: np.ndarray, number: Number) -> np.ndarray:
-    mantissa = number.mantissa_bits
-    lowest = number.tiny_exponent + mantissa
+    mantissa, lowest = number.mantissa_bits, number.emin
     magnitude = np.fmin(np.abs(values), number.max if number.bits <= 8 else 2.0 ** (number.emax + 1))
     if not mantissa:
         magnitude = np.maximum(magnitude, 2.0**lowest)

@@ -9,6 +9,7 @@ import numpy as np
 from mxgen.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP32, Number
 from mxgen.reference.codes import nearest
 from mxgen.reference.quantized import Quantized, element_values, global_values, multiply_groups, scale_values
+from mxgen.targets import FP8_TYPES, NARROW_TYPES
 
 PROMOTION = 128
 """Elements of K after which sums leave the FP8 tensor cores, unless the precision lets them stay."""
@@ -19,10 +20,10 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 
 def _smallest_normal(number: Number) -> float:
-    return 2.0 ** (1 - number.bias)
+    return 2.0**number.emin
 
 
-class Operand:
+class TensorCoreOperand:
     """Arrays are (..., rows, K). NaN and Inf count as zero: no output that they reach is finite."""
 
     def __init__(self, q: Quantized, precision: str) -> None:
@@ -32,10 +33,11 @@ class Operand:
         self.outer = _finite(global_values(q.global_scale, q.shape))
         self.values = self.codes * self.scales * self.outer
 
-        self.shifted = format.scale == E8M0 and (format.element == E2M1 or precision == "fast")
+        may_shift = format.scale == E8M0 and format.element in (*FP8_TYPES, *NARROW_TYPES)
+        self.shifted = may_shift and (format.element == E2M1 or precision == "fast")
         self.container = E5M2 if format.element == E5M2 else E4M3
         self._fine_groups = 0 < format.group_k < PROMOTION and format.scale != FP32
-        self.fits_fp8 = self.shifted or (format.element.bits == 8 and not self._fine_groups)
+        self.fits_fp8 = self.shifted or (format.element in FP8_TYPES and not self._fine_groups)
         self.run = 0 if self.shifted else format.group_k
         """Elements of K after which a scale must be applied to the sum; 0 for never."""
 
