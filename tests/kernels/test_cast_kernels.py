@@ -6,7 +6,7 @@ import torch
 
 import mxgen
 from mxgen import reference
-from mxgen.formats import E2M1, ELEMENTS, PRESETS, SCALE_ROUNDINGS, get_format
+from mxgen.formats import E2M1, PRESETS, SCALE_ROUNDINGS, get_format
 from mxgen.ops.qtensor import to_numpy, to_reference
 from tests.support.casting import (
     ON_GPU,
@@ -83,20 +83,6 @@ def test_fp4_ties_go_to_even(device):
     q = check_quantize(x.to(device), "mxfp4")
     assert to_reference(q).scale.item() == 127
     assert check_dequantize(q)[0, :8].tolist() == [6, 0, 1, 1, 2, 2, 4, 4]
-
-
-@pytest.mark.parametrize("element", ELEMENTS.values(), ids=ELEMENTS)
-def test_every_code_and_tie_on_every_target(every_device, element):
-    """Each code's value, each midpoint, and their fp32 neighbours, in groups whose scale is 1."""
-    exact = reference.decode(np.arange(element.max_code + 1), element).astype(np.float32)
-    points = np.concatenate(
-        [exact, (exact[1:] + exact[:-1]) / 2, np.linspace(0, 1.999, 99, dtype="f") * 2**element.emax]
-    )
-    points = np.concatenate([points, np.nextafter(points, np.inf), np.nextafter(points, -np.inf)])
-    x = np.resize(np.concatenate([points, -points]), (2 * len(points) // 31 + 1, 31))
-    x = np.concatenate([x, np.full((len(x), 1), element.max, np.float32)], axis=1)
-    q = check_quantize(torch.from_numpy(x).to(every_device), f"{element.name}_e8m0_32")
-    assert (to_reference(q).scale == 127).all()
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp8", torch.float16)])

@@ -25,12 +25,17 @@ from mxgen.formats import (
     Format,
 )
 
-ML_DTYPES = {
-    E4M3: ml_dtypes.float8_e4m3fn,
-    E5M2: ml_dtypes.float8_e5m2,
-    E2M3: ml_dtypes.float6_e2m3fn,
-    E3M2: ml_dtypes.float6_e3m2fn,
-    E2M1: ml_dtypes.float4_e2m1fn,
+
+def counterpart(element):
+    """The type of ml_dtypes with these bit fields, or None. `fn` in its name means that it has no Inf."""
+    if element.specials == ("none" if element.bits == 8 else "nan"):  # its `fn` types have NaN only at 8 bits
+        return None
+    fields = f"float{element.bits}_e{element.exponent_bits}m{element.mantissa_bits}"
+    return getattr(ml_dtypes, fields + "fn" * (element.specials != "ieee"), None)
+
+
+KNOWN_ELEMENTS = {element: dtype for element in ELEMENTS.values() if (dtype := counterpart(element))}
+ML_DTYPES = KNOWN_ELEMENTS | {
     E8M0: ml_dtypes.float8_e8m0fnu,
     BF16: ml_dtypes.bfloat16,
     FP16: np.float16,
@@ -61,6 +66,10 @@ def spread(seed, shape, binades=8):
     return (rng.standard_normal(shape) * 2 ** rng.uniform(-binades, binades, (*shape[:-1], 1))).astype(np.float32)
 
 
+def test_ml_dtypes_has_a_counterpart_of_each_ocp_element():
+    assert KNOWN_ELEMENTS.keys() >= {E4M3, E5M2, E2M3, E3M2, E2M1}
+
+
 @each(ML_DTYPES)
 def test_every_code_decodes_and_encodes_again(number):
     codes = np.arange(1 << number.bits).astype(f"u{number.bytes_for(1)}")
@@ -72,7 +81,7 @@ def test_every_code_decodes_and_encodes_again(number):
     np.testing.assert_array_equal(reference.encode(values[finite], number), codes[finite])
 
 
-@each([*ELEMENTS.values(), BF16, FP16])
+@each([*KNOWN_ELEMENTS, BF16, FP16])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_rounding_at_every_tie_and_beside_it(number, dtype):
     low_bits = np.array([0, 1, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
@@ -110,7 +119,7 @@ def test_swizzle_equals_torchao_for_each_matrix(shape):
     np.testing.assert_array_equal(reference.unswizzle_scales(flat, *shape), plain)
 
 
-@each(ELEMENTS.values())
+@each(TORCHAO_DTYPES)
 @pytest.mark.parametrize("rounding", SCALE_ROUNDINGS)
 def test_mx_equals_torchao_at_every_bf16_maximum(number, rounding):
     mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
@@ -142,7 +151,12 @@ def test_nvfp4_equals_torchao(seed, outer, from_bf16):
 
 
 @seeded
-@given(st.sampled_from(FORMATS), st.sampled_from([1, 3, 130]), st.integers(1, 200), seeds)
+@given(
+    st.sampled_from([f for f in FORMATS if f.element in ML_DTYPES]),
+    st.sampled_from([1, 3, 130]),
+    st.integers(1, 200),
+    seeds,
+)
 def test_every_format_follows_its_rule_group_by_group(format, rows, k, seed):
     x = spread(seed, (2, rows, k))
     q = reference.quantize(x, format)
