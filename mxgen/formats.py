@@ -123,6 +123,7 @@ ELEMENTS = {
         E2M3,
         E3M2,
         E2M1,
+        Number("e3m4", 3, 4, "ieee"),
     )
 }
 """An entry here is all that a new float element needs."""
