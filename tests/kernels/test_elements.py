@@ -184,6 +184,10 @@ def test_the_bit_fields_agree_with_ml_dtypes(element):
     assert element.code_of(element.max) == np.array(info.max).view(np.uint8) == element.max_code
 
 
+def test_e3m4_is_that_of_ml_dtypes():
+    assert ML_DTYPES[ELEMENTS["e3m4"]] is ml_dtypes.float8_e3m4 and ELEMENTS["e3m4"].max == 15.5
+
+
 @pytest.mark.parametrize(
     ("number", "reason"),
     [
