@@ -12,7 +12,7 @@ import torch
 import mxgen
 from mxgen import reference
 from mxgen.bench.operands import Entry, normal, operand, rotation, sample, spread
-from mxgen.bench.suites import Cast, Shape
+from mxgen.bench.suites import CastContender, Shape
 from mxgen.formats import E2M1, E4M3, ceil_div
 from mxgen.ops.qtensor import FORMATS, TORCH_DTYPES, QTensor, to_numpy
 
@@ -21,7 +21,7 @@ GLOBAL_SCALE = 6 / 2688  # for values of up to six standard deviations
 EPSILON = 1e-6
 
 
-def enter(cast: Cast, shape: Shape, place: torch.device) -> Entry:
+def enter(cast: CastContender, shape: Shape, place: torch.device) -> Entry:
     format, sizes = FORMATS[cast.format], (shape.m, shape.k)
     if cast.kind == "to bf16":
         stored: list[Any] = rotation(operand(cast.format, sizes, place, 0, format.can_swizzle))
@@ -45,7 +45,7 @@ def enter(cast: Cast, shape: Shape, place: torch.device) -> Entry:
     return Entry(calls, partial(_check, cast, calls[0], *inputs[0]))
 
 
-def _torchao(cast: Cast) -> Callable[[torch.Tensor, torch.Tensor | None], object]:
+def _torchao(cast: CastContender) -> Callable[[torch.Tensor, torch.Tensor | None], object]:
     from torchao.prototype.mx_formats.mx_tensor import to_mx
     from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
     from torchao.prototype.mx_formats.utils import to_blocked
@@ -64,7 +64,9 @@ def _torchao(cast: Cast) -> Callable[[torch.Tensor, torch.Tensor | None], object
     return torch.compile(run, fullgraph=True, dynamic=False)
 
 
-def _check(cast: Cast, call: Callable[[], Any], x: torch.Tensor, other: torch.Tensor | None = None) -> str | None:
+def _check(
+    cast: CastContender, call: Callable[[], Any], x: torch.Tensor, other: torch.Tensor | None = None
+) -> str | None:
     result = call()
     if cast.kind == "both ways":
         return _check_bytes(result[0], x) or _check_bytes(result[1], x.T)

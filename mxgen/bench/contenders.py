@@ -12,7 +12,7 @@ import torch
 
 from mxgen.bench import casts, humming_peer, matmuls, read_rate
 from mxgen.bench.operands import Entry
-from mxgen.bench.suites import Cast, Contender, Read, Shape
+from mxgen.bench.suites import CastContender, Contender, Read, Shape
 from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.errors import DeviceError
@@ -50,7 +50,7 @@ def release_memory(place: torch.device) -> None:
 def enter(contender: Contender, shape: Shape, place: torch.device) -> Entry:
     if isinstance(contender, Read):
         return read_rate.enter(shape, place)
-    if isinstance(contender, Cast):
+    if isinstance(contender, CastContender):
         return casts.enter(contender, shape, place)
     return (humming_peer if contender.by == "humming" else matmuls).enter(contender, shape, place)
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from mxgen.bench.operands import Entry, normal
-from mxgen.bench.suites import Matmul, Shape
+from mxgen.bench.suites import MatmulContender, Shape
 from mxgen.bench.timer import copies_needed
 from mxgen.formats import E8M0, get_format
 
 
-def enter(matmul: Matmul, shape: Shape, place: torch.device) -> Entry:
+def enter(matmul: MatmulContender, shape: Shape, place: torch.device) -> Entry:
     from humming.forward import humming_forward
     from humming.tune import get_heuristics_config
 

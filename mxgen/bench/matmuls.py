@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 import mxgen
 from mxgen import reference
-from mxgen.bench.operands import Entry, Operand, operand, rotation, sample, spread
-from mxgen.bench.suites import Matmul, Shape
+from mxgen.bench.operands import Entry, Matrix, operand, rotation, sample, spread
+from mxgen.bench.suites import MatmulContender, Shape
 from mxgen.formats import OUTPUTS, WHOLE
 from mxgen.ops.qtensor import DTYPES, FORMATS, QTensor
 
@@ -27,7 +27,7 @@ _RECIPES = {
 }
 
 
-def enter(matmul: Matmul, shape: Shape, place: torch.device) -> Entry:
+def enter(matmul: MatmulContender, shape: Shape, place: torch.device) -> Entry:
     stack = (shape.groups,) if shape.groups else ()
     a = operand(matmul.a, (shape.rows, shape.k), place, 0, matmul.swizzled[0])
     w = operand(matmul.w, (*stack, shape.n, shape.k), place, 1, matmul.swizzled[1])
@@ -36,7 +36,7 @@ def enter(matmul: Matmul, shape: Shape, place: torch.device) -> Entry:
     return Entry(calls, partial(_check, matmul, shape, calls[0], a, w, set()) if matmul.ours else None)
 
 
-def _bind(matmul: Matmul, a: Any, w: Any, ends: torch.Tensor | None) -> Callable[..., torch.Tensor]:
+def _bind(matmul: MatmulContender, a: Any, w: Any, ends: torch.Tensor | None) -> Callable[..., torch.Tensor]:
     if matmul.by == "gemm":
         options: dict[str, Any] = {"precision": matmul.precision, "out_dtype": DTYPES[matmul.out]}
         if ends is None:
@@ -66,7 +66,7 @@ def _torch_scale(q: QTensor, second: bool = False) -> torch.Tensor:
 
 
 def _check(
-    matmul: Matmul, shape: Shape, call: Callable[..., torch.Tensor], a: Operand, w: Operand, passed: set[bytes]
+    matmul: MatmulContender, shape: Shape, call: Callable[..., torch.Tensor], a: Matrix, w: Matrix, passed: set[bytes]
 ) -> str | None:
     """Every output must be written, and a few must be within the reference's bound.
 

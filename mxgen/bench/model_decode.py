@@ -31,7 +31,7 @@ LLAMA_8B = LlamaSize(layers=32, width=4096, hidden=14336, heads=32, kv_heads=8, 
 LLAMA_TINY = LlamaSize(layers=1, width=64, hidden=128, heads=4, kv_heads=2, vocabulary=96, context=8)
 
 
-class Block(torch.nn.Module):
+class LlamaBlock(torch.nn.Module):
     """A decoder layer for one token. Its cache is a full sliding window, so attention needs no mask."""
 
     cache: torch.Tensor
@@ -68,7 +68,7 @@ class Llama(torch.nn.Module):
         super().__init__()
         self.size = size
         self.embedding = torch.nn.Embedding(size.vocabulary, size.width)
-        self.blocks = torch.nn.ModuleList(Block(size) for _ in range(size.layers))
+        self.blocks = torch.nn.ModuleList(LlamaBlock(size) for _ in range(size.layers))
         self.norm = torch.nn.RMSNorm(size.width, 1e-5)
         self.head = torch.nn.Linear(size.width, size.vocabulary, bias=False)
         self.register_buffer("token", torch.zeros(1, dtype=torch.int64))

@@ -51,7 +51,7 @@ def linear_step(variant: str, size: int, place: torch.device) -> Callable[[], ob
     return lambda: torch.autograd.grad(layer(x), (x, layer.weight), grad)
 
 
-class Block(torch.nn.Module):
+class TransformerBlock(torch.nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = torch.nn.LayerNorm(width), torch.nn.LayerNorm(width)
@@ -71,7 +71,7 @@ class ByteModel(torch.nn.Module):
     def __init__(self, size: RunSize) -> None:
         super().__init__()
         self.embedding = torch.nn.Embedding(256, size.width)
-        self.blocks = torch.nn.ModuleList(Block(size.width) for _ in range(size.layers))
+        self.blocks = torch.nn.ModuleList(TransformerBlock(size.width) for _ in range(size.layers))
         self.norm, self.head = torch.nn.LayerNorm(size.width), torch.nn.Linear(size.width, 256)
         angles = torch.outer(torch.arange(size.length), 10000.0 ** -(torch.arange(0, HEAD, 2) / HEAD))
         self.register_buffer("turns", torch.polar(torch.ones_like(angles), angles))

@@ -14,7 +14,7 @@ from mxgen.bench.timer import Call, copies_needed
 from mxgen.formats import Format, ceil_div
 from mxgen.ops.qtensor import FORMATS, QTensor, to_numpy, to_reference
 
-Operand = torch.Tensor | QTensor
+Matrix = torch.Tensor | QTensor
 
 WIDE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -31,14 +31,14 @@ def normal(sizes: Sequence[int], place: torch.device, seed: int, dtype: torch.dt
     return torch.randn(tuple(sizes), generator=torch.Generator(place).manual_seed(seed), device=place, dtype=dtype)
 
 
-def operand(format: str, sizes: Sequence[int], place: torch.device, seed: int, swizzled: bool = False) -> Operand:
+def operand(format: str, sizes: Sequence[int], place: torch.device, seed: int, swizzled: bool = False) -> Matrix:
     """Normal values in `format`. One seed gives every contender the same values."""
     if format in WIDE_DTYPES:
         return normal(sizes, place, seed, WIDE_DTYPES[format])
     return mxgen.quantize(normal(sizes, place, seed), format, scale_layout="swizzled" if swizzled else "plain")
 
 
-def rotation(*operands: Operand) -> list[tuple[Operand, ...]]:
+def rotation(*operands: Matrix) -> list[tuple[Matrix, ...]]:
     """The operands, then enough copies of them to outgrow L2."""
     nbytes = sum(x.data.nbytes + x.scale.nbytes if isinstance(x, QTensor) else x.nbytes for x in operands)
     return [operands, *(tuple(map(_clone, operands)) for _ in range(copies_needed(nbytes, operands[0].device) - 1))]
@@ -50,7 +50,7 @@ def spread(size: int, count: int) -> list[int]:
     return sorted({0, size - 1, *map(int, drawn)})
 
 
-def sample(x: Operand, rows: Sequence[int], matrix: int | None = None) -> reference.Quantized:
+def sample(x: Matrix, rows: Sequence[int], matrix: int | None = None) -> reference.Quantized:
     """Some rows of `x`, or of one matrix of a stack. Each has its own scales, also where rows share them in `x`."""
     index = torch.tensor(rows, device=x.device)
     if not isinstance(x, QTensor):
@@ -70,7 +70,7 @@ def sample(x: Operand, rows: Sequence[int], matrix: int | None = None) -> refere
     return reference.Quantized(to_numpy(data[index]), to_numpy(scale), per_row, x.k, global_scale)
 
 
-def _clone(x: Operand) -> Operand:
+def _clone(x: Matrix) -> Matrix:
     if not isinstance(x, QTensor):
         return x.clone()
     return QTensor(

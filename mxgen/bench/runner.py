@@ -15,7 +15,7 @@ from mxgen.bench import contenders, timer
 from mxgen.bench.compile_time import compile_rows
 from mxgen.bench.operands import Entry
 from mxgen.bench.results import Results, Row, Timing
-from mxgen.bench.suites import Cast, Contender, Read, Shape, Suite
+from mxgen.bench.suites import CastContender, Contender, Read, Shape, Suite
 from mxgen.bench.supervisor import Failure, Watch
 from mxgen.compiler import nvrtc_version
 
@@ -87,7 +87,7 @@ def run_heat(suite: Suite, shape: Shape, place: torch.device, seconds: float, wa
     rows = []
     for pair in suite.comparisons:
         if shape in pair.shapes:
-            unit = "" if suite.clock == "host" else "TB/s" if isinstance(pair.ours, Cast) else "TFLOP/s"
+            unit = "" if suite.clock == "host" else "TB/s" if isinstance(pair.ours, CastContender) else "TFLOP/s"
             names = (suite.name, pair.ours.name, pair.peer.name, str(shape))
             rows.append(Row(*names, shape.m, unit, timings[pair.ours], timings[pair.peer], pair.target, pair.floor))
     return rows

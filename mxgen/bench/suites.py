@@ -29,7 +29,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Matmul:
+class MatmulContender:
     """`by` is mxgen's `gemm` or `scaled_mm`, or their grouped forms for a shape with groups, or a peer."""
 
     a: str
@@ -59,7 +59,7 @@ class Matmul:
 
 
 @dataclass(frozen=True)
-class Cast:
+class CastContender:
     """A cast between bf16 and `format`. Scales are swizzled where the format allows it."""
 
     format: str
@@ -91,14 +91,14 @@ class Read:
         return 2 * shape.m * shape.k
 
 
-Contender = Matmul | Cast | Read
+Contender = MatmulContender | CastContender | Read
 
 
 @dataclass(frozen=True)
 class Comparison:
     """The geometric mean of our speed over the peer's should reach `target`, and no shape should be under `floor`."""
 
-    ours: Matmul | Cast
+    ours: MatmulContender | CastContender
     peer: Contender
     shapes: tuple[Shape, ...]
     target: float | None = None
@@ -132,12 +132,12 @@ def _shapes(*sizes: tuple[int, ...]) -> tuple[Shape, ...]:
     return tuple(Shape(*size) for size in sizes)
 
 
-def _block_scaled(a: str, w: str | None = None, precision: str = "exact") -> Matmul:
-    return Matmul(a, w or a, precision, swizzled=(True, True))
+def _block_scaled(a: str, w: str | None = None, precision: str = "exact") -> MatmulContender:
+    return MatmulContender(a, w or a, precision, swizzled=(True, True))
 
 
 def _beside_torch(
-    ours: Matmul, shapes: tuple[Shape, ...], target: float | None = None, floor: float | None = None
+    ours: MatmulContender, shapes: tuple[Shape, ...], target: float | None = None, floor: float | None = None
 ) -> Comparison:
     return Comparison(ours, replace(ours, by="torch"), shapes, target, floor)
 
@@ -145,10 +145,12 @@ def _beside_torch(
 def _beside_humming(
     weights: str, shapes: tuple[Shape, ...], target: float | None = None, floor: float | None = None
 ) -> Comparison:
-    return Comparison(Matmul("bf16", weights), Matmul("bf16", weights, by="humming"), shapes, target, floor)
+    return Comparison(
+        MatmulContender("bf16", weights), MatmulContender("bf16", weights, by="humming"), shapes, target, floor
+    )
 
 
-def _beside_torchao(ours: Cast, target: float) -> Comparison:
+def _beside_torchao(ours: CastContender, target: float) -> Comparison:
     return Comparison(ours, replace(ours, by="torchao"), CAST, target)
 
 
@@ -166,20 +168,23 @@ OTHER = RAGGED + SHORT_K + LLAMA_8B + DEEPSEEK_V3
 CAST = _shapes((16384, 0, 16384))
 TINY = _shapes((16, 256, 256))
 
-TORCH_BF16 = Matmul("bf16", "bf16", by="torch")
-FP8_TENSOR = Matmul("fp8_tensor", "fp8_tensor", by="scaled_mm")
-FP8_ROW = Matmul("fp8_row", "fp8_row", by="scaled_mm")
-FP8_BLOCK = Matmul("fp8_1x128", "fp8_128x128", by="scaled_mm")
+TORCH_BF16 = MatmulContender("bf16", "bf16", by="torch")
+FP8_TENSOR = MatmulContender("fp8_tensor", "fp8_tensor", by="scaled_mm")
+FP8_ROW = MatmulContender("fp8_row", "fp8_row", by="scaled_mm")
+FP8_BLOCK = MatmulContender("fp8_1x128", "fp8_128x128", by="scaled_mm")
 FP8_TENSOR_FAST = replace(FP8_TENSOR, precision="fast_accum")
 FP8_ROW_FAST = replace(FP8_ROW, precision="fast_accum")
 PACKED = ("mxfp4", "nvfp4", "mxfp8")
 
 _ONE_PASS_CASTS = (
-    *map(Cast, ("mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "nvfp4", "fp8_row", "fp8_1x128", "fp8_128x128")),
-    Cast("mxfp8", "column-wise"),
-    Cast("mxfp8", "both ways"),
-    Cast("mxfp8", "after RMSNorm"),
-    Cast("mxfp8", "after SwiGLU"),
+    *map(
+        CastContender,
+        ("mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "nvfp4", "fp8_row", "fp8_1x128", "fp8_128x128"),
+    ),
+    CastContender("mxfp8", "column-wise"),
+    CastContender("mxfp8", "both ways"),
+    CastContender("mxfp8", "after RMSNorm"),
+    CastContender("mxfp8", "after SwiGLU"),
 )
 
 _SUITES = (
@@ -212,21 +217,25 @@ _SUITES = (
         "casts",
         "Casts of bf16",
         (
-            _beside_torchao(Cast("mxfp8"), 1.07),
-            _beside_torchao(Cast("mxfp8", "column-wise"), 2.8),
-            _beside_torchao(Cast("mxfp4"), 2.6),
-            _beside_torchao(Cast("nvfp4"), 2.6),
-            Comparison(Cast("mxfp8"), Read(), CAST, 0.93),
+            _beside_torchao(CastContender("mxfp8"), 1.07),
+            _beside_torchao(CastContender("mxfp8", "column-wise"), 2.8),
+            _beside_torchao(CastContender("mxfp4"), 2.6),
+            _beside_torchao(CastContender("nvfp4"), 2.6),
+            Comparison(CastContender("mxfp8"), Read(), CAST, 0.93),
             *(Comparison(cast, Read(), CAST, 0.9) for cast in _ONE_PASS_CASTS),
-            *(Comparison(Cast(format, "to bf16"), Read(), CAST) for format in ("mxfp8", "mxfp4")),
+            *(Comparison(CastContender(format, "to bf16"), Read(), CAST) for format in ("mxfp8", "mxfp4")),
         ),
     ),
     Suite("packed", "Packed weights at small M", tuple(_beside_humming(w, SMALL, 1.1, 0.85) for w in PACKED)),
-    Suite("decode", "One token through Llama 3 8B", (Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, LLAMA_TOKEN),)),
+    Suite(
+        "decode",
+        "One token through Llama 3 8B",
+        (Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, LLAMA_TOKEN),),
+    ),
     Suite(
         "prefill",
         "Packed weights at large M",
-        tuple(Comparison(Matmul("bf16", w), TORCH_BF16, PREFILL, 0.9) for w in PACKED),
+        tuple(Comparison(MatmulContender("bf16", w), TORCH_BF16, PREFILL, 0.9) for w in PACKED),
     ),
     Suite(
         "fp8-small",
@@ -237,7 +246,7 @@ _SUITES = (
         "grouped",
         "Grouped matmul",
         (
-            Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, _shapes((16, 4096, 7168, 32)), 3.0),
+            Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, _shapes((16, 4096, 7168, 32)), 3.0),
             _beside_torch(FP8_ROW, _shapes((512, 4096, 7168, 32)), 1.0),
         ),
     ),
@@ -246,7 +255,7 @@ _SUITES = (
         "M from 1 to 8192",
         (
             _beside_humming("mxfp4", SWEEP),
-            Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, SWEEP),
+            Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, SWEEP),
             _beside_torch(FP8_ROW, SWEEP),
         ),
     ),
@@ -271,7 +280,7 @@ _SUITES = (
         "Host time of an eager call",
         (
             *(_beside_torch(recipe, TINY, 1.5) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
-            Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, TINY),
+            Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, TINY),
         ),
         clock="host",
         tuned=False,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from functools import partial
 
-from mxgen.bench.suites import Cast, Contender, Matmul, Shape, Suite
+from mxgen.bench.suites import CastContender, Contender, MatmulContender, Shape, Suite
 from mxgen.bench.supervisor import Failure
 from mxgen.errors import MxgenError
 
@@ -22,9 +22,9 @@ def warm(suites: Sequence[Suite]) -> Iterator[str]:
     jobs: dict[str, Callable[[], str]] = {"mxgen": partial(_warm_mxgen, suites)}
     # torch.compile holds the interpreter, so each cast has a process. Humming compiles outside it, so threads do.
     for contender, shape in entries:
-        if isinstance(contender, Cast) and not contender.ours:
+        if isinstance(contender, CastContender) and not contender.ours:
             jobs[f"torchao {contender.format} {contender.kind}"] = partial(_warm_peer, [(contender, shape)])
-    if humming := [(c, shape) for c, shape in entries if isinstance(c, Matmul) and c.by == "humming"]:
+    if humming := [(c, shape) for c, shape in entries if isinstance(c, MatmulContender) and c.by == "humming"]:
         jobs["Humming"] = partial(_warm_peer, humming)
 
     start = time.monotonic()

@@ -21,7 +21,7 @@ Reader = Callable[[], QTensor | torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Layout:
+class CheckpointLayout:
     """The suffixes that a family adds to a weight's name. A weight has this layout when all of them are there."""
 
     data: str
@@ -38,13 +38,13 @@ class Layout:
 
 
 LAYOUTS = (
-    Layout("_blocks", "_scales", blocks=True),  # gpt-oss on Hugging Face
-    Layout(".blocks", ".scales", blocks=True),  # gpt-oss's original files
-    Layout("_packed", "_scale", "_global_scale", divides=True),  # compressed-tensors NVFP4
-    Layout("_packed", "_scale", fp6=E2M3),  # compressed-tensors MXFP4 and MXFP6
-    Layout("", "_scale", "_scale_2"),  # ModelOpt NVFP4
-    Layout("", "_scale_inv", square=True),  # DeepSeek: a multiplier, despite the name
-    Layout("", "_scale"),  # FP8 and MXFP8 from compressed-tensors and ModelOpt
+    CheckpointLayout("_blocks", "_scales", blocks=True),  # gpt-oss on Hugging Face
+    CheckpointLayout(".blocks", ".scales", blocks=True),  # gpt-oss's original files
+    CheckpointLayout("_packed", "_scale", "_global_scale", divides=True),  # compressed-tensors NVFP4
+    CheckpointLayout("_packed", "_scale", fp6=E2M3),  # compressed-tensors MXFP4 and MXFP6
+    CheckpointLayout("", "_scale", "_scale_2"),  # ModelOpt NVFP4
+    CheckpointLayout("", "_scale_inv", square=True),  # DeepSeek: a multiplier, despite the name
+    CheckpointLayout("", "_scale"),  # FP8 and MXFP8 from compressed-tensors and ModelOpt
 )
 
 _FOREIGN = ("qweight", "qzeros", "g_idx", "pre_quant_scale", "SCB", "W_q")
@@ -134,7 +134,7 @@ def _read_own(stored: Tensors, name: str) -> QTensor:
     return _wrap(name, stored[f"{name}_data"], scale, format, None if outer is None else outer.view(torch.float32), k)
 
 
-def _read_weight(stored: Tensors, name: str, layout: Layout, config: Config) -> QTensor:
+def _read_weight(stored: Tensors, name: str, layout: CheckpointLayout, config: Config) -> QTensor:
     data, scale = stored[name + layout.data], stored[name + layout.scale]
     described = f"{data.dtype} {tuple(data.shape)} with scales of {scale.dtype} {tuple(scale.shape)}"
     if layout.blocks and data.dim() > 2:
@@ -159,7 +159,7 @@ def _read_weight(stored: Tensors, name: str, layout: Layout, config: Config) -> 
     return _wrap(name, data, scale, format, outer)
 
 
-def _fp6_element(name: str, layout: Layout, config: Config) -> Number:
+def _fp6_element(name: str, layout: CheckpointLayout, config: Config) -> Number:
     """e2m3 and e3m2 have the same dtypes and shapes, so something else must say which it is."""
     if len(config.fp6) > 1:
         raise ArgumentError(

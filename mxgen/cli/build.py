@@ -33,7 +33,7 @@ Compiled = dict[Kernel, Future[Built]]
 
 
 @dataclass(frozen=True)
-class Job:
+class SpecBuild:
     """One spec on one target."""
 
     spec: Spec
@@ -67,17 +67,19 @@ def build(
     for spec in good:
         for each in targets or spec.targets or [default_target(spec)]:
             with carrying_on():
-                planned.append(Job(spec, each, [] if source_only else spec_kernels(spec, each)))
+                planned.append(SpecBuild(spec, each, [] if source_only else spec_kernels(spec, each)))
     if planned:
         _make_folder(out)
-    compiled = compile_all([kernel for job in planned for kernel in job.kernels], jobs)
+    compiled = compile_all([kernel for spec_build in planned for kernel in spec_build.kernels], jobs)
 
     rows: list[tuple[object, ...]] = []
     written = 0
-    for job in planned:
+    for spec_build in planned:
         with carrying_on():
-            figures = _figures(job, compiled)
-            write_generated(out / file_name(job.spec, job.target), file_text(job.spec, job.target))
+            figures = _figures(spec_build, compiled)
+            write_generated(
+                out / file_name(spec_build.spec, spec_build.target), file_text(spec_build.spec, spec_build.target)
+            )
             rows += figures
             written += 1
     print_table(("spec", "target", "kernel", "registers", "shared bytes", "spill bytes"), rows)
@@ -125,12 +127,19 @@ def _compile(kernel: Kernel) -> Built:
     return Built(source, compiler.compile_source(source, kernel.target.arch))
 
 
-def _figures(job: Job, compiled: Compiled) -> list[tuple[object, ...]]:
+def _figures(spec_build: SpecBuild, compiled: Compiled) -> list[tuple[object, ...]]:
     try:
-        binaries = [compiled[kernel].result().binary for kernel in job.kernels]
+        binaries = [compiled[kernel].result().binary for kernel in spec_build.kernels]
     except CompileError as error:
-        raise CompileError(f"{job.spec.origin}: {error}") from None
+        raise CompileError(f"{spec_build.spec.origin}: {error}") from None
     return [
-        (job.spec.name, job.target.name, kernel.name, binary.registers, kernel.shared_bytes, binary.spill_bytes)
-        for kernel, binary in zip(job.kernels, binaries, strict=True)
+        (
+            spec_build.spec.name,
+            spec_build.target.name,
+            kernel.name,
+            binary.registers,
+            kernel.shared_bytes,
+            binary.spill_bytes,
+        )
+        for kernel, binary in zip(spec_build.kernels, binaries, strict=True)
     ]

@@ -18,7 +18,7 @@ from mxgen.ops.qtensor import TORCH_DTYPES, QTensor, from_reference, to_referenc
 from mxgen.reference import Quantized
 from mxgen.reference.codes import nearest
 from mxgen.runtime import driver
-from mxgen.spec import Operand
+from mxgen.spec import OperandSpec
 from mxgen.targets import Target
 
 # Few rows and many rows take different kernels, and so do rows that start off 16-byte boundaries.
@@ -96,7 +96,7 @@ def _dequantizes(op: Op, place: torch.device, rng: np.random.Generator) -> Outco
 
 
 def _operand(
-    x: torch.Tensor, operand: Operand, place: torch.device, offs: torch.Tensor | None, axis: int
+    x: torch.Tensor, operand: OperandSpec, place: torch.device, offs: torch.Tensor | None, axis: int
 ) -> tuple[QTensor | torch.Tensor, Quantized]:
     """The operand for the op and for the reference."""
     if operand.format.scale is None:

@@ -13,7 +13,7 @@ from mxgen.ops import cast
 from mxgen.ops import gemm as matmul
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import DTYPES, QTensor
-from mxgen.spec import Operand, Spec
+from mxgen.spec import OperandSpec, Spec
 from mxgen.spec.model import Tile
 
 Tensor = torch.Tensor
@@ -36,7 +36,7 @@ def _check_dtype(spec: Spec, argument: str, value: object, numbers: tuple[Number
     raise ArgumentTypeError(f"{argument}: got {_describe(value)}, expected a {expected} tensor for spec {spec.name}")
 
 
-def _check_operand(spec: Spec, argument: str, value: object, operand: Operand) -> None:
+def _check_operand(spec: Spec, argument: str, value: object, operand: OperandSpec) -> None:
     if operand.format.scale is None:
         _check_dtype(spec, argument, value, (operand.format.element,))
     elif not isinstance(value, QTensor):

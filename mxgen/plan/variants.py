@@ -19,7 +19,7 @@ from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm, possible_configs
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Kernel, Pointer, Program
-from mxgen.spec import Operand, Spec
+from mxgen.spec import OperandSpec, Spec
 from mxgen.targets import TARGETS, Machine, Target, machine_for
 
 LARGE = 4096
@@ -125,8 +125,8 @@ def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
     if spec.grouping == "batch":
         add_swizzle(program, scales, anywhere)
         return program.kernels if spec.a.swizzled else []
-    a_choices = (spec.a, Operand(spec.a.format)) if spec.grouping in ("m", "k") else (spec.a,)
-    b_choices = (spec.b, Operand(spec.b.format)) if spec.grouping in ("n", "k") else (spec.b,)
+    a_choices = (spec.a, OperandSpec(spec.a.format)) if spec.grouping in ("m", "k") else (spec.a,)
+    b_choices = (spec.b, OperandSpec(spec.b.format)) if spec.grouping in ("n", "k") else (spec.b,)
     others = [replace(spec, a=a, b=b) for a in a_choices for b in b_choices if (a, b) != (spec.a, spec.b)]
     if not others:
         return []

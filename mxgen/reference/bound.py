@@ -18,7 +18,7 @@ def error_bound(
     a: Quantized, w: Quantized, bias: ArrayLike | None = None, *, out: Number, precision: str = "exact"
 ) -> np.ndarray:
     """The most that |output - matmul(a, w, bias)| may be. Inf where the output may overflow; 0 at NaN and Inf."""
-    product = _Product(a, w, bias, precision)
+    product = _ProductBound(a, w, bias, precision)
     low, high = product.limits(out, product.may_use_fp8)
     with np.errstate(invalid="ignore"):
         bound = np.maximum(np.abs(high - product.exact), np.abs(product.exact - low))
@@ -32,7 +32,7 @@ def check_matmul(
 
     NaN must stand exactly where the exact product has it, and Inf must keep its sign (FP8 outputs saturate).
     """
-    product = _Product(a, w, bias, precision)
+    product = _ProductBound(a, w, bias, precision)
     exact, values = product.exact, np.asarray(got).astype(np.float64)
     if values.shape != exact.shape:
         return f"got shape {values.shape}, expected {exact.shape}"
@@ -49,7 +49,9 @@ def check_matmul(
     )
 
 
-class _Product:
+class _ProductBound:
+    """The exact product, and the terms of its error bound."""
+
     def __init__(self, a: Quantized, w: Quantized, bias: ArrayLike | None, precision: str) -> None:
         checked_precision(precision)
         self.exact = matmul(a, w, bias)
@@ -93,7 +95,7 @@ class _Product:
         return 2.0**FP32.tiny_exponent * (2 * a.unshrunk @ w.unshrunk.mT + self._fp32_steps() * later_factors)
 
     def _fp8_sum_error(self, a: np.ndarray, w: np.ndarray, reach: np.ndarray, moved: np.ndarray) -> np.ndarray:
-        """What 13-bit sums lose, run by run of K. A run whose products all lie on the sum's grid loses nothing."""
+        """What a 13-bit accumulator loses, run by run of K. A run whose products all lie on its grid loses nothing."""
         runs = [run for run in (self.a.run, self.w.run) if run]
         length = min(runs, default=PROMOTION)
         stays = self.precision != "exact" and not runs
@@ -136,6 +138,6 @@ def _reach(a: np.ndarray, w: np.ndarray) -> np.ndarray:
 
 
 def _later_factors(operand: TensorCoreOperand) -> np.ndarray:
-    """The most by which each row's fp32 sums may still be multiplied."""
+    """The most by which each row's fp32 accumulators may still be multiplied."""
     scales = np.abs(operand.scales).max(-1, keepdims=True, initial=1) if operand.format.scale == FP32 else 1
     return scales * np.maximum(np.abs(operand.outer), 1)

@@ -1,7 +1,7 @@
 """YAML specs to frozen dataclasses. A spec is data: each value picks from a table, and none reaches a template."""
 
 from mxgen.spec.finding import find_specs, load_spec
-from mxgen.spec.model import Operand, Spec
+from mxgen.spec.model import OperandSpec, Spec
 from mxgen.spec.values import get_target, get_targets
 
-__all__ = ["Operand", "Spec", "find_specs", "get_target", "get_targets", "load_spec"]
+__all__ = ["OperandSpec", "Spec", "find_specs", "get_target", "get_targets", "load_spec"]

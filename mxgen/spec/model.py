@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from mxgen.formats import BF16, Format, Number
-from mxgen.targets import Target
+from mxgen.targets import TARGETS, Target
 
 Tile = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Operand:
+class OperandSpec:
+    """How a spec says that an operand is stored. `scale_layout` is one of `SCALE_LAYOUTS`."""
+
     format: Format
-    swizzled: bool = False
+    scale_layout: str = "plain"
     format_name: str = field(init=False, repr=False)  # stored, since every call of a loaded op compares it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "format_name", self.format.name)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles from 0.1.0 hold a flag in place of the layout."""
+        layout = "swizzled" if state.pop("swizzled", False) else "plain"
+        vars(self).update({"scale_layout": layout} | state)
+
     @property
-    def scale_layout(self) -> str:
-        return "swizzled" if self.swizzled else "plain"
+    def swizzled(self) -> bool:
+        return self.scale_layout != "plain"
 
     def __str__(self) -> str:
         return f"{self.format_name} with {self.scale_layout} scales" if self.format.scale else self.format_name
+
+
+Operand = OperandSpec  # the name that pickles from 0.1.0 ask for
 
 
 @dataclass(frozen=True)
@@ -34,8 +44,8 @@ class Spec:
 
     name: str
     op: str
-    a: Operand
-    b: Operand
+    a: OperandSpec
+    b: OperandSpec
     targets: tuple[Target, ...] = ()  # what `mxgen build` builds for; empty means the GPU present
 
     # gemm, grouped_gemm and dequantize
@@ -55,6 +65,10 @@ class Spec:
     # For messages: where the spec starts, and where its tile stands.
     origin: str = field(default="spec", compare=False)
     tile_origin: str = field(default="spec: tile", compare=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled target has the capability flags of the version that wrote it, so only its name counts."""
+        vars(self).update(state, targets=tuple(TARGETS.get(target.name, target) for target in state["targets"]))
 
     @property
     def is_matmul(self) -> bool:

@@ -23,7 +23,7 @@ from mxgen.formats import (
     Format,
 )
 from mxgen.spec.document import Node
-from mxgen.spec.model import Operand, Spec, Tile
+from mxgen.spec.model import OperandSpec, Spec, Tile
 from mxgen.spec.values import Field
 from mxgen.targets import TARGETS
 
@@ -108,7 +108,7 @@ def _parts(fields: Fields) -> Parts:
     return parts
 
 
-def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Operand:
+def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> OperandSpec:
     """The keys under `a` or `b` replace those at the top. `a: mxfp8` is short for `a: {format: mxfp8}`."""
     own_parts: Parts = {}
     if own is not None:
@@ -126,7 +126,7 @@ def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Ope
             raise layout_field.error(f"no scale_layout, since {element.name} has no scales")
         if "dtype" not in own_parts and own_parts.keys() & {"scale_format", "group_size"}:
             raise SpecError(f"{origin}: {element.name} has no scales, expected a dtype of {', '.join(ELEMENTS)}")
-        return Operand(Format(element))
+        return OperandSpec(Format(element))
     for key, values in (
         ("scale_format", ", ".join(SCALES)),
         ("group_size", "16, 32, 64, 128, [128, 128], row, tensor"),
@@ -138,7 +138,7 @@ def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Ope
         raise layout_field.error(
             f"plain for {format.name}: the swizzle is for e8m0 or e4m3 scales in groups of 16 to 128"
         )
-    return Operand(format, layout == "swizzled")
+    return OperandSpec(format, layout)
 
 
 def _tiles(field: Field) -> tuple[tuple[str, Tile], ...]:

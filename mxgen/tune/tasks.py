@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from mxgen.bench.suites import Matmul, Shape, Suite
+from mxgen.bench.suites import MatmulContender, Shape, Suite
 from mxgen.errors import ArgumentError
 from mxgen.formats import OUTPUTS, SCALE_LAYOUTS, get_format
 from mxgen.plan.gemm import tuned
@@ -23,7 +23,7 @@ SPLITS_PER_KERNEL = 3
 
 @dataclass(frozen=True)
 class Task:
-    matmul: Matmul
+    matmul: MatmulContender
     shape: Shape
 
     @property
@@ -77,7 +77,7 @@ def spec_tasks(spec: Spec, shapes: Iterable[Shape]) -> list[Task]:
     if spec.batch_invariant or spec.tiles:
         raise ArgumentError(f"{spec.name}: a spec with batch_invariant or an explicit tile never uses a tuned choice")
     swizzled = (spec.a.swizzled, spec.b.swizzled)
-    matmul = Matmul(spec.a.format.name, spec.b.format.name, spec.precision, "gemm", swizzled, spec.out.name)
+    matmul = MatmulContender(spec.a.format.name, spec.b.format.name, spec.precision, "gemm", swizzled, spec.out.name)
     tasks = [Task(matmul, shape) for shape in shapes]
     for task in tasks:
         if bool(task.shape.groups) != grouped:
@@ -92,7 +92,7 @@ def suite_tasks(suites: Iterable[Suite]) -> list[Task]:
         for suite in suites
         if suite.tuned
         for pair in suite.comparisons
-        if isinstance(pair.ours, Matmul)
+        if isinstance(pair.ours, MatmulContender)
         for shape in pair.shapes
     ]
 

@@ -14,7 +14,7 @@ from mxgen import reference
 from mxgen.bench import contenders, plots, read_rate, results, runner, tables, timer
 from mxgen.bench.operands import operand, rotation, sample
 from mxgen.bench.results import Results, Row, Timing
-from mxgen.bench.suites import FP8_ROW, SUITES, TORCH_BF16, Cast, Comparison, Matmul, Shape, Suite
+from mxgen.bench.suites import FP8_ROW, SUITES, TORCH_BF16, CastContender, Comparison, MatmulContender, Shape, Suite
 from mxgen.bench.supervisor import Watch
 from mxgen.cli import main
 from mxgen.ops import dispatch
@@ -72,12 +72,12 @@ def test_rotated_copies_share_no_memory():
 def test_torch_is_asked_for_the_same_product(groups):
     shape = Shape(16, 32, 64, groups)
     theirs = contenders.enter(TORCH_BF16, shape, CPU).calls[1]()
-    torch.testing.assert_close(theirs, contenders.enter(Matmul("bf16", "bf16"), shape, CPU).calls[1]())
+    torch.testing.assert_close(theirs, contenders.enter(MatmulContender("bf16", "bf16"), shape, CPU).calls[1]())
 
 
 def test_a_heat_gives_a_row_for_each_comparison_and_survives_a_missing_peer(stand_in_clock, monkeypatch):
     monkeypatch.setitem(sys.modules, "humming", None)
-    ours, shapes = Matmul("bf16", "mxfp4"), (Shape(4, 32, 64),)
+    ours, shapes = MatmulContender("bf16", "mxfp4"), (Shape(4, 32, 64),)
     beside_torch, beside_humming = heat(
         Comparison(ours, TORCH_BF16, shapes, 1.5), Comparison(ours, replace(ours, by="humming"), shapes)
     )
@@ -90,7 +90,7 @@ def test_a_peer_that_refuses_the_call_does_not_spoil_the_host_times(monkeypatch)
     monkeypatch.setattr(timer, "time_host", lambda calls, seconds: {key: call().numel() for key, call in calls.items()})
     monkeypatch.setattr(torch, "mm", lambda a, b: 1 / 0)
     shape = Shape(4, 32, 64)
-    suite = Suite("trial", "", (Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, (shape,)),), clock="host")
+    suite = Suite("trial", "", (Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, (shape,)),), clock="host")
     (row,) = runner.run_heat(suite, shape, CPU, 0, Watch())
     assert row.ours.microseconds == 4 * 32 and "ZeroDivisionError" in row.theirs.error
 
@@ -102,18 +102,18 @@ def test_a_peer_that_refuses_the_call_does_not_spoil_the_host_times(monkeypatch)
 def test_a_wrong_matmul_is_not_timed(stand_in_clock, monkeypatch, spoil, message):
     gemm = mxgen.gemm
     monkeypatch.setattr(mxgen, "gemm", lambda *arguments, **options: spoil(gemm(*arguments, **options)))
-    (row,) = heat(Comparison(Matmul("bf16", "mxfp4"), TORCH_BF16, (Shape(8, 32, 64),)))
+    (row,) = heat(Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, (Shape(8, 32, 64),)))
     assert row.ours.microseconds is None and message in row.ours.error and row.theirs.microseconds
 
 
 def test_a_wrong_cast_fails_its_check(monkeypatch):
     monkeypatch.setattr(mxgen, "quantize", partial(mxgen.quantize, scale_rounding="ceil"))
-    assert "differ" in contenders.enter(Cast("mxfp8"), Shape(8, 0, 64), CPU).check()
+    assert "differ" in contenders.enter(CastContender("mxfp8"), Shape(8, 0, 64), CPU).check()
 
 
 def test_a_cast_counts_its_input_its_codes_and_its_scales():
-    assert Cast("nvfp4").amount(Shape(128, 0, 256)) == 128 * (512 + 128 + 16)
-    assert Cast("mxfp8", "both ways").amount(Shape(128, 0, 128)) == 128 * (256 + 2 * (128 + 4))
+    assert CastContender("nvfp4").amount(Shape(128, 0, 256)) == 128 * (512 + 128 + 16)
+    assert CastContender("mxfp8", "both ways").amount(Shape(128, 0, 128)) == 128 * (256 + 2 * (128 + 4))
 
 
 def test_a_rehearsal_compiles_each_kernel_once(monkeypatch):
@@ -122,7 +122,7 @@ def test_a_rehearsal_compiles_each_kernel_once(monkeypatch):
     monkeypatch.setattr(contenders, "compile_source", lambda name, arch: compiled.append(name))
 
     def rehearse():
-        contenders.enter(Matmul("bf16", "mxfp4"), Shape(4, 128, 256), CPU).calls[0]()
+        contenders.enter(MatmulContender("bf16", "mxfp4"), Shape(4, 128, 256), CPU).calls[0]()
 
     count = contenders.compile_ahead(CPU, [(Machine.typical(TARGETS["sm_90"]), rehearse)] * 2)
     assert count == len(compiled) == len(set(compiled)) >= 2  # the cast and the matmul

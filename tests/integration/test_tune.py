@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from mxgen.bench import contenders, timer
-from mxgen.bench.suites import FP8_BLOCK, SUITES, Matmul, Shape
+from mxgen.bench.suites import FP8_BLOCK, SUITES, MatmulContender, Shape
 from mxgen.bench.supervisor import Watch
 from mxgen.cli import main
 from mxgen.errors import MxgenWarning
@@ -24,7 +24,7 @@ from mxgen.tune.saving import add_choices
 from mxgen.tune.tasks import Outcome, Task, by_key, parse_shape, shortlist, spec_tasks, suite_tasks
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
-TASK = Task(Matmul("bf16", "mxfp4"), Shape(16, 1024, 2048))
+TASK = Task(MatmulContender("bf16", "mxfp4"), Shape(16, 1024, 2048))
 KEY = tuned.key_for(TASK.problem, HOPPER)
 ONE, ANOTHER = Config("family", 16, 64, 128), Config("family", 16, 128, 128, split_k=2, variant="v")
 

@@ -7,7 +7,7 @@ import pytest
 
 from mxgen import ArgumentTypeError, SpecError, resources
 from mxgen.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, PRESETS, Format
-from mxgen.spec import Operand, Spec, find_specs, get_target, load_spec
+from mxgen.spec import OperandSpec, Spec, find_specs, get_target, load_spec
 from mxgen.spec.document import MAX_BYTES
 from mxgen.spec.finding import MAX_BROKEN
 from mxgen.targets import TARGETS
@@ -23,7 +23,7 @@ out_dtype: bf16
 tile: [128, 256, 128]
 target: sm_90
 """
-MXFP8 = Operand(PRESETS["mxfp8"], swizzled=True)
+MXFP8 = OperandSpec(PRESETS["mxfp8"], "swizzled")
 EXPECTED = Spec(
     "sample", "gemm", MXFP8, MXFP8, (TARGETS["sm_90"],), BF16, tuple((name, (128, 256, 128)) for name in TARGETS)
 )
@@ -92,7 +92,7 @@ def test_targets():
 
 def test_operands_that_differ():
     spec = load_spec({"format": "mxfp8", "scale_layout": "swizzled", "a": {"dtype": "half"}, "b": {"dtype": "e5m2"}})
-    assert (spec.a, spec.b) == (Operand(Format(FP16)), Operand(PRESETS["mxfp8_e5m2"], swizzled=True))
+    assert (spec.a, spec.b) == (OperandSpec(Format(FP16)), OperandSpec(PRESETS["mxfp8_e5m2"], "swizzled"))
     assert spec.out == FP16
     spec = load_spec(
         {"dtype": E5M2, "scale_format": "float32", "a": {"group_size": 128}, "b": {"group_size": (128, 128)}}
