@@ -18,23 +18,23 @@ from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.select import plan_gemm
 from mxgen.targets import Machine
 
-LIMITS = {"compile": 2.0, "load from the cache": 0.02}  # seconds
+STEPS = ("compile", "load from the cache")
 CALLS = (("mxfp8", "mxfp8", 4096), ("bf16", "mxfp4", 16))  # A, W and M, at N = K = 4096
 
 
 def compile_rows(suite: Suite, machine: Machine) -> list[Row]:
-    """Each time is set against its limit, as if that were a peer."""
+    """Two new processes do the same work in turn. The first fills the cache, and the second finds it full."""
     rows = []
     with tempfile.TemporaryDirectory() as cache:
-        for work, limit in LIMITS.items():
+        for work in STEPS:
             try:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     timings = [Timing(round(s * 1e6)) for s in pool.submit(_slowest_kernels, machine, cache).result()]
             except Exception as error:
                 timings = [Timing(error=Failure.of(error).reason)] * len(CALLS)
             for (a, w, m), timing in zip(CALLS, timings, strict=True):
-                names = (suite.name, work, f"a limit of {limit:g} s", f"{a} by {w}, M = {m}")
-                rows.append(Row(*names, m, "", timing, Timing(limit * 1e6), floor=1.0))
+                shape = f"{a} by {w}, M = {m}"
+                rows.append(Row(suite.name, work, peer="", shape=shape, m=m, unit="", ours=timing, theirs=Timing()))
     return rows
 
 

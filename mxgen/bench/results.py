@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mxgen.compiler.atomic import write_atomically
 from mxgen.errors import ArgumentError
@@ -32,7 +33,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Row:
-    """mxgen and one peer, timed together."""
+    """mxgen and one peer, timed together. Compile times have no peer."""
 
     suite: str
     work: str
@@ -42,8 +43,6 @@ class Row:
     unit: str  # of the rates: "TFLOP/s", "TB/s", or "" where only the time counts
     ours: Timing
     theirs: Timing
-    target: float | None = None
-    floor: float | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -92,12 +91,18 @@ def load(path: Path) -> Results:
         document = json.loads(path.read_bytes())
         if document["version"] != VERSION:
             raise ValueError(f"got version {document['version']!r}, expected {VERSION}")
-        rows = [Row(**r | {"ours": Timing(**r["ours"]), "theirs": Timing(**r["theirs"])}) for r in document["rows"]]
-        return Results(document["card"], document["versions"], rows)
+        return Results(document["card"], document["versions"], [_row(**fields) for fields in document["rows"]])
     except OSError as error:
         raise ArgumentError(f"{path}: cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise ArgumentError(f"{path}: expected results from `mxgen bench --json` ({error})") from None
+
+
+def _row(ours: dict[str, Any], theirs: dict[str, Any], **fields: Any) -> Row:
+    """Files from 0.1.0 also hold speed targets, and a limit in the place of a compile time's peer. Both are dropped."""
+    fields = {name: value for name, value in fields.items() if name not in ("target", "floor")}
+    row = Row(ours=Timing(**ours), theirs=Timing(**theirs), **fields)
+    return dataclasses.replace(row, peer="", theirs=Timing()) if row.suite == "compile" else row
 
 
 def merge(runs: Sequence[Results]) -> Results:

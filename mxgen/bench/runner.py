@@ -89,7 +89,7 @@ def run_heat(suite: Suite, shape: Shape, place: torch.device, seconds: float, wa
         if shape in pair.shapes:
             unit = "" if suite.clock == "host" else "TB/s" if isinstance(pair.ours, CastContender) else "TFLOP/s"
             names = (suite.name, pair.ours.name, pair.peer.name, str(shape))
-            rows.append(Row(*names, shape.m, unit, timings[pair.ours], timings[pair.peer], pair.target, pair.floor))
+            rows.append(Row(*names, shape.m, unit, timings[pair.ours], timings[pair.peer]))
     return rows
 
 

@@ -1,4 +1,4 @@
-"""What is measured: contenders, shapes and speed targets, as data."""
+"""What is measured: contenders and shapes, as data."""
 
 from __future__ import annotations
 
@@ -96,13 +96,11 @@ Contender = MatmulContender | CastContender | Read
 
 @dataclass(frozen=True)
 class Comparison:
-    """The geometric mean of our speed over the peer's should reach `target`, and no shape should be under `floor`."""
+    """mxgen beside one peer, at each of some shapes."""
 
     ours: MatmulContender | CastContender
     peer: Contender
     shapes: tuple[Shape, ...]
-    target: float | None = None
-    floor: float | None = None
 
 
 @dataclass(frozen=True)
@@ -136,22 +134,16 @@ def _block_scaled(a: str, w: str | None = None, precision: str = "exact") -> Mat
     return MatmulContender(a, w or a, precision, swizzled=(True, True))
 
 
-def _beside_torch(
-    ours: MatmulContender, shapes: tuple[Shape, ...], target: float | None = None, floor: float | None = None
-) -> Comparison:
-    return Comparison(ours, replace(ours, by="torch"), shapes, target, floor)
+def _beside_torch(ours: MatmulContender, shapes: tuple[Shape, ...]) -> Comparison:
+    return Comparison(ours, replace(ours, by="torch"), shapes)
 
 
-def _beside_humming(
-    weights: str, shapes: tuple[Shape, ...], target: float | None = None, floor: float | None = None
-) -> Comparison:
-    return Comparison(
-        MatmulContender("bf16", weights), MatmulContender("bf16", weights, by="humming"), shapes, target, floor
-    )
+def _beside_humming(weights: str, shapes: tuple[Shape, ...]) -> Comparison:
+    return Comparison(MatmulContender("bf16", weights), MatmulContender("bf16", weights, by="humming"), shapes)
 
 
-def _beside_torchao(ours: CastContender, target: float) -> Comparison:
-    return Comparison(ours, replace(ours, by="torchao"), CAST, target)
+def _beside_torchao(ours: CastContender) -> Comparison:
+    return Comparison(ours, replace(ours, by="torchao"), CAST)
 
 
 LARGE = _shapes((4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 16384), (2048, 28672, 8192))
@@ -176,11 +168,9 @@ FP8_TENSOR_FAST = replace(FP8_TENSOR, precision="fast_accum")
 FP8_ROW_FAST = replace(FP8_ROW, precision="fast_accum")
 PACKED = ("mxfp4", "nvfp4", "mxfp8")
 
+_MX_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4")
 _ONE_PASS_CASTS = (
-    *map(
-        CastContender,
-        ("mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "nvfp4", "fp8_row", "fp8_1x128", "fp8_128x128"),
-    ),
+    *map(CastContender, (*_MX_FORMATS, "nvfp4", "fp8_row", "fp8_1x128", "fp8_128x128")),
     CastContender("mxfp8", "column-wise"),
     CastContender("mxfp8", "both ways"),
     CastContender("mxfp8", "after RMSNorm"),
@@ -192,11 +182,11 @@ _SUITES = (
         "mx",
         "Block-scaled matmul on large shapes",
         (
-            Comparison(_block_scaled("mxfp4"), TORCH_BF16, LARGE, 1.65),
-            Comparison(_block_scaled("mxfp8", precision="fast"), TORCH_BF16, LARGE, 1.7),
-            Comparison(_block_scaled("mxfp8"), TORCH_BF16, LARGE, 0.92),
-            Comparison(_block_scaled("nvfp4"), TORCH_BF16, LARGE, 0.92),
-            Comparison(_block_scaled("mxfp6_e2m3"), TORCH_BF16, LARGE, 0.8),
+            Comparison(_block_scaled("mxfp4"), TORCH_BF16, LARGE),
+            Comparison(_block_scaled("mxfp8", precision="fast"), TORCH_BF16, LARGE),
+            Comparison(_block_scaled("mxfp8"), TORCH_BF16, LARGE),
+            Comparison(_block_scaled("nvfp4"), TORCH_BF16, LARGE),
+            Comparison(_block_scaled("mxfp6_e2m3"), TORCH_BF16, LARGE),
             Comparison(_block_scaled("mxfp8", "mxfp4"), TORCH_BF16, LARGE),
         ),
     ),
@@ -204,11 +194,11 @@ _SUITES = (
         "fp8",
         "FP8 recipes on large shapes",
         (
-            _beside_torch(FP8_TENSOR, LARGE, 1.0),
-            _beside_torch(FP8_TENSOR_FAST, LARGE, 1.0),
-            _beside_torch(FP8_ROW, LARGE, 1.08),
-            _beside_torch(FP8_ROW_FAST, LARGE, 1.08),
-            _beside_torch(FP8_BLOCK, LARGE, 1.12),
+            _beside_torch(FP8_TENSOR, LARGE),
+            _beside_torch(FP8_TENSOR_FAST, LARGE),
+            _beside_torch(FP8_ROW, LARGE),
+            _beside_torch(FP8_ROW_FAST, LARGE),
+            _beside_torch(FP8_BLOCK, LARGE),
             _beside_torch(replace(FP8_BLOCK, by="gemm"), LARGE),
             _beside_torch(replace(FP8_BLOCK, w="fp8_1x128"), LARGE),
         ),
@@ -217,16 +207,15 @@ _SUITES = (
         "casts",
         "Casts of bf16",
         (
-            _beside_torchao(CastContender("mxfp8"), 1.07),
-            _beside_torchao(CastContender("mxfp8", "column-wise"), 2.8),
-            _beside_torchao(CastContender("mxfp4"), 2.6),
-            _beside_torchao(CastContender("nvfp4"), 2.6),
-            Comparison(CastContender("mxfp8"), Read(), CAST, 0.93),
-            *(Comparison(cast, Read(), CAST, 0.9) for cast in _ONE_PASS_CASTS),
+            _beside_torchao(CastContender("mxfp8")),
+            _beside_torchao(CastContender("mxfp8", "column-wise")),
+            _beside_torchao(CastContender("mxfp4")),
+            _beside_torchao(CastContender("nvfp4")),
+            *(Comparison(cast, Read(), CAST) for cast in _ONE_PASS_CASTS),
             *(Comparison(CastContender(format, "to bf16"), Read(), CAST) for format in ("mxfp8", "mxfp4")),
         ),
     ),
-    Suite("packed", "Packed weights at small M", tuple(_beside_humming(w, SMALL, 1.1, 0.85) for w in PACKED)),
+    Suite("packed", "Packed weights at small M", tuple(_beside_humming(w, SMALL) for w in PACKED)),
     Suite(
         "decode",
         "One token through Llama 3 8B",
@@ -235,19 +224,19 @@ _SUITES = (
     Suite(
         "prefill",
         "Packed weights at large M",
-        tuple(Comparison(MatmulContender("bf16", w), TORCH_BF16, PREFILL, 0.9) for w in PACKED),
+        tuple(Comparison(MatmulContender("bf16", w), TORCH_BF16, PREFILL) for w in PACKED),
     ),
     Suite(
         "fp8-small",
         "FP8 recipes at small M",
-        tuple(_beside_torch(recipe, SMALL, 1.0) for recipe in (FP8_TENSOR, FP8_ROW, FP8_ROW_FAST, FP8_BLOCK)),
+        tuple(_beside_torch(recipe, SMALL) for recipe in (FP8_TENSOR, FP8_ROW, FP8_ROW_FAST, FP8_BLOCK)),
     ),
     Suite(
         "grouped",
         "Grouped matmul",
         (
-            Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, _shapes((16, 4096, 7168, 32)), 3.0),
-            _beside_torch(FP8_ROW, _shapes((512, 4096, 7168, 32)), 1.0),
+            Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, _shapes((16, 4096, 7168, 32))),
+            _beside_torch(FP8_ROW, _shapes((512, 4096, 7168, 32))),
         ),
     ),
     Suite(
@@ -262,15 +251,15 @@ _SUITES = (
     Suite(
         "shapes",
         "Shapes that were not tuned",
-        tuple(_beside_torch(recipe, OTHER, floor=0.85) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
+        tuple(_beside_torch(recipe, OTHER) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
         tuned=False,
     ),
     Suite(
         "portable",
         "The portable path",
         (
-            *(Comparison(_block_scaled(format), TORCH_BF16, LARGE, 0.5) for format in PACKED),
-            Comparison(FP8_ROW, TORCH_BF16, LARGE, 0.5),
+            *(Comparison(_block_scaled(format), TORCH_BF16, LARGE) for format in PACKED),
+            Comparison(FP8_ROW, TORCH_BF16, LARGE),
         ),
         portable=True,
         tuned=False,
@@ -279,7 +268,7 @@ _SUITES = (
         "host",
         "Host time of an eager call",
         (
-            *(_beside_torch(recipe, TINY, 1.5) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
+            *(_beside_torch(recipe, TINY) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
             Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, TINY),
         ),
         clock="host",

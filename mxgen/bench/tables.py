@@ -23,25 +23,27 @@ def suite_report(results: Results, suite: str) -> str:
     rows = [row for found in series.values() for row in found]
     shapes = list(dict.fromkeys(row.shape for row in rows))
     as_rate = bool(rows[0].unit) and min(row.m for row in rows) >= RATE_FROM_M
-    several = len(shapes) > 1
+    has_peers = any(row.peer for row in rows)
+    has_means = has_peers and len(shapes) > 1
 
-    table = [["mxgen", "peer", *shapes, *["geometric mean"] * several, "target"]]
+    table = [["mxgen", *["peer"] * has_peers, *shapes, *["geometric mean"] * has_means]]
     for (work, peer), found in series.items():
         cells = {row.shape: _cell(row, as_rate) for row in found}
-        mean = [_times(geometric_mean(found))] * several
-        table.append([work, peer, *(cells.get(shape, "") for shape in shapes), *mean, _verdict(found)])
-    if not any(line[-1] for line in table[1:]):
-        table = [line[:-1] for line in table]
+        mean = [_times(geometric_mean(found))] * has_means
+        table.append([work, *[peer] * has_peers, *(cells.get(shape, "") for shape in shapes), *mean])
     if len(shapes) > MAX_SHAPE_COLUMNS:
         table = [list(line) for line in zip(*table, strict=True)]
 
     unit = rows[0].unit if as_rate else "microseconds"
     lines = [f"### {SUITES[suite].title if suite in SUITES else suite}", ""]
-    lines += [f"`mxgen bench {suite}`: mxgen / peer in {unit}, and mxgen's speed over the peer's.", "", *_lines(table)]
+    legend = f"mxgen / peer in {unit}, and mxgen's speed over the peer's" if has_peers else f"in {unit}"
+    lines += [f"`mxgen bench {suite}`: {legend}.", "", *_lines(table)]
     return "\n".join([*lines, "", *_notes(rows)]).rstrip()
 
 
 def _cell(row: Row, as_rate: bool) -> str:
+    if not row.peer:
+        return _figure(row.ours, as_rate)
     figures = f"{_figure(row.ours, as_rate)} / {_figure(row.theirs, as_rate)}"
     return f"{figures} ({_times(row.ratio)})" if row.ratio else figures
 
@@ -53,18 +55,6 @@ def _figure(timing: Timing, as_rate: bool) -> str:
 
 def _times(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}x"
-
-
-def _verdict(rows: Sequence[Row]) -> str:
-    target, floor = rows[0].target, rows[0].floor
-    if target is None and floor is None:
-        return ""
-    wanted = ", ".join([f"{target}x"] * (target is not None) + [f"each {floor}x"] * (floor is not None))
-    mean = geometric_mean(rows)
-    if mean is None:
-        return f"{wanted}: unknown"
-    met = mean >= (target or 0) and all(row.ratio >= (floor or 0) for row in rows if row.ratio)
-    return f"{wanted}: {'met' if met else 'missed'}"
 
 
 def _notes(rows: Sequence[Row]) -> list[str]:

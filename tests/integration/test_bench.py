@@ -11,7 +11,7 @@ import torch
 
 import mxgen
 from mxgen import reference
-from mxgen.bench import contenders, plots, read_rate, results, runner, tables, timer
+from mxgen.bench import compile_time, contenders, plots, read_rate, results, runner, tables, timer
 from mxgen.bench.operands import operand, rotation, sample
 from mxgen.bench.results import Results, Row, Timing
 from mxgen.bench.suites import FP8_ROW, SUITES, TORCH_BF16, CastContender, Comparison, MatmulContender, Shape, Suite
@@ -79,7 +79,7 @@ def test_a_heat_gives_a_row_for_each_comparison_and_survives_a_missing_peer(stan
     monkeypatch.setitem(sys.modules, "humming", None)
     ours, shapes = MatmulContender("bf16", "mxfp4"), (Shape(4, 32, 64),)
     beside_torch, beside_humming = heat(
-        Comparison(ours, TORCH_BF16, shapes, 1.5), Comparison(ours, replace(ours, by="humming"), shapes)
+        Comparison(ours, TORCH_BF16, shapes), Comparison(ours, replace(ours, by="humming"), shapes)
     )
     assert beside_torch.ratio == 2 and beside_torch.ours.amount == 2 * 4 * 32 * 64
     assert beside_humming.ours == beside_torch.ours and beside_humming.ratio is None
@@ -164,7 +164,7 @@ def test_a_heat_on_the_gpu():
 def made_up(suite, ours=10.0, card="Test card"):
     """Every peer takes 20 microseconds."""
     rows = [
-        Row(suite, p.ours.name, p.peer.name, str(s), s.m, "TFLOP/s", Timing(ours), Timing(20.0), p.target, p.floor)
+        Row(suite, p.ours.name, p.peer.name, str(s), s.m, "TFLOP/s", Timing(ours), Timing(20.0))
         for p in SUITES[suite].comparisons
         for s in p.shapes
     ]
@@ -177,24 +177,30 @@ def test_no_two_comparisons_of_a_suite_share_a_name():
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "mean", "verdict"),
+    ("first", "second", "mean"),
     [
-        ((5, 20), (20, 20), "2.00x", "met"),
-        ((20, 20), (20, 20), "1.00x", "missed"),
-        ((5, 20), (40, 20), "1.41x", "missed"),  # under the floor
-        ((5, 20), (20, None), "4.00x", "met"),  # the peer refuses a shape
-        ((5, 20), (None, 20), "-", "unknown"),  # a failure of ours must not raise the mean
+        ((5, 20), (20, 20), "2.00x"),
+        ((5, 20), (40, 20), "1.41x"),
+        ((5, 20), (20, None), "4.00x"),  # the peer refuses a shape
+        ((5, 20), (None, 20), "-"),  # a failure of ours must not raise the mean
     ],
 )
-def test_geometric_mean_and_verdict(first, second, mean, verdict):
+def test_a_table_ends_with_the_geometric_mean(first, second, mean):
     rows = [
-        Row("packed", "w", "p", str(m), m, "", *(Timing(t, error=None if t else "refused") for t in times), 1.1, 0.85)
+        Row("packed", "w", "p", str(m), m, "", *(Timing(t, error=None if t else "refused") for t in times))
         for m, times in enumerate((first, second))
     ]
     text = tables.report(Results("card", {}, rows))
     line = next(line for line in text.splitlines() if line.startswith("| w "))
-    assert [cell.strip() for cell in line.split("|")[-3:-1]] == [mean, f"1.1x, each 0.85x: {verdict}"]
+    assert line.split("|")[-2].strip() == mean
     assert ("refused" in text) == (None in second)
+
+
+def test_compile_times_stand_alone():
+    rows = compile_time.compile_rows(SUITES["compile"], Machine.typical(TARGETS["sm_90"]))
+    assert len(rows) == 4 and all(row.ours.microseconds for row in rows)
+    text = tables.suite_report(Results("card", {}, rows), "compile")
+    assert "| load from the cache |" in text and "peer" not in text and "mean" not in text
 
 
 def command(capsys, *arguments):
