@@ -1,0 +1,6 @@
+# silu(gate) * up and a cast to MXFP8 in one kernel.
+op: quantize
+prologue: swiglu
+in_dtype: bf16
+format: mxfp8
+scale_layout: swizzled

@@ -1,0 +1,3 @@
+# bf16 activations by MXFP8 weights.
+a: bf16
+b: mxfp8
