@@ -21,7 +21,7 @@ from mxgen.nn.options import activation_format, weight_format
 from mxgen.nn.packed import quantize_weight
 from mxgen.nn.patches import change_class, check_forward
 from mxgen.nn.training import TrainingLinear, checked_recipe
-from mxgen.ops.cast.quantize_arguments import WIDE_DTYPES
+from mxgen.ops.storage import WIDE_DTYPES
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Skip = str | Iterable[str] | Callable[[str, torch.nn.Module], bool] | None

@@ -12,8 +12,9 @@ from mxgen.formats import Number
 from mxgen.ops import cast
 from mxgen.ops import gemm as matmul
 from mxgen.ops.dispatch import device_for
-from mxgen.ops.qtensor import DTYPES, QTensor
-from mxgen.spec import OperandSpec, Spec
+from mxgen.ops.qtensor import QTensor
+from mxgen.ops.storage import DTYPES
+from mxgen.spec import Operand, Spec
 from mxgen.spec.model import Tile
 
 Tensor = torch.Tensor

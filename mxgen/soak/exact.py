@@ -16,8 +16,8 @@ import torch
 
 from mxgen import reference
 from mxgen.formats import E8M0, FP32, Number, ceil_div, swizzled_size
-from mxgen.ops.cast.swizzle_call import swizzle_scales
 from mxgen.ops.qtensor import TORCH_DTYPES, QTensor, to_numpy
+from mxgen.ops.swizzle import swizzle_scales
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.placement import PlacedOperand
 from mxgen.reference.grouped import swizzle_groups

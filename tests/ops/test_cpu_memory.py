@@ -29,7 +29,7 @@ def ones(*shape, dtype=torch.bfloat16):
 def codes(name, *shape, layout="plain"):
     format = get_format(name)
     data = ones(*shape[:-1], format.element.bytes_for(shape[-1]), dtype=torch.uint8)
-    scales = scale_shape(format, shape, layout == "swizzled")
+    scales = scale_shape(format, shape, layout)
     scale = ones(*scales, dtype=torch.float32 if format.scale == FP32 else torch.uint8)
     return mxgen.QTensor(data, scale, name, scale_layout=layout, k=shape[-1])
 

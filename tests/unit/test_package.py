@@ -1,6 +1,8 @@
 """The package: what imports what, and installs that work outside the checkout."""
 
 import ast
+import graphlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -56,6 +58,58 @@ def test_layers_import_only_downwards():
             if upwards or package == "tests" or (package == "torch" and RANKS[part] < RANKS["ops"]):
                 wrong.append(f"{path.relative_to(ROOT)} imports {name}")
     assert wrong == []
+
+
+def modules_in(package):
+    return {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in sorted(package.rglob("*.py"))
+    }
+
+
+def enclosing(name):
+    """`name` and the packages around it, outermost first."""
+    return list(itertools.accumulate(name.split("."), "{}.{}".format))
+
+
+def find_circle(package):
+    """Modules of which each imports the next, or None. Imports in functions and for type checkers count too."""
+    modules = modules_in(package)
+    graph = {module: set() for module in modules}
+    for module, path in modules.items():
+        for name in imports(path):
+            if run := [each for each in enclosing(name) if each in modules]:
+                # An import also runs the `__init__` of each package that it enters from outside.
+                *packages, imported = run
+                graph[module] |= {imported, *(set(packages) - set(enclosing(module)))} - {module}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return None
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert find_circle(ROOT / "mxgen") is None
+
+
+@pytest.mark.parametrize(
+    ("sources", "circle"),
+    [
+        ({"a": "import top.b", "b": "from top import c", "c": "from top.a import name"}, {"top.a", "top.b", "top.c"}),
+        ({"a": "import top.b", "b": "def late():\n    import top.a"}, {"top.a", "top.b"}),
+        ({"a": "import top.b", "b": "if TYPE_CHECKING:\n    import top.a"}, {"top.a", "top.b"}),
+        ({"sub/__init__": "from top.sub import a", "sub/a": "from top.sub import Class"}, {"top.sub", "top.sub.a"}),
+        ({"a": "import top.sub.leaf", "sub/__init__": "import top.a", "sub/leaf": ""}, {"top.a", "top.sub"}),
+        ({"sub/__init__": "from top.sub import a", "sub/a": "from top.sub import b", "sub/b": ""}, set()),
+    ],
+    ids=["of three", "in a function", "for type checkers", "with its own package", "through a package", "none"],
+)
+def test_a_made_up_circle_is_found(tmp_path, sources, circle):
+    (tmp_path / "top/sub").mkdir(parents=True)
+    for name, source in ({"__init__": ""} | sources).items():
+        (tmp_path / f"top/{name}.py").write_text(source)
+    assert set(find_circle(tmp_path / "top") or ()) == circle
 
 
 def python(*arguments, **options):

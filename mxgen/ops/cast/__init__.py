@@ -8,12 +8,14 @@ import torch
 
 from mxgen.errors import ArgumentError
 from mxgen.formats import FormatLike
+from mxgen.ops.arguments import check_tensor, checked_global_scale
 from mxgen.ops.cast.dequantize_call import dequantize
 from mxgen.ops.cast.quantize_arguments import Inputs, Recipe, allocations, check
 from mxgen.ops.cast.quantize_call import Extras, run
-from mxgen.ops.cast.swizzle_call import swizzle_scales, unswizzle_scales
 from mxgen.ops.operators import can_skip_dispatcher, define
-from mxgen.ops.qtensor import QTensor, check_tensor, checked_global_scale, format_name
+from mxgen.ops.qtensor import QTensor
+from mxgen.ops.storage import format_name
+from mxgen.ops.swizzle import swizzle_scales, unswizzle_scales
 
 __all__ = [
     "dequantize",

@@ -12,12 +12,13 @@ import torch
 from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import swizzled_size
-from mxgen.ops.cast.quantize_arguments import check_wide_dtype
-from mxgen.ops.cast.strides import address_of, global_strides, layout_of, stack_axes
+from mxgen.ops.arguments import check_device, check_wide_dtype
 from mxgen.ops.chunks import chunks, part_of
 from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
 from mxgen.ops.operators import can_skip_dispatcher, define
-from mxgen.ops.qtensor import FORMATS, NUMBERS, QTensor, check_device, to_reference
+from mxgen.ops.qtensor import QTensor, to_reference
+from mxgen.ops.storage import FORMATS, NUMBERS
+from mxgen.ops.strides import address_of, global_strides, layout_of, stack_axes
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import Groups
 from mxgen.plan.cast.swizzle import grouped_shape

@@ -7,19 +7,13 @@ from typing import NamedTuple
 import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.ops.qtensor import DTYPES, FORMATS, check_device, check_scale_layout, checked_global_scale, scale_shape
+from mxgen.ops.arguments import check_device, check_scale_layout, checked_global_scale
+from mxgen.ops.storage import DTYPES, FORMATS, WIDE_DTYPES, scale_shape
 from mxgen.plan.cast.quantize import check_prologue
 from mxgen.plan.cast.swizzle import grouped_shape
 from mxgen.reference.quantizing import check_options
 
-WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
 Allocation = tuple[tuple[int, ...], torch.dtype]
-
-
-def check_wide_dtype(dtype: torch.dtype) -> None:
-    if dtype not in WIDE_DTYPES:
-        raise ArgumentTypeError(f"dtype: got {dtype!r}, expected torch.bfloat16, torch.float16 or torch.float32")
 
 
 class Recipe(NamedTuple):
@@ -113,7 +107,7 @@ def allocations(recipe: Recipe, inputs: Inputs) -> list[Allocation]:
     for each in [shape, (*shape[:-2], shape[-1], shape[-2])] if recipe.both else [shape]:
         parts.append(((*each[:-1], format.element.bytes_for(each[-1])), DTYPES[format.element.name]))
         if inputs.offs is None:
-            scales = scale_shape(format, each, recipe.scale_layout == "swizzled")
+            scales = scale_shape(format, each, recipe.scale_layout)
         else:
             scales = grouped_shape(*format.scale_shape(*each), inputs.offs.shape[0], recipe.offs_axis)
         parts.append((scales, DTYPES[format.scale.name]))

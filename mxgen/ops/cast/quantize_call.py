@@ -13,9 +13,9 @@ import torch
 from mxgen import reference
 from mxgen.ops.cast.quantize_arguments import Allocation, Inputs, Recipe, allocations, check, derives_global_scale
 from mxgen.ops.cast.quantize_cpu import run_reference
-from mxgen.ops.cast.strides import global_strides, layout_of, stack_axes
 from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
-from mxgen.ops.qtensor import FORMATS, NUMBERS
+from mxgen.ops.storage import FORMATS, NUMBERS
+from mxgen.ops.strides import global_strides, layout_of, stack_axes
 from mxgen.plan.cast.problem import Cast, Groups, Result, Source
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import NULL, Buffer, Pointer

@@ -13,7 +13,7 @@ from mxgen import reference
 from mxgen.formats import FP32, Format
 from mxgen.ops.cast.quantize_arguments import Allocation, Inputs, Recipe, derives_global_scale
 from mxgen.ops.chunks import Chunk, chunks, data_index, length, scale_index, spans, within
-from mxgen.ops.qtensor import FORMATS, scale_shape, to_numpy
+from mxgen.ops.storage import FORMATS, scale_shape, to_numpy
 from mxgen.reference.grouped import swizzle_groups
 from mxgen.reference.quantized import Quantized, global_values, group_maxima
 from mxgen.reference.quantizing import PER_MATRIX, derived_global_scale, magnitude_bits, quantize_part
@@ -83,7 +83,7 @@ def _quantize(recipe: Recipe, inputs: Inputs, shape: tuple[int, ...], read: Read
         outer = _global_scale(format, shape, read, pieces, recipe.per_matrix)
     largest = _maxima_of_cut_groups(format, shape, read, pieces)
     data = np.empty((*shape[:-1], format.element.bytes_for(shape[-1])), np.uint8)
-    scale = np.empty(scale_shape(format, shape, swizzled=False), np.float32 if format.scale == FP32 else np.uint8)
+    scale = np.empty(scale_shape(format, shape), np.float32 if format.scale == FP32 else np.uint8)
     for chunk in pieces:
         first_row = int(np.ravel_multi_index([span.start for span in chunk[:-1]], shape[:-1]))
         part = cast(
@@ -115,7 +115,7 @@ def _maxima_of_cut_groups(
     extents = {-2: format.group_rows, -1: format.group_k}
     if all(extent or length(pieces[0][axis]) == shape[axis] for axis, extent in extents.items()):
         return None
-    largest = np.zeros(scale_shape(format, shape, swizzled=False), np.int32)
+    largest = np.zeros(scale_shape(format, shape), np.int32)
     for chunk in pieces:
         so_far = within(largest, chunk)
         np.maximum(so_far, group_maxima(magnitude_bits(read(chunk)), format), out=so_far)

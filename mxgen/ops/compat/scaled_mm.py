@@ -27,7 +27,7 @@ from mxgen.ops.gemm.checks import (
     shaped,
     swizzled_scales,
 )
-from mxgen.ops.qtensor import NUMBERS, TORCH_DTYPES
+from mxgen.ops.storage import NUMBERS, TORCH_DTYPES
 
 Scales = Tensor | Sequence[Tensor]
 Recipes = ScalingType | Sequence[ScalingType]

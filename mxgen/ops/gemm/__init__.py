@@ -10,7 +10,6 @@ from torch import Tensor
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import Format, get_format
-from mxgen.ops.cast.swizzle_call import unswizzle_scales
 from mxgen.ops.gemm.call import MatmulOperator
 from mxgen.ops.gemm.checks import (
     OUTPUT_DTYPES,
@@ -24,7 +23,9 @@ from mxgen.ops.gemm.checks import (
     shaped,
     swizzled_scales,
 )
-from mxgen.ops.qtensor import FORMATS, NUMBERS, QTensor
+from mxgen.ops.qtensor import QTensor
+from mxgen.ops.storage import FORMATS, NUMBERS
+from mxgen.ops.swizzle import unswizzle_scales
 
 Tile = tuple[int, int, int] | list[int] | None
 

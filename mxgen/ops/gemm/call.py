@@ -14,12 +14,12 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from mxgen.errors import ArgumentError
+from mxgen.ops.arguments import check_tensor
 from mxgen.ops.dispatch import PREPARED, Runner, allocator, device_for, remember, span_of
 from mxgen.ops.gemm.checks import Matmul, check_out
 from mxgen.ops.gemm.cpu import run_reference
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for, writable_view
 from mxgen.ops.operators import PLAIN_TYPES, define, is_traced, refuse_tangents
-from mxgen.ops.qtensor import check_tensor
 from mxgen.plan.gemm.problem import Problem
 from mxgen.runtime.device import Device
 from mxgen.verify.first_use import proven_gemm

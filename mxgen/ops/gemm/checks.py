@@ -13,8 +13,7 @@ from torch import Tensor
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import OUTPUTS, Format, Number, checked_precision, swizzled_size
-from mxgen.ops.cast.quantize_arguments import WIDE_DTYPES
-from mxgen.ops.qtensor import NUMBERS, TORCH_DTYPES
+from mxgen.ops.storage import NUMBERS, TORCH_DTYPES, WIDE_DTYPES
 from mxgen.plan.gemm.problem import Grouping
 
 RAW_BYTES = (torch.uint8, torch.int8)

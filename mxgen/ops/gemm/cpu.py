@@ -17,7 +17,7 @@ from mxgen.formats import swizzled_size
 from mxgen.ops import chunks
 from mxgen.ops.chunks import Chunk, length, part_of, scale_index, spans
 from mxgen.ops.gemm.checks import Matmul, Operand
-from mxgen.ops.qtensor import NUMBERS, to_numpy
+from mxgen.ops.storage import NUMBERS, to_numpy
 from mxgen.reference import Quantized
 from mxgen.reference.codes import nearest
 

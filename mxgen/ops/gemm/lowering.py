@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from mxgen.formats import round_up
-from mxgen.ops.cast.swizzle_call import swizzle_scales, unswizzle_scales
 from mxgen.ops.dispatch import pointer_to
 from mxgen.ops.gemm.checks import Matmul, Operand, fills_bytes
-from mxgen.ops.qtensor import NUMBERS
+from mxgen.ops.storage import NUMBERS
+from mxgen.ops.swizzle import swizzle_scales, unswizzle_scales
 from mxgen.plan.gemm.problem import Bias, Output, Problem
 from mxgen.plan.placement import PlacedOperand, View
 

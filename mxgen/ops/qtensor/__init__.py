@@ -10,55 +10,37 @@ import torch
 
 from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import (
-    BF16,
-    E2M1,
-    E4M3,
-    E5M2,
-    E8M0,
-    ELEMENTS,
-    FP16,
-    FP32,
-    SCALE_LAYOUTS,
-    Format,
-    FormatLike,
-    Number,
-    all_formats,
-    get_format,
-    swizzled_size,
+from mxgen.formats import FP32, Format, FormatLike, Number
+from mxgen.ops.arguments import check_device, check_scale_layout, check_tensor, checked_device, checked_global_scale
+from mxgen.ops.qtensor import slicing, torchao_tensors
+from mxgen.ops.storage import (
+    DTYPES,
+    FORMATS,
+    NUMBER_NAMES,
+    NUMBERS,
+    TORCH_DTYPES,
+    format_name,
+    from_numpy,
+    scale_shape,
+    to_numpy,
 )
 from mxgen.reference import Quantized
 from mxgen.reference.grouped import unswizzle_groups
 
-NUMBERS: dict[torch.dtype, Number] = {
-    torch.bfloat16: BF16,
-    torch.float16: FP16,
-    torch.float32: FP32,
-    torch.float8_e4m3fn: E4M3,
-    torch.float8_e5m2: E5M2,
-    torch.float8_e8m0fnu: E8M0,
-    torch.float4_e2m1fn_x2: E2M1,
-}
-TORCH_DTYPES: dict[Number, torch.dtype] = dict.fromkeys(ELEMENTS.values(), torch.uint8) | {
-    number: dtype for dtype, number in NUMBERS.items() if number.bits >= 8
-}
-"""The dtype in which each number type is stored."""
-
-# Tables keyed by strings, which torch.compile reads without tracing anything.
-FORMATS: dict[str, Format] = {name: format for name, format in all_formats().items() if format.scale}
-DTYPES: dict[str, torch.dtype] = {number.name: dtype for number, dtype in TORCH_DTYPES.items()}
-_NAMES = {name: format.name for name, format in FORMATS.items()}
-_NUMBER_NAMES = {dtype: number.name for dtype, number in NUMBERS.items()}
-
-
-def format_name(format: FormatLike) -> str:
-    """The one name of a format that has scales. It is a key of `FORMATS`."""
-    if isinstance(format, str) and format in _NAMES:
-        return _NAMES[format]
-    found = get_format(format)
-    if found.scale is None:
-        raise ArgumentError(f"format: got {found.name!r}, expected a format with scales, such as 'mxfp8'")
-    return found.name
+__all__ = [
+    "DTYPES",
+    "FORMATS",
+    "NUMBERS",
+    "TORCH_DTYPES",
+    "QTensor",
+    "check_tensor",
+    "checked_device",
+    "from_numpy",
+    "from_reference",
+    "scale_shape",
+    "to_numpy",
+    "to_reference",
+]
 
 
 class QTensor:
@@ -148,82 +130,27 @@ class QTensor:
 
     def __getitem__(self, index: Any) -> QTensor:
         """Matrices of a stack, and slices of rows or of K at group boundaries. Only swizzled scales may be copied."""
-        from mxgen.ops.qtensor.slicing import select
-
-        return select(self, index)
+        if self.scale_layout == "grouped" or self.ndim < 2:
+            raise ArgumentError(f"q: got {self}, expected a matrix or a stack with plain or swizzled scales")
+        part = slicing.select(FORMATS[self.format], self.shape, index)
+        data = slicing.data_in(part, self.data)
+        scale = slicing.scale_in(part, self.scale, self.scale_layout)
+        global_scale = slicing.global_scale_in(part, self.global_scale)
+        k = part.columns.stop - part.columns.start
+        return QTensor._wrap(data, scale, self.format, global_scale, self.scale_layout, k)
 
     def to_torchao(self, *, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """torchao's MXTensor or NVFP4Tensor, standing in for `dtype`. It shares this memory, except for FP6 codes."""
-        from mxgen.ops.qtensor.torchao_tensors import to_torchao
-
-        return to_torchao(self, dtype)
+        return torchao_tensors.to_torchao(self, dtype)
 
     @staticmethod
     def from_torchao(tensor: torch.Tensor) -> QTensor:
         """The inverse of `to_torchao`. torchao's settings for casting activations are not kept."""
-        from mxgen.ops.qtensor.torchao_tensors import from_torchao
-
-        return from_torchao(tensor)
+        return QTensor(**torchao_tensors.from_torchao(tensor))
 
     def __repr__(self) -> str:
         extra = "" if self.global_scale is None else f", global_scale of shape {tuple(self.global_scale.shape)}"
         return f"QTensor({self.format}, shape {tuple(self.shape)}, {self.scale_layout} scales{extra}, {self.device})"
-
-
-def check_tensor(argument: str, value: object) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise ArgumentTypeError(f"{argument}: got {type(value).__name__}, expected a torch.Tensor")
-
-
-def checked_device(device: object) -> torch.device:
-    if not isinstance(device, torch.device | str | int):
-        raise ArgumentTypeError(f"device: got {device!r}, expected a device; mxgen.dequantize changes the dtype")
-    try:
-        return torch.device(device)
-    except RuntimeError as error:
-        raise ArgumentError(f"device: got {device!r}, expected one such as 'cpu' or 'cuda:0' ({error})") from None
-
-
-def check_device(argument: str, tensor: torch.Tensor, device: torch.device) -> None:
-    if tensor.device != device:
-        raise ArgumentError(f"{argument}: got a tensor on {tensor.device}, expected it on {device} with the data")
-
-
-def check_scale_layout(scale_layout: str, format: str) -> None:
-    if scale_layout not in SCALE_LAYOUTS:
-        raise ArgumentError(f"scale_layout: got {scale_layout!r}, expected 'plain' or 'swizzled'")
-    if scale_layout == "swizzled" and not FORMATS[format].can_swizzle:
-        raise ArgumentError(
-            f"scale_layout: got 'swizzled', expected 'plain' for {format}: "
-            "the swizzle is for e8m0 or e4m3 scales in groups of 16 to 128"
-        )
-
-
-def checked_global_scale(value: torch.Tensor | float | None, data: torch.Tensor) -> torch.Tensor | None:
-    """A global scale for `data` as a tensor: one value, one for each matrix, or one for each row."""
-    if value is None:
-        return None
-    if isinstance(value, int | float):
-        return torch.full((), value, dtype=torch.float32, device=data.device)
-    check_tensor("global_scale", value)
-    if value.dtype != torch.float32:
-        raise ArgumentTypeError(f"global_scale: got {value.dtype}, expected torch.float32")
-    check_device("global_scale", value, data.device)
-    per_matrix, per_row = tuple(data.shape[:-2]), (*data.shape[:-1], 1)
-    if value.numel() != 1 and tuple(value.shape) != per_matrix and tuple(value.shape) != per_row:
-        stack = f", {per_matrix} for one per matrix" if per_matrix else ""
-        raise ArgumentError(
-            f"global_scale: got shape {tuple(value.shape)}, expected one value{stack}, or {per_row} for one per row"
-        )
-    return value
-
-
-def scale_shape(format: Format, shape: tuple[int, ...], swizzled: bool) -> tuple[int, ...]:
-    """The shape of the scales that a cast makes for values of `shape`. A vector counts as one row."""
-    rows, columns = format.scale_shape(shape[-2] if len(shape) > 1 else 1, shape[-1])
-    if swizzled:
-        return (*shape[:-2], swizzled_size(rows, columns))
-    return (*shape[:-2], rows, columns) if len(shape) > 1 else (columns,)
 
 
 def _stored_as(argument: str, tensor: torch.Tensor, number: Number) -> torch.Tensor:
@@ -232,7 +159,7 @@ def _stored_as(argument: str, tensor: torch.Tensor, number: Number) -> torch.Ten
     if tensor.dtype == dtype:
         return tensor
     raw = number.bits <= 8 and tensor.dtype in (torch.uint8, torch.int8)
-    if raw or _NUMBER_NAMES.get(tensor.dtype) == number.name:
+    if raw or NUMBER_NAMES.get(tensor.dtype) == number.name:
         return tensor.view(dtype)
     or_bytes = " or raw bytes" if number.bits == 8 else ""
     raise ArgumentTypeError(f"{argument}: got {tensor.dtype}, expected {dtype}{or_bytes} for {number.name}")
@@ -248,9 +175,9 @@ def _logical_k(row_bytes: int, element: Number, k: int | None) -> int:
 
 def _shaped_scale(scale: torch.Tensor, q: QTensor) -> torch.Tensor:
     """Swizzled scales keep any shape. Plain ones may leave out axes of size 1, or share one tensor-wise value."""
-    format, swizzled = FORMATS[q.format], q.scale_layout == "swizzled"
-    expected = scale_shape(format, tuple(q.shape), swizzled)
-    if swizzled:
+    format = FORMATS[q.format]
+    expected = scale_shape(format, tuple(q.shape), q.scale_layout)
+    if q.scale_layout == "swizzled":
         if scale.numel() == math.prod(expected) and scale.is_contiguous():
             return scale
         wanted = f"{math.prod(expected)} contiguous swizzled scales"
@@ -268,31 +195,15 @@ def _shaped_scale(scale: torch.Tensor, q: QTensor) -> torch.Tensor:
     )
 
 
-def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """fp32 as it is, and any other type as its bytes."""
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.float32:
-        return np.from_dlpack(tensor)  # .numpy() would forbid resizing the storage, which FSDP does
-    if tensor.element_size() == 1:
-        return np.from_dlpack(tensor.view(torch.uint8))
-    words = np.from_dlpack(tensor.view(torch.int16))
-    return (words if words.strides[-1:] == (2,) else np.ascontiguousarray(words)).view(np.uint8)
-
-
-def from_numpy(array: np.ndarray, number: Number) -> torch.Tensor:
-    """Codes of a type of up to 8 bits, or fp32 values, as a new contiguous tensor."""
-    return torch.tensor(np.array(array, order="C"), device="cpu").view(TORCH_DTYPES[number])
-
-
 def to_reference(q: QTensor | torch.Tensor) -> Quantized:
     """The operand as `mxgen.reference` takes it, with plain scales. A vector becomes one row."""
     if isinstance(q, torch.Tensor):
         return reference.Quantized(np.atleast_2d(to_numpy(q)), None, Format(NUMBERS[q.dtype]), q.shape[-1])
     format, data, scale = FORMATS[q.format], np.atleast_2d(to_numpy(q.data)), to_numpy(q.scale)
     shape = (*data.shape[:-1], q.k)
-    plain = scale_shape(format, shape, swizzled=False)
+    plain = scale_shape(format, shape)
     if q.scale_layout == "swizzled":
-        scale = reference.unswizzle_scales(scale.reshape(scale_shape(format, shape, swizzled=True)), *plain[-2:])
+        scale = reference.unswizzle_scales(scale.reshape(scale_shape(format, shape, "swizzled")), *plain[-2:])
     elif q.offs is not None and q.offs_axis is not None:
         scale = unswizzle_groups(scale.ravel(), q.offs.tolist(), q.offs_axis, format.group_k, plain)
     global_scale = None if q.global_scale is None else to_numpy(q.global_scale)

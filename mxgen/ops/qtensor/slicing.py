@@ -3,43 +3,56 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import swizzled_size
-from mxgen.ops.cast.swizzle_call import swizzle_scales, unswizzle_scales
+from mxgen.formats import Format, swizzled_size
 from mxgen.ops.chunks import data_index, scale_index
-from mxgen.ops.qtensor import FORMATS, QTensor, scale_shape
+from mxgen.ops.storage import scale_shape
+from mxgen.ops.swizzle import swizzle_scales, unswizzle_scales
 
 
 class OutOfRangeError(ArgumentError, IndexError):
     """An index lies outside a stack. As an IndexError, it also ends a `for` loop over the stack."""
 
 
-def select(q: QTensor, index: Any) -> QTensor:
-    if q.scale_layout == "grouped" or q.ndim < 2:
-        raise ArgumentError(f"q: got {q}, expected a matrix or a stack with plain or swizzled scales")
-    format = FORMATS[q.format]
-    *stack, row_slice, k_slice = _one_for_each_axis(index, q.shape)
+class Selection(NamedTuple):
+    """Part of the values of `shape`: an index into the stack, and bounds in elements along the last two axes."""
+
+    format: Format
+    shape: tuple[int, ...]
+    stack: tuple[int | slice, ...]
+    rows: slice
+    columns: slice
+
+
+def select(format: Format, shape: torch.Size, index: Any) -> Selection:
+    *stack, row_slice, k_slice = _one_for_each_axis(index, shape)
     codes_per_word = 8 // math.gcd(format.element.bits, 8)
-    top, bottom = _bounds(row_slice, q.shape[-2], format.group_rows or 1, "rows")
-    left, right = _bounds(k_slice, q.k, format.group_k or codes_per_word, "K")
-    part = slice(top, bottom), slice(left, right)
-    data = q.data[(*stack, *data_index(part, format))]
+    rows = _bounds(row_slice, shape[-2], format.group_rows or 1, "rows")
+    columns = _bounds(k_slice, shape[-1], format.group_k or codes_per_word, "K")
+    return Selection(format, tuple(shape), tuple(stack), rows, columns)
 
-    scale_rows, scale_columns = scale_index(part, format)
-    if q.scale_layout == "plain":
-        scale = q.scale[(*stack, scale_rows, scale_columns)]
-    else:
-        tiled = q.scale.view(scale_shape(format, tuple(q.shape), swizzled=True))[tuple(stack)]
-        scale = _swizzled_part(tiled, *format.scale_shape(q.shape[-2], q.k), scale_rows, scale_columns)
 
-    outer = q.global_scale
-    if outer is not None and outer.numel() != 1:
-        outer = outer[(*stack, slice(top, bottom))] if outer.dim() == q.ndim else outer[tuple(stack)]
-    return QTensor._wrap(data, scale, q.format, outer, q.scale_layout, right - left)
+def data_in(part: Selection, data: torch.Tensor) -> torch.Tensor:
+    return data[(*part.stack, *data_index((part.rows, part.columns), part.format))]
+
+
+def scale_in(part: Selection, scale: torch.Tensor, scale_layout: str) -> torch.Tensor:
+    rows, columns = scale_index((part.rows, part.columns), part.format)
+    if scale_layout == "plain":
+        return scale[(*part.stack, rows, columns)]
+    tiled = scale.view(scale_shape(part.format, part.shape, scale_layout))[part.stack]
+    return _swizzled_part(tiled, *part.format.scale_shape(*part.shape[-2:]), rows, columns)
+
+
+def global_scale_in(part: Selection, global_scale: torch.Tensor | None) -> torch.Tensor | None:
+    if global_scale is None or global_scale.numel() == 1:
+        return global_scale
+    per_row = global_scale.dim() == len(part.shape)
+    return global_scale[(*part.stack, part.rows)] if per_row else global_scale[part.stack]
 
 
 def _one_for_each_axis(index: Any, shape: torch.Size) -> list[Any]:
@@ -59,7 +72,7 @@ def _one_for_each_axis(index: Any, shape: torch.Size) -> list[Any]:
     return items
 
 
-def _bounds(part: slice, size: int, unit: int, axis: str) -> tuple[int, int]:
+def _bounds(part: slice, size: int, unit: int, axis: str) -> slice:
     try:
         start, stop, step = part.indices(size)
     except (TypeError, ValueError):
@@ -68,7 +81,7 @@ def _bounds(part: slice, size: int, unit: int, axis: str) -> tuple[int, int]:
         raise ArgumentError(
             f"index: got {start}:{stop}:{step} along {axis}, expected step 1, cut at multiples of {unit} or the end"
         )
-    return start, max(start, stop)
+    return slice(start, max(start, stop))
 
 
 def _swizzled_part(tiled: torch.Tensor, rows: int, columns: int, row_part: slice, column_part: slice) -> torch.Tensor:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, ceil_div
-from mxgen.ops.cast.quantize_arguments import check_wide_dtype
-from mxgen.ops.qtensor import FORMATS, QTensor
+from mxgen.ops.arguments import check_wide_dtype
+from mxgen.ops.storage import FORMATS
 
 _ELEMENT_TYPES = {
     E4M3: torch.float8_e4m3fn,
@@ -20,7 +20,20 @@ _ELEMENT_TYPES = {
 }
 
 
-def to_torchao(q: QTensor, dtype: torch.dtype) -> torch.Tensor:
+class QTensorLike(Protocol):
+    """What is read of a QTensor."""
+
+    data: torch.Tensor
+    scale: torch.Tensor
+    format: str
+    global_scale: torch.Tensor | None
+    scale_layout: str
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+
+def to_torchao(q: QTensorLike, dtype: torch.dtype) -> torch.Tensor:
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
     from torchao.quantization.quantize_.common import KernelPreference
@@ -42,7 +55,7 @@ def to_torchao(q: QTensor, dtype: torch.dtype) -> torch.Tensor:
 
     outer = q.global_scale
     if outer is not None:
-        if outer.numel() > 1 and (outer.dim(), q.ndim) != (1, 3):
+        if outer.numel() > 1 and (outer.dim(), len(q.shape)) != (1, 3):
             raise ArgumentError(
                 f"q: got a global scale of shape {tuple(outer.shape)}, expected one value, or (G,) for a 3-D stack"
             )
@@ -50,7 +63,8 @@ def to_torchao(q: QTensor, dtype: torch.dtype) -> torch.Tensor:
     return NVFP4Tensor(q.data, scale, format.group_k, dtype, outer, is_swizzled_scales=swizzled)
 
 
-def from_torchao(tensor: Any) -> QTensor:
+def from_torchao(tensor: Any) -> dict[str, Any]:
+    """The arguments of QTensor's constructor."""
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
@@ -65,13 +79,13 @@ def from_torchao(tensor: Any) -> QTensor:
         scale, data = E8M0, _pack_fp6(data) if element.bits == 6 else data
     else:
         element, scale, outer = E2M1, E4M3, tensor.per_tensor_scale
-    return QTensor(
-        data,
-        tensor.scale,
-        f"{element.name}_{scale.name}_{tensor.block_size}",
-        global_scale=outer[:, 0, 0] if outer is not None and outer.dim() else outer,
-        scale_layout="swizzled" if tensor.is_swizzled_scales else "plain",
-    )
+    return {
+        "data": data,
+        "scale": tensor.scale,
+        "format": f"{element.name}_{scale.name}_{tensor.block_size}",
+        "global_scale": outer[:, 0, 0] if outer is not None and outer.dim() else outer,
+        "scale_layout": "swizzled" if tensor.is_swizzled_scales else "plain",
+    }
 
 
 def _check_shape(argument: str, shape: torch.Size, group: int, swizzled: bool) -> None:

@@ -10,10 +10,11 @@ import torch
 from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import swizzled_size
-from mxgen.ops.cast.strides import layout_of, stack_axes
+from mxgen.ops.arguments import check_tensor
 from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
 from mxgen.ops.operators import can_skip_dispatcher, define
-from mxgen.ops.qtensor import check_tensor, to_numpy
+from mxgen.ops.storage import to_numpy
+from mxgen.ops.strides import layout_of, stack_axes
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.placement import View
 from mxgen.plan.program import Buffer, Pointer, Program
