@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -18,18 +19,18 @@ from mxgen.runtime.device import Device, Launcher, OtherSms
 MAX_PREPARED = 4096
 
 PREPARED: dict[Hashable, Any] = {}
-"""Warm calls by signature: whatever decides the checks and the plan, and no addresses. Read it directly."""
+"""Warm calls by key: whatever decides the checks and the plan, and no addresses. `Operator.call` fills it."""
 
 _substitutes: dict[torch.device, Device] = {}
 _lock = threading.Lock()
 
 
-def remember(signature: Hashable, call: Any) -> None:
+def remember(key: Hashable, call: Any) -> None:
     """Adds to `PREPARED`, dropping the oldest entry when it is full."""
     with delaying_forks(), _lock:
         if len(PREPARED) >= MAX_PREPARED:
             del PREPARED[next(iter(PREPARED))]
-        PREPARED[signature] = call
+        PREPARED[key] = call
 
 
 def device_for(place: torch.device) -> Device | None:
@@ -66,23 +67,25 @@ def span_of(tensor: torch.Tensor) -> int:
 
 
 def pointer_to(name: str, tensor: torch.Tensor | None) -> Pointer:
-    """A tensor's first element as the buffer `name`. The call's signature must hold `data_ptr() % 32`."""
+    """A tensor's first element as the buffer `name`. The call's key holds `data_ptr() % 32`."""
     if tensor is None or tensor.numel() == 0:
         return NULL
     low_bits = tensor.data_ptr() | 32
     return Pointer(Buffer(name, span_of(tensor), low_bits & -low_bits))
 
 
-def allocator(
-    place: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
-) -> Callable[[], torch.Tensor]:
-    """`torch.empty_strided` in half the time, for tensors of which kernels write all that is read.
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def allocator(place: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """`torch.empty` in half the time, for tensors of which kernels write all that is read.
 
     It takes the entry points of Inductor's generated code, which reach torch's allocator with no dispatcher between.
     So dispatch modes do not see the tensor being made, and deterministic mode does not fill it.
     """
     direct: Any = torch._C._dynamo.guards
-    shape, strides, index = tuple(shape), tuple(strides), place.index
+    shape, strides, index = tuple(shape), contiguous_strides(shape), place.index
     if place.type == "cpu":
         return functools.partial(direct._empty_strided_cpu, shape, strides, dtype)
     on_current_gpu, current_gpu = direct._empty_strided_cuda, torch._C._cuda_getDevice
@@ -123,7 +126,7 @@ class Runner:
 
     def _load(self, device: Device, program: Program) -> _Loaded:
         size = program.workspace_bytes
-        workspace = allocator(self._place, (size,), (1,), torch.uint8) if size else None
+        workspace = allocator(self._place, (size,), torch.uint8) if size else None
         return device.prepare(program, self._buffers), workspace
 
     def __call__(self, *addresses: int) -> None:

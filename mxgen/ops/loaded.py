@@ -18,7 +18,7 @@ from mxgen.spec import Operand, Spec
 from mxgen.spec.model import Tile
 
 Tensor = torch.Tensor
-Matrix = QTensor | Tensor
+MatmulInput = QTensor | Tensor
 
 _AXES = {"m": (2, 3), "n": (3, 2), "k": (2, 2)}
 
@@ -66,7 +66,7 @@ def _tile(spec: Spec, place: torch.device) -> Tile | None:
     return None
 
 
-def _matmul_options(spec: Spec, a: Matrix, w: Matrix) -> dict[str, Any]:
+def _matmul_options(spec: Spec, a: MatmulInput, w: MatmulInput) -> dict[str, Any]:
     _check_operand(spec, "a", a, spec.a)
     _check_operand(spec, "w", w, spec.b)
     return {
@@ -79,8 +79,8 @@ def _matmul_options(spec: Spec, a: Matrix, w: Matrix) -> dict[str, Any]:
 
 def gemm(
     spec: Spec,
-    a: Matrix,
-    w: Matrix,
+    a: MatmulInput,
+    w: MatmulInput,
     *,
     bias: Tensor | None = None,
     out: Tensor | None = None,
@@ -91,8 +91,8 @@ def gemm(
 
 def grouped_gemm(
     spec: Spec,
-    a: Matrix,
-    w: Matrix,
+    a: MatmulInput,
+    w: MatmulInput,
     offs: Tensor,
     *,
     bias: Tensor | None = None,

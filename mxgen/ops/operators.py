@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -59,22 +59,3 @@ def refuse_tangents(tensors: Iterable[torch.Tensor | None]) -> None:
         return
     if any(isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in tensors):
         raise NoDerivativeError("mxgen has no forward-mode derivatives: pass it primal tensors")
-
-
-def can_skip_dispatcher(*tensors: torch.Tensor | None) -> bool:
-    """Whether a call on `tensors` may launch directly, which is several times cheaper than through its operator.
-
-    Only the dispatcher applies a lazy negation, such as that of a conjugate's imaginary part.
-    """
-    if is_traced():
-        refuse_tangents(tensors)
-        return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in PLAIN_TYPES
-            or tensor.is_meta
-            or tensor.is_neg()
-            or (tensor.requires_grad and is_grad_enabled())
-        ):
-            return False
-    return True

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import swizzled_size
 from mxgen.ops.arguments import check_tensor
-from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
-from mxgen.ops.operators import can_skip_dispatcher, define
+from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
+from mxgen.ops.planes import stack, stack_axes, steps
+from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
 from mxgen.ops.storage import to_numpy
-from mxgen.ops.strides import layout_of, stack_axes
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.placement import View
 from mxgen.plan.program import Buffer, Pointer, Program
@@ -23,7 +23,7 @@ from mxgen.plan.program import Buffer, Pointer, Program
 def swizzle_scales(plain: torch.Tensor) -> torch.Tensor:
     """Scales (..., rows, columns) as (..., bytes), each matrix padded with zeros to whole 128x4 tiles."""
     check_tensor("plain", plain)
-    return _run(plain) if can_skip_dispatcher(plain) else _SWIZZLE(plain)
+    return _SWIZZLE.call((plain,), ())
 
 
 def unswizzle_scales(swizzled: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
@@ -32,80 +32,98 @@ def unswizzle_scales(swizzled: torch.Tensor, rows: int, cols: int) -> torch.Tens
     for name, value in (("rows", rows), ("cols", cols)):
         if not isinstance(value, int | torch.SymInt) or value < 0:
             raise ArgumentError(f"{name}: got {value!r}, expected a count")
-    return _run(swizzled, rows, cols) if can_skip_dispatcher(swizzled) else _UNSWIZZLE(swizzled, rows, cols)
+    return _UNSWIZZLE.call((swizzled,), (rows, cols))
 
 
-def _result_shape(scales: torch.Tensor, size: tuple[int, ...]) -> tuple[int, ...]:
-    """Here and below, `size` holds the rows and columns to unswizzle into, or nothing to swizzle."""
-    name = "swizzled" if size else "plain"
-    if scales.element_size() != 1:
-        raise ArgumentTypeError(f"{name}: got {scales.dtype}, expected one-byte scales: e8m0, e4m3 or raw bytes")
-    if not size:
+class ScaleMoveOperator(Operator):
+    """What the two directions share. Each takes one tensor, and returns its bytes in another order."""
+
+    def result_shape(self, scales: torch.Tensor, options: Options) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def run_reference(self, codes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        raise NotImplementedError
+
+    def readable_in_place(self, scales: torch.Tensor) -> bool:
+        raise NotImplementedError
+
+    def plan(self, program: Program, scales: torch.Tensor, out: Pointer, shape: tuple[int, ...]) -> None:
+        """Reads the buffer "scales"."""
+        raise NotImplementedError
+
+    def _checked_shape(self, scales: torch.Tensor, options: Options) -> tuple[int, ...]:
+        if scales.element_size() != 1:
+            [name] = self.tensor_names
+            raise ArgumentTypeError(f"{name}: got {scales.dtype}, expected one-byte scales: e8m0, e4m3 or raw bytes")
+        return self.result_shape(scales, options)
+
+    def fake(self, tensors: Tensors, options: Options) -> torch.Tensor:
+        [scales] = tensors
+        return scales.new_empty(self._checked_shape(scales, options))
+
+    def prepare(self, tensors: Tensors, options: Options) -> Prepared:
+        [scales] = tensors
+        shape, dtype, place = self._checked_shape(scales, options), scales.dtype, scales.device
+
+        def on_cpu(tensors: Tensors, _: list[int]) -> torch.Tensor:
+            codes = self.run_reference(to_numpy(*tensors), shape)
+            return torch.tensor(codes, device=place).contiguous().view(dtype)
+
+        device = device_for(place)
+        if scales.numel() == 0:
+            return lambda *_: torch.empty(shape, dtype=dtype, device=place)
+        if device is None:
+            return on_cpu
+        if not self.readable_in_place(scales):
+            return self.on_copies(self.tensor_names, options)
+        program = Program(device.machine)
+        self.plan(program, scales, Pointer(Buffer("out", math.prod(shape))), shape)
+        return launching(Runner(device, place, program, ("scales", "out")), allocator(place, shape, dtype))
+
+
+class SwizzleOperator(ScaleMoveOperator):
+    def result_shape(self, scales: torch.Tensor, options: Options) -> tuple[int, ...]:
         if scales.dim() < 2:
             raise ArgumentError(f"plain: got shape {tuple(scales.shape)}, expected (..., rows, columns)")
         return (*scales.shape[:-2], swizzled_size(*scales.shape[-2:]))
-    count = swizzled_size(*size)
-    if scales.dim() and scales.shape[-1] == count:
-        return (*scales.shape[:-1], *size)
-    if scales.numel() != count:
-        raise ArgumentError(
-            f"swizzled: got shape {tuple(scales.shape)}, expected (..., {count}) for {size[0]} rows of {size[1]} scales"
-        )
-    return size
+
+    def run_reference(self, codes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        return reference.swizzle_scales(codes)
+
+    def readable_in_place(self, scales: torch.Tensor) -> bool:
+        return len(stack_axes(scales)) <= 1
+
+    def plan(self, program: Program, scales: torch.Tensor, out: Pointer, shape: tuple[int, ...]) -> None:
+        matrices = stack(scales, 2)
+        view = View(pointer_to("scales", scales), steps(matrices)[0], scales.stride(-2), scales.stride(-1))
+        add_swizzle(program, PlainScales(view, *matrices.shape), out)
 
 
-def _run(scales: torch.Tensor, *size: int) -> torch.Tensor:
-    signature = "swizzle", layout_of(scales), size
-    call = PREPARED.get(signature)
-    if call is None:
-        call = _prepare(scales, size)
-        remember(signature, call)
-    return call(scales)
+class UnswizzleOperator(ScaleMoveOperator):
+    def result_shape(self, scales: torch.Tensor, options: Options) -> tuple[int, ...]:
+        rows, columns = options
+        count = swizzled_size(rows, columns)
+        if scales.dim() and scales.shape[-1] == count:
+            return (*scales.shape[:-1], rows, columns)
+        if scales.numel() != count:
+            raise ArgumentError(
+                f"swizzled: got shape {tuple(scales.shape)}, expected (..., {count}) "
+                f"for {rows} rows of {columns} scales"
+            )
+        return rows, columns
+
+    def run_reference(self, codes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        *leading, rows, columns = shape
+        return reference.unswizzle_scales(codes.reshape(*leading, -1), rows, columns)
+
+    def readable_in_place(self, scales: torch.Tensor) -> bool:
+        return scales.is_contiguous()
+
+    def plan(self, program: Program, scales: torch.Tensor, out: Pointer, shape: tuple[int, ...]) -> None:
+        *leading, rows, columns = shape
+        plain = PlainScales(View(out, rows * columns, columns, 1), math.prod(leading), rows, columns)
+        add_swizzle(program, plain, pointer_to("scales", scales), inverse=True)
 
 
-def _prepare(scales: torch.Tensor, size: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor]:
-    shape, dtype, place = _result_shape(scales, size), scales.dtype, scales.device
-    device = device_for(place)
-    if scales.numel() == 0:
-        return lambda _: torch.empty(shape, dtype=dtype, device=place)
-    if device is None:
-
-        def run_reference(scales: torch.Tensor) -> torch.Tensor:
-            codes = to_numpy(scales)
-            if size:
-                codes = reference.unswizzle_scales(codes.reshape(*shape[:-2], -1), *size)
-            else:
-                codes = reference.swizzle_scales(codes)
-            return torch.tensor(codes, device=place).contiguous().view(dtype)
-
-        return run_reference
-
-    axes = stack_axes(scales)
-    if not scales.is_contiguous() if size else len(axes) > 1:
-        return lambda scales: _run(scales.contiguous(), *size)
-    given, made = pointer_to("given", scales), Pointer(Buffer("made", math.prod(shape)))
-    program = Program(device.machine)
-    if size:
-        rows, columns = size
-        plain = PlainScales(View(made, rows * columns, columns, 1), math.prod(shape[:-2]), rows, columns)
-        add_swizzle(program, plain, given, inverse=True)
-    else:
-        batch, (stride,) = axes[0] if axes else (1, (0,))
-        strides = stride, scales.stride(-2), scales.stride(-1)
-        add_swizzle(program, PlainScales(View(given, *strides), batch, scales.shape[-2], scales.shape[-1]), made)
-    runner = Runner(device, place, program, ("given", "made"))
-
-    def call(scales: torch.Tensor) -> torch.Tensor:
-        result = torch.empty(*shape, dtype=dtype, device=place)
-        runner(scales.data_ptr(), result.data_ptr())
-        return result
-
-    return call
-
-
-def _fake(scales: torch.Tensor, *size: int) -> torch.Tensor:
-    return scales.new_empty(_result_shape(scales, size))
-
-
-_SWIZZLE = define("swizzle_scales(Tensor plain) -> Tensor", _run, _fake)
-_UNSWIZZLE = define("unswizzle_scales(Tensor swizzled, SymInt rows, SymInt cols) -> Tensor", _run, _fake)
+_SWIZZLE = SwizzleOperator("swizzle_scales(Tensor plain) -> Tensor")
+_UNSWIZZLE = UnswizzleOperator("unswizzle_scales(Tensor swizzled, SymInt rows, SymInt cols) -> Tensor")

@@ -19,7 +19,7 @@ from mxgen.ops.gemm.call import forced
 from mxgen.soak.rounds import Round, Weights
 from mxgen.soak.selection import Case, Soaked, cases_for, share_calls
 from mxgen.spec import Spec
-from mxgen.verify.first_use import proven_gemm
+from mxgen.verify.first_use import gemm_machine
 
 NOISE_PIECES, NOISE_BYTES = 16, 2**23
 NOISE_SHARE = 0.5  # of a round's time
@@ -54,7 +54,7 @@ def soak(case: Case, calls: int, weights: Weights, watch: Watch) -> tuple[int, s
 
 def _replay(case: Case, calls: int, weights: Weights) -> tuple[int, str | None]:
     device = device_for(weights.place)
-    if device is not None and proven_gemm(device, case.problem, case.config).machine != device.machine:
+    if device is not None and gemm_machine(device, case.problem, case.tiling) != device.machine:
         return 0, "it did not pass its check on first use, so it was not soaked"
     round = Round(case.problem, weights)
     with forced(case.config):

@@ -1,5 +1,5 @@
-"""Plans calls so that no Blackwell-only kernel, and no kernel on an unknown chip, serves one before it has matched the
-reference on that device.
+"""Says which machine a call may be planned for, so that no Blackwell-only kernel, and no kernel on an unknown chip,
+serves one before it has matched the reference on that device.
 
 A kernel runs a small trial in a child process, and the verdict is kept on disk. After one failure its whole family
 is replaced by the portable path for the rest of the process. On an unknown chip there is no other, so it raises.
@@ -17,14 +17,13 @@ from mxgen.codegen import render
 from mxgen.compiler import Store, nvrtc_version
 from mxgen.errors import DeviceError, MxgenWarning
 from mxgen.plan.cast.problem import Cast
-from mxgen.plan.cast.quantize import plan_quantize
-from mxgen.plan.gemm.config import Config
+from mxgen.plan.gemm.config import Tiling
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.select import candidates, choose, plan_gemm
-from mxgen.plan.program import Program
+from mxgen.plan.gemm.select import candidates
 from mxgen.runtime.device import Device
 from mxgen.runtime.gpu import Gpu
 from mxgen.runtime.isolated import GpuRig, NotStarted, Rig, run_isolated
+from mxgen.targets import Machine
 from mxgen.verify.cases import Trial, gemm_trial, quantize_trial
 
 UNPROVEN_FAMILIES = {"tcgen05", "mma_scaled"}
@@ -98,23 +97,23 @@ def _passes(rig: Rig, family: str, trial: Trial) -> bool:
     return False
 
 
-def proven_gemm(device: Device, problem: Problem, config: Config | None = None) -> Program:
+def gemm_machine(device: Device, problem: Problem, tiling: Tiling) -> Machine:
+    """`device.machine` itself if `tiling` may serve `problem`, else a portable stand-in, which needs its own tiling."""
     machine = device.machine
-    config = config or choose(problem, machine)
-    _require_on_unknown_chip(device, partial(gemm_trial, problem, machine, config))
-    if config.family in UNPROVEN_FAMILIES and (rig := rig_for(device)):
+    _require_on_unknown_chip(device, partial(gemm_trial, problem, machine, tiling))
+    if tiling.family in UNPROVEN_FAMILIES and (rig := rig_for(device)):
         # Invariance would break if some batch sizes passed and others then fell back.
-        configs = [config, *candidates(problem, machine)] if problem.batch_invariant else [config]
-        if not all(_passes(rig, config.family, gemm_trial(problem, machine, each)) for each in configs):
-            return plan_gemm(problem, replace(machine, portable=True))
-    return plan_gemm(problem, machine, config)
+        tilings = [tiling, *candidates(problem, machine)] if problem.batch_invariant else [tiling]
+        if not all(_passes(rig, tiling.family, gemm_trial(problem, machine, each)) for each in tilings):
+            return replace(machine, portable=True)
+    return machine
 
 
-def proven_quantize(device: Device, cast: Cast) -> Program:
+def quantize_machine(device: Device, cast: Cast) -> Machine:
+    """`device.machine` itself if its conversions may serve `cast`, else a portable stand-in."""
     machine = device.machine
-    native = plan_quantize(cast, machine)
     _require_on_unknown_chip(device, partial(quantize_trial, cast, machine))
     converts = machine.target.narrow_convert and not machine.portable and cast.result.matrix.format.element.bits < 8
     if converts and (rig := rig_for(device)) and not _passes(rig, CONVERSIONS, quantize_trial(cast, machine)):
-        return plan_quantize(cast, replace(machine, portable=True))
-    return native
+        return replace(machine, portable=True)
+    return machine

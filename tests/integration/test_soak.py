@@ -129,8 +129,8 @@ def unaligned(problem):
     ids=lambda problem: f"{problem.a.format.name}-{problem.w.format.name}-{problem.grouping}",
 )
 def test_a_round_of_sound_kernels_is_clean_and_runs_the_planned_ones(device, problem, monkeypatch):
-    planned, plan = [], matmul_call.proven_gemm
-    monkeypatch.setattr(matmul_call, "proven_gemm", lambda *a, **k: planned.append(plan(*a, **k)) or planned[-1])
+    planned, plan = [], matmul_call.plan_gemm
+    monkeypatch.setattr(matmul_call, "plan_gemm", lambda *a, **k: planned.append(plan(*a, **k)) or planned[-1])
     machine = device_for(device).machine
     case, round = Case(problem, choose(problem, machine)), Round(problem, Weights(device))
     with matmul_call.forced(case.config):

@@ -90,13 +90,13 @@ def test_default_dtypes():
 
 
 def test_options_reach_the_planner(device, monkeypatch):
-    problems, plan = [], matmul_call.proven_gemm
+    problems, plan = [], matmul_call.plan_gemm
 
-    def noting(device, problem, config):
+    def noting(problem, machine, tiling):
         problems.append(problem)
-        return plan(device, problem, config)
+        return plan(problem, machine, tiling)
 
-    monkeypatch.setattr(matmul_call, "proven_gemm", noting)
+    monkeypatch.setattr(matmul_call, "plan_gemm", noting)
     dispatch.PREPARED.clear()
     arguments = torch_arguments(integers("fp8_row", 5, 32), integers("fp8_row", 8, 32), device)
     for fast in (False, True):
@@ -154,7 +154,7 @@ def test_a_warm_call_checks_nothing_and_follows_its_tensors(device, monkeypatch)
         call(seed, out=torch.empty(2, 3, 8, dtype=torch.bfloat16, device=device))
 
     both(0)
-    monkeypatch.delattr(matmul_call.MatmulOperator, "_first_call")
+    monkeypatch.delattr(matmul_call.MatmulOperator, "described")
     both(1)
 
 
@@ -226,7 +226,7 @@ def test_results_are_allocated_on_their_own_gpu_whichever_is_current(monkeypatch
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: next(current), raising=False)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *_: "the current one")
     monkeypatch.setattr(torch, "empty_strided", lambda *_, dtype, device: device)
-    allocate = dispatch.allocator(place, (2, 8), (8, 1), torch.bfloat16)
+    allocate = dispatch.allocator(place, (2, 8), torch.bfloat16)
     assert [allocate(), allocate()] == ["the current one", place]
 
 

@@ -7,23 +7,33 @@ import torch
 import mxgen
 from mxgen import reference
 from mxgen.formats import FP32, get_format
+from mxgen.ops import swizzle
+from mxgen.ops.cast import dequantize_call, quantize_call
+from mxgen.ops.dispatch import PREPARED, allocator
 from mxgen.ops.qtensor import to_numpy, to_reference
 
 ON_GPU = torch.cuda.is_available()
 
 
-@pytest.fixture(autouse=True)
-def poisoned_outputs(monkeypatch):
-    """Every tensor that a cast allocates starts as 0xFF bytes, so a byte that it fails to write shows."""
-    empty = torch.empty
-
+def _poisoning(allocate):
     def poisoned(*args, **kwargs):
-        tensor = empty(*args, **kwargs)
+        tensor = allocate(*args, **kwargs)
         if type(tensor) is torch.Tensor and tensor.is_contiguous():
             tensor.view(-1).view(torch.uint8).fill_(0xFF)
         return tensor
 
-    monkeypatch.setattr(torch, "empty", poisoned)
+    return poisoned
+
+
+@pytest.fixture(autouse=True)
+def poisoned_outputs(monkeypatch):
+    """Every tensor that a cast allocates starts as 0xFF bytes, so a byte that it fails to write shows."""
+    monkeypatch.setattr(torch, "empty", _poisoning(torch.empty))
+    for module in (dequantize_call, quantize_call, swizzle):
+        monkeypatch.setattr(module, "allocator", lambda *args: _poisoning(allocator(*args)))
+    PREPARED.clear()  # prepared calls keep their allocators
+    yield
+    PREPARED.clear()
 
 
 def layout_for(format):

@@ -3,30 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import swizzled_size
+from mxgen.operand import PLANES, Operand
 from mxgen.ops.arguments import check_device, check_wide_dtype
 from mxgen.ops.chunks import chunks, part_of
-from mxgen.ops.dispatch import PREPARED, Runner, device_for, pointer_to, remember
-from mxgen.ops.operators import can_skip_dispatcher, define
+from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
+from mxgen.ops.planes import global_scale_plane, has_contiguous_rows, operand_of, placed, stack_axes, stacked
+from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
 from mxgen.ops.qtensor import QTensor, to_reference
 from mxgen.ops.storage import FORMATS, NUMBERS
-from mxgen.ops.strides import address_of, global_strides, layout_of, stack_axes
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import Groups
 from mxgen.plan.cast.swizzle import grouped_shape
-from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Pointer
 
 
-class _Arguments(NamedTuple):
+def dequantize(q: QTensor, *, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    """code x scale x global scale for every element, rounded to fp32 and then to `dtype`."""
+    if not isinstance(q, QTensor):
+        raise ArgumentTypeError(f"q: got {type(q).__name__}, expected a QTensor")
+    check_wide_dtype(dtype)
+    options = q.format, q.scale_layout, q.k, q.offs_axis, dtype
+    return _DEQUANTIZE.call((q.data, q.scale, q.global_scale, q.offs), options)
+
+
+class DequantizeArguments(NamedTuple):
+    """In the order of the operator's schema."""
+
     data: torch.Tensor
     scale: torch.Tensor
     global_scale: torch.Tensor | None
@@ -38,26 +47,37 @@ class _Arguments(NamedTuple):
     dtype: torch.dtype
 
 
-def dequantize(q: QTensor, *, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    """code x scale x global scale for every element, rounded to fp32 and then to `dtype`."""
-    if not isinstance(q, QTensor):
-        raise ArgumentTypeError(f"q: got {type(q).__name__}, expected a QTensor")
-    check_wide_dtype(dtype)
-    tensors = q.data, q.scale, q.global_scale, q.offs
-    call = _run if can_skip_dispatcher(*tensors) else _DEQUANTIZE
-    return call(*tensors, q.format, q.scale_layout, q.k, q.offs_axis, dtype)
+class DequantizeOperator(Operator):
+    def fake(self, tensors: Tensors, options: Options) -> torch.Tensor:
+        given = DequantizeArguments(*tensors, *options)
+        return given.data.new_empty((*given.data.shape[:-1], given.k), dtype=given.dtype)
+
+    def prepare(self, tensors: Tensors, options: Options) -> Prepared:
+        given = DequantizeArguments(*tensors, *options)
+        q, dtype = _checked(given), given.dtype
+        shape, place = tuple(q.shape), q.device
+        device = device_for(place)
+        if math.prod(shape) == 0:
+            return lambda *_: torch.empty(shape, dtype=dtype, device=place)
+        if device is None:
+            return lambda tensors, _: _run_reference(DequantizeArguments(*tensors, *options))
+        if not _readable_in_place(q):
+            return self.on_copies(self.tensor_names, options)
+
+        groups = None if q.offs is None else Groups(pointer_to("offs", q.offs), len(q.offs), q.offs_axis or 0)
+        out = Pointer(Buffer("out", math.prod(shape) * dtype.itemsize))
+        program = plan_dequantize(placed("q", stacked(_operand(q))), out, NUMBERS[dtype], device.machine, groups)
+        inputs = ["q" + PLANES[name] if name in PLANES else name for name in self.given(tensors)]
+        return launching(Runner(device, place, program, (*inputs, "out")), allocator(place, shape, dtype))
 
 
-def _run(*arguments: Any) -> torch.Tensor:
-    signature = "dequantize", *map(layout_of, arguments[:4]), arguments[4:]
-    call = PREPARED.get(signature)
-    if call is None:
-        call = _prepare(_Arguments(*arguments))
-        remember(signature, call)
-    return call(*arguments)
+_DEQUANTIZE = DequantizeOperator(
+    "dequantize(Tensor data, Tensor scale, Tensor? global_scale, Tensor? offs, str format, str scale_layout, "
+    "SymInt k, int? offs_axis, ScalarType dtype) -> Tensor"
+)
 
 
-def _checked(given: _Arguments) -> QTensor:
+def _checked(given: DequantizeArguments) -> QTensor:
     """The operand again, with its parts checked: its fields can be assigned to, and the operator is public."""
     if given.offs is None or given.offs_axis is None:
         layout, outer = given.scale_layout, given.global_scale
@@ -72,8 +92,7 @@ def _checked(given: _Arguments) -> QTensor:
     return q
 
 
-def _run_reference(*arguments: Any) -> torch.Tensor:
-    given = _Arguments(*arguments)
+def _run_reference(given: DequantizeArguments) -> torch.Tensor:
     q = _checked(given)
     stored = to_reference(q)
     result = torch.empty(q.shape, dtype=given.dtype, device=q.device)
@@ -84,58 +103,18 @@ def _run_reference(*arguments: Any) -> torch.Tensor:
     return result
 
 
-def _run_on_copies(*arguments: Any) -> torch.Tensor:
-    return _run(*(None if part is None else part.contiguous() for part in arguments[:4]), *arguments[4:])
-
-
-def _prepare(given: _Arguments) -> Callable[..., torch.Tensor]:
-    q, dtype = _checked(given), given.dtype
-    shape, place, format = tuple(q.shape), q.device, FORMATS[q.format]
-    device = device_for(place)
-    if math.prod(shape) == 0:
-        return lambda *_: torch.empty(shape, dtype=dtype, device=place)
-    if device is None:
-        return _run_reference
-
-    data, plain = torch.atleast_2d(q.data), q.scale_layout == "plain"
-    scale, rows = torch.atleast_2d(q.scale), data.shape[-2]
-    axes = stack_axes(data, scale) if plain else stack_axes(data)
+def _readable_in_place(q: QTensor) -> bool:
+    """The kernel takes one stride from matrix to matrix, and any strides within a matrix only for plain scales."""
+    plain = q.scale_layout == "plain"
+    axes = stack_axes(q.data, q.scale) if plain else stack_axes(q.data)
     flat = (q.global_scale, q.offs, None if plain else q.scale)
-    strided_rows = data.shape[-1] > 1 and data.stride(-1) != 1
-    if len(axes) > 1 or strided_rows or any(part is not None and not part.is_contiguous() for part in flat):
-        return _run_on_copies
-    batch, strides = axes[0] if axes else (1, (0, 0))
-    entries = swizzled_size(*format.scale_shape(rows, q.k))
-    scale_strides = (strides[1], scale.stride(-2), scale.stride(-1)) if plain else (entries, 0, 0)
-    matrix = PlacedOperand(
-        format,
-        (batch, rows, q.k),
-        View(pointer_to("data", data), strides[0], data.stride(-2)),
-        View(pointer_to("scale", scale), *scale_strides),
-        View(pointer_to("global_scale", q.global_scale), *global_strides(q.global_scale, data)),
-        "plain" if plain else "swizzled",
-    )
-    groups = None if q.offs is None else Groups(pointer_to("offs", q.offs), len(q.offs), q.offs_axis or 0)
-    out = Pointer(Buffer("out", math.prod(shape) * dtype.itemsize))
-    program = plan_dequantize(matrix, out, NUMBERS[dtype], device.machine, groups)
-    runner = Runner(device, place, program, (*_Arguments._fields[:4], "out"))
-
-    def call(*arguments: Any) -> torch.Tensor:
-        result = torch.empty(*shape, dtype=dtype, device=place)
-        runner(*map(address_of, arguments[:4]), result.data_ptr())
-        return result
-
-    return call
+    return len(axes) <= 1 and has_contiguous_rows(q.data) and all(part is None or part.is_contiguous() for part in flat)
 
 
-def _fake(*arguments: Any) -> torch.Tensor:
-    given = _Arguments(*arguments)
-    return given.data.new_empty((*given.data.shape[:-1], given.k), dtype=given.dtype)
-
-
-_DEQUANTIZE = define(
-    "dequantize(Tensor data, Tensor scale, Tensor? global_scale, Tensor? offs, str format, str scale_layout, "
-    "SymInt k, int? offs_axis, ScalarType dtype) -> Tensor",
-    _run,
-    _fake,
-)
+def _operand(q: QTensor) -> Operand[torch.Tensor]:
+    """Views of a QTensor that has elements. Scales that were swizzled group by group count as swizzled."""
+    format, data = FORMATS[q.format], torch.atleast_2d(q.data)
+    global_scale = None if q.global_scale is None else global_scale_plane(q.global_scale, data)
+    if q.scale_layout == "plain":
+        return operand_of(format, q.k, data, torch.atleast_2d(q.scale), global_scale)
+    return operand_of(format, q.k, data, q.scale.view(*data.shape[:-2], -1), global_scale, "swizzled")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +10,15 @@ import torch
 
 from mxgen import reference
 from mxgen.formats import FP32, Format
-from mxgen.ops.cast.quantize_arguments import Allocation, Inputs, Recipe, derives_global_scale
+from mxgen.operand import Operand
+from mxgen.ops.cast.quantize_arguments import (
+    Allocation,
+    QuantizeInputs,
+    QuantizeOptions,
+    Results,
+    derives_global_scale,
+    transposed,
+)
 from mxgen.ops.chunks import Chunk, chunks, data_index, length, scale_index, spans, within
 from mxgen.ops.storage import FORMATS, scale_shape, to_numpy
 from mxgen.reference.grouped import swizzle_groups
@@ -23,27 +30,22 @@ Reader = Callable[[Chunk], np.ndarray]
 """Gives a chunk of what is to be cast, in fp32. The array may be a view of the caller's tensor."""
 
 
-def run_reference(recipe: Recipe, parts: list[Allocation], inputs: Inputs) -> list[torch.Tensor]:
-    """The tensors of `allocations`, for an input that has elements."""
+def run_reference(options: QuantizeOptions, results: Results, inputs: QuantizeInputs) -> list[torch.Tensor]:
+    """The planes of `results`, for an input that has elements."""
     x = inputs.x if inputs.x.dim() > 1 else inputs.x[None]
-    shape, read = tuple(x.shape), _after_prologue(recipe, x, inputs.other)
-    sides: list[tuple[tuple[int, ...], Reader]] = [(shape, read)]
-    if recipe.both:
-        sides.append((_transposed(shape), lambda chunk: read(_transposed(chunk)).mT))
-    if (signs := recipe.hadamard) is not None:
-        last_shape, read_last = sides.pop()
-        sides.append((last_shape, lambda chunk: reference.hadamard_transform(read_last(chunk), signs)))
+    read = _after_prologue(options, x, inputs.other)
+    readers: dict[str, Reader] = {"q": read, "qt": lambda chunk: read(transposed(chunk)).mT}
+    if (signs := options.hadamard) is not None:
+        rotated = "qt" if options.both else "q"
+        read_unrotated = readers[rotated]
+        readers[rotated] = lambda chunk: reference.hadamard_transform(read_unrotated(chunk), signs)
 
     made: list[torch.Tensor] = []
-    for side in sides:
-        for array in _stored(_quantize(recipe, inputs, *side), recipe, inputs, parts):
-            size, dtype = parts[len(made)]
-            made.append(torch.tensor(array.reshape(size), device=x.device).contiguous().view(dtype))
+    for name, result in results.items():
+        q = _laid_out(_quantize(options, inputs, result.shape, readers[name]), options, inputs, result)
+        for plane, (shape, dtype) in result.planes().items():
+            made.append(torch.tensor(np.reshape(getattr(q, plane), shape), device=x.device).contiguous().view(dtype))
     return made
-
-
-def _transposed(axes: tuple) -> tuple:
-    return (*axes[:-2], axes[-1], axes[-2])
 
 
 def _floats(tensor: torch.Tensor, chunk: Chunk) -> np.ndarray:
@@ -51,36 +53,36 @@ def _floats(tensor: torch.Tensor, chunk: Chunk) -> np.ndarray:
     return to_numpy((tensor if tuple(map(length, chunk)) == tensor.shape else tensor[chunk]).float())
 
 
-def _after_prologue(recipe: Recipe, x: torch.Tensor, other: torch.Tensor | None) -> Reader:
-    if recipe.prologue is None or other is None:
+def _after_prologue(options: QuantizeOptions, x: torch.Tensor, other: torch.Tensor | None) -> Reader:
+    if options.prologue is None or other is None:
         return functools.partial(_floats, x)
-    if recipe.prologue == "swiglu":
+    if options.prologue == "swiglu":
         return lambda chunk: reference.swiglu(_floats(x, chunk), _floats(other, chunk))
     k, factors = x.shape[-1], np.empty((*x.shape[:-1], 1), np.float32)
     for *rows, whole in chunks(x.shape, 1, k):
         sums = [square_sums(_floats(x, (*rows, span))) for span in spans(whole, 1, RUN)]
-        factors[tuple(rows)] = inverse_rms(np.concatenate(sums, -1), k, recipe.eps)
+        factors[tuple(rows)] = inverse_rms(np.concatenate(sums, -1), k, options.eps)
     return lambda chunk: normalized(_floats(x, chunk), factors[chunk[:-1]], _floats(other, chunk))
 
 
-def _quantize(recipe: Recipe, inputs: Inputs, shape: tuple[int, ...], read: Reader) -> Quantized:
-    format = FORMATS[recipe.format]
+def _quantize(options: QuantizeOptions, inputs: QuantizeInputs, shape: tuple[int, ...], read: Reader) -> Quantized:
+    format = FORMATS[options.format]
     cast = functools.partial(
         quantize_part,
         format=format,
-        scale_rounding=recipe.scale_rounding,
+        scale_rounding=options.scale_rounding,
         seed=None if inputs.seed is None else int(inputs.seed),
-        square_blocks=recipe.square_blocks,
+        square_blocks=options.square_blocks,
     )
     outer = None if inputs.global_scale is None else to_numpy(inputs.global_scale)
-    row_unit = format.group_k if recipe.square_blocks else format.group_rows or 1
+    row_unit = format.group_k if options.square_blocks else format.group_rows or 1
     pieces = list(chunks(shape, row_unit, max(format.group_k, RUN)))
     if len(pieces) == 1:
-        return cast(read(pieces[0]), global_scale=PER_MATRIX if recipe.per_matrix else outer)
+        return cast(read(pieces[0]), global_scale=PER_MATRIX if options.per_matrix else outer)
 
     # What depends on more than one chunk is found first, in a pass of its own.
-    if derives_global_scale(recipe, inputs):
-        outer = _global_scale(format, shape, read, pieces, recipe.per_matrix)
+    if derives_global_scale(options.format, inputs.global_scale):
+        outer = _global_scale(format, shape, read, pieces, options.per_matrix)
     largest = _maxima_of_cut_groups(format, shape, read, pieces)
     data = np.empty((*shape[:-1], format.element.bytes_for(shape[-1])), np.uint8)
     scale = np.empty(scale_shape(format, shape), np.float32 if format.scale == FP32 else np.uint8)
@@ -122,12 +124,15 @@ def _maxima_of_cut_groups(
     return largest
 
 
-def _stored(q: Quantized, recipe: Recipe, inputs: Inputs, parts: list[Allocation]) -> list[np.ndarray]:
-    """The data, the scales in their layout, and the global scale if it was derived."""
-    assert q.scale is not None
+def _laid_out(
+    q: Quantized, options: QuantizeOptions, inputs: QuantizeInputs, result: Operand[Allocation]
+) -> Operand[np.ndarray]:
+    """With its scales in the layout of `result`."""
+    assert q.scale is not None and result.scale is not None
     scale = q.scale
     if inputs.offs is not None:
-        scale = swizzle_groups(scale, inputs.offs.tolist(), recipe.offs_axis, q.format.group_k, math.prod(parts[1][0]))
-    elif recipe.scale_layout == "swizzled":
+        scale = swizzle_groups(scale, inputs.offs.tolist(), options.offs_axis, q.format.group_k, result.scale.nbytes)
+    elif result.swizzled:
         scale = reference.swizzle_scales(scale)
-    return [q.data, scale, *([np.asarray(q.global_scale)] if derives_global_scale(recipe, inputs) else [])]
+    global_scale = None if q.global_scale is None else np.asarray(q.global_scale)
+    return Operand(q.format, result.shape, q.data, scale, global_scale, result.scale_layout)

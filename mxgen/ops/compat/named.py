@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mxgen.errors import ArgumentError
 from mxgen.formats import PRESETS, SCALE_LAYOUTS, Format
-from mxgen.ops.gemm.call import MatmulOperator
+from mxgen.operand import Operand
+from mxgen.ops.gemm.call import Arguments, MatmulOperator
 from mxgen.ops.gemm.checks import (
     Matmul,
-    Operand,
     check_axes,
     check_dtype,
     check_groups,
@@ -22,11 +22,12 @@ from mxgen.ops.gemm.checks import (
     shaped,
     swizzled_scales,
 )
+from mxgen.ops.planes import operand_of
 
 
 def mx_fp8_bf16(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *, scale_layout: str = "swizzled") -> Tensor:
     """MXFP8 `a` (M, K) times `b` (K, N), as bf16. Plain scales have the shapes (M, K / 32) and (N, K / 32)."""
-    return _MX_FP8.call((scale_layout,), a, b, a_scale, b_scale, None)
+    return _MX_FP8.call((a, b, a_scale, b_scale, None), (scale_layout,))
 
 
 def f4f4bf16(
@@ -41,7 +42,7 @@ def f4f4bf16(
 
     The operands are MXFP4 without `global_scale`. With it they are NVFP4, and it multiplies the product.
     """
-    return _F4.call((), XQ, WQ, x_scale, w_scale, global_scale, output)
+    return _F4.call((XQ, WQ, x_scale, w_scale, global_scale, output), ())
 
 
 def f4f4bf16_grouped_mm(
@@ -57,59 +58,55 @@ def f4f4bf16_grouped_mm(
 
     `global_scale` holds one multiplier for each group.
     """
-    return _F4_GROUPED.call((), XQ, WQ, x_scale, w_scale, offsets, global_scale, output)
+    return _F4_GROUPED.call((XQ, WQ, x_scale, w_scale, offsets, global_scale, output), ())
 
 
 def _operand(
-    names: tuple[str, str], data: Tensor, scale: Tensor, format: Format, *, swizzled: bool = True, cut: bool = False
-) -> Operand:
+    given: Arguments,
+    name: str,
+    scale_name: str,
+    format: Format,
+    scale_layout: str = "swizzled",
+    *,
+    transposed: bool = False,
+) -> Operand[Tensor]:
+    data, scale = given[name].mT if transposed else given[name], given[scale_name]
     assert format.scale is not None
-    check_holds(names[0], data, format.element)
-    check_holds(f"{names[1]} ({format.name})", scale, format.scale)
+    check_holds(name, data, format.element)
+    check_holds(f"{scale_name} ({format.name})", scale, format.scale)
     k = data.shape[-1] * (8 // format.element.bits)
-    if swizzled:
-        scale = swizzled_scales(names[1], scale, format, data, k, cut=cut)
+    if scale_layout == "swizzled":
+        scale = swizzled_scales(scale_name, scale, format, data, k, cut="offsets" in given and data.dim() == 2)
     else:
-        scale = shaped(names[1], scale, format.scale_shape(data.shape[0], k))
-    return Operand(names[0], format, k, data, scale, swizzled)
+        scale = shaped(scale_name, scale, format.scale_shape(data.shape[0], k))
+    return operand_of(format, k, data, scale, scale_layout=scale_layout)
 
 
-def _describe_mx_fp8(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, _: Tensor | None, layout: str) -> Matmul:
-    check_axes("a", a, 2)
-    check_axes("b", b, 2)
-    if layout not in SCALE_LAYOUTS:
+def _describe_mx_fp8(given: Arguments) -> Matmul:
+    check_axes("a", given["a"], 2)
+    check_axes("b", given["b"], 2)
+    if (layout := given["scale_layout"]) not in SCALE_LAYOUTS:
         raise ArgumentError(f"scale_layout: got {layout!r}, expected 'swizzled' or 'plain'")
-    left = _operand(("a", "a_scale"), a, a_scale, PRESETS["mxfp8"], swizzled=layout == "swizzled")
-    right = _operand(("b", "b_scale"), b.mT, b_scale, PRESETS["mxfp8"], swizzled=layout == "swizzled")
-    return checked_matmul(left, right, torch.bfloat16)
+    a = _operand(given, "a", "a_scale", PRESETS["mxfp8"], layout)
+    w = _operand(given, "b", "b_scale", PRESETS["mxfp8"], layout, transposed=True)
+    return checked_matmul(a, w, torch.bfloat16, w_name="b")
 
 
-def _describe_fp4(
-    x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, offs: Tensor | None, global_scale: Tensor | None
-) -> Matmul:
-    format, grouped = PRESETS["mxfp4" if global_scale is None else "nvfp4"], offs is not None
-    left = _operand(("XQ", "x_scale"), x, x_scale, format, cut=grouped and x.dim() == 2)
-    right = _operand(("WQ", "w_scale"), w, w_scale, format, cut=grouped and w.dim() == 2)
+def _describe_fp4(given: Arguments) -> Matmul:
+    offs, global_scale = given.get("offsets"), given["global_scale"]
+    if offs is None:
+        check_axes("XQ", given["XQ"], 2)
+        check_axes("WQ", given["WQ"], 2)
+        groups = None
+    else:
+        groups = check_groups("offsets", offs, XQ=given["XQ"], WQ=given["WQ"])
+    format = PRESETS["mxfp4" if global_scale is None else "nvfp4"]
+    a = _operand(given, "XQ", "x_scale", format)
+    w = _operand(given, "WQ", "w_scale", format, transposed=offs is not None)
     if global_scale is not None:
         check_dtype("global_scale", global_scale.dtype, (torch.float32,))
-        groups = None if offs is None else offs.shape[0]
-        right = replace(right, global_scale=one_or_per_group("global_scale", global_scale, groups))
-    return checked_matmul(left, right, torch.bfloat16, offs=offs)
-
-
-def _describe_f4(
-    x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, global_scale: Tensor | None, _: Tensor | None
-) -> Matmul:
-    check_axes("XQ", x, 2)
-    check_axes("WQ", w, 2)
-    return _describe_fp4(x, w, x_scale, w_scale, None, global_scale)
-
-
-def _describe_f4_grouped(
-    x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, offs: Tensor, global_scale: Tensor | None, _: Tensor | None
-) -> Matmul:
-    check_groups("offsets", offs, ("XQ", x), ("WQ", w))
-    return _describe_fp4(x, w.mT, x_scale, w_scale, offs, global_scale)
+        w = replace(w, global_scale=one_or_per_group("global_scale", global_scale, groups))
+    return checked_matmul(a, w, torch.bfloat16, offs=offs, a_name="XQ", w_name="WQ")
 
 
 _FP4 = {"XQ": "a", "WQ": "w", "x_scale": "a_scale", "w_scale": "w_scale"}
@@ -120,7 +117,7 @@ _MX_FP8 = MatmulOperator(
     "str scale_layout",
     _describe_mx_fp8,
 )
-_F4 = MatmulOperator("f4f4bf16", _FP4 | _GLOBAL, "", _describe_f4, out="output")
+_F4 = MatmulOperator("f4f4bf16", _FP4 | _GLOBAL, "", _describe_fp4, out="output")
 _F4_GROUPED = MatmulOperator(
-    "f4f4bf16_grouped_mm", _FP4 | {"offsets": "offs"} | _GLOBAL, "", _describe_f4_grouped, out="output"
+    "f4f4bf16_grouped_mm", _FP4 | {"offsets": "offs"} | _GLOBAL, "", _describe_fp4, out="output"
 )

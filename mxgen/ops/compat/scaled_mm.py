@@ -12,12 +12,12 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E2M1, E4M3, E5M2, E8M0, GROUPS, SCALES, Format, round_up
-from mxgen.ops.gemm.call import MatmulOperator
+from mxgen.operand import Operand
+from mxgen.ops.gemm.call import Arguments, MatmulOperator
 from mxgen.ops.gemm.checks import (
     OUTPUT_DTYPES,
     RAW_BYTES,
     Matmul,
-    Operand,
     check_axes,
     check_dtype,
     check_groups,
@@ -27,6 +27,7 @@ from mxgen.ops.gemm.checks import (
     shaped,
     swizzled_scales,
 )
+from mxgen.ops.planes import operand_of
 from mxgen.ops.storage import NUMBERS, TORCH_DTYPES
 
 Scales = Tensor | Sequence[Tensor]
@@ -82,7 +83,7 @@ def scaled_mm(
     scale_a, global_a, recipe_a = _levels("a", scale_a, scale_recipe_a, swizzle_a)
     scale_b, global_b, recipe_b = _levels("b", scale_b, scale_recipe_b, swizzle_b)
     options = (*recipe_a, *recipe_b, output_dtype, use_fast_accum)
-    return _SCALED_MM.call(options, mat_a, mat_b, scale_a, global_a, scale_b, global_b, bias, out)
+    return _SCALED_MM.call((mat_a, mat_b, scale_a, global_a, scale_b, global_b, bias, out), options)
 
 
 def scaled_grouped_mm(
@@ -112,7 +113,7 @@ def scaled_grouped_mm(
     scale_a, global_a, recipe_a = _levels("a", scale_a, scale_recipe_a, swizzle_a)
     scale_b, global_b, recipe_b = _levels("b", scale_b, scale_recipe_b, swizzle_b)
     options = (*recipe_a, *recipe_b, output_dtype, use_fast_accum)
-    return _SCALED_GROUPED_MM.call(options, mat_a, mat_b, scale_a, global_a, scale_b, global_b, bias, offs, out)
+    return _SCALED_GROUPED_MM.call((mat_a, mat_b, scale_a, global_a, scale_b, global_b, bias, offs, out), options)
 
 
 def _check_contraction(dims: Any, mat_a: Tensor, mat_b: Tensor) -> None:
@@ -158,16 +159,12 @@ def _values(argument: str, side: str, items: Any, kind: type) -> list[int]:
     return values
 
 
-def _operand(
-    side: str,
-    tensors: tuple[Tensor, Tensor, Tensor | None],
-    recipe: tuple[int, int, int],
-    groups: int | None = None,
-    cuts_k: bool = False,
-) -> Operand:
+def _operand(side: str, given: Arguments, groups: int | None) -> Operand[Tensor]:
     """`groups` is None unless the matmul is grouped."""
-    (data, scale, global_scale), (kind, swizzle, global_kind) = tensors, recipe
-    name, data = f"scale_{side}", data if side == "a" else data.mT
+    name, data = f"scale_{side}", given["mat_a"] if side == "a" else given["mat_b"].mT
+    scale, kind, swizzle = given[name], given[f"recipe_{side}"], given[f"swizzle_{side}"]
+    global_scale, global_kind = given[f"global_scale_{side}"], given[f"global_recipe_{side}"]
+    cuts_k = given["mat_a"].dim() == given["mat_b"].dim() == 2
     check_dtype(f"mat_{side}", data.dtype, tuple(_ELEMENTS))
     if kind not in _GROUPS:
         raise ArgumentError(f"scale_recipe_{side}: got the value {kind}, expected one of {list(_GROUPS)}")
@@ -209,36 +206,32 @@ def _operand(
             global_scale = per_row(f"{name}[1]", global_scale)
         else:
             raise ArgumentError(f"scale_recipe_{side}: got a block recipe second, expected TensorWise or RowWise")
-    return Operand(f"mat_{side}", format, k, data, scale, bool(swizzle), global_scale)
+    return operand_of(format, k, data, scale, global_scale, "swizzled" if swizzle else "plain")
 
 
-def _describe(
-    tensors: tuple[Any, ...], offs: Tensor | None, groups: int | None, options: tuple[Any, ...], default: torch.dtype
-) -> Matmul:
-    mat_a, mat_b, scale_a, global_a, scale_b, global_b, bias = tensors
-    cuts_k = groups is not None and mat_a.dim() == mat_b.dim() == 2
-    a = _operand("a", (mat_a, scale_a, global_a), options[:3], groups, cuts_k)
-    w = _operand("b", (mat_b, scale_b, global_b), options[3:6], groups, cuts_k)
-    dtype, use_fast_accum = default if options[6] is None else options[6], options[7]
+def _describe(given: Arguments, groups: int | None, default_dtype: torch.dtype) -> Matmul:
+    a, w = _operand("a", given, groups), _operand("b", given, groups)
+    dtype, use_fast_accum, bias = given["output_dtype"], given["use_fast_accum"], given["bias"]
+    if dtype is None:
+        dtype = default_dtype if given["out"] is None else given["out"].dtype
     check_dtype("output_dtype", dtype, OUTPUT_DTYPES)
     if use_fast_accum not in (False, True):
         raise ArgumentTypeError(f"use_fast_accum: got {use_fast_accum!r}, expected True or False")
     if groups is None and bias is not None and bias.dim() != 1 and bias.numel() == w.rows:
         bias = bias.reshape(w.rows)
-    return checked_matmul(a, w, dtype, offs=offs, bias=bias, precision="fast_accum" if use_fast_accum else "exact")
+    offs, precision = given.get("offs"), "fast_accum" if use_fast_accum else "exact"
+    return checked_matmul(a, w, dtype, offs=offs, bias=bias, precision=precision, a_name="mat_a", w_name="mat_b")
 
 
-def _describe_scaled_mm(*arguments: Any) -> Matmul:
-    tensors, out, options = arguments[:7], arguments[7], arguments[8:]
-    check_axes("mat_a", tensors[0], 2)
-    check_axes("mat_b", tensors[1], 2)
-    return _describe(tensors, None, None, options, tensors[0].dtype if out is None else out.dtype)
+def _describe_scaled_mm(given: Arguments) -> Matmul:
+    check_axes("mat_a", given["mat_a"], 2)
+    check_axes("mat_b", given["mat_b"], 2)
+    return _describe(given, None, given["mat_a"].dtype)
 
 
-def _describe_scaled_grouped_mm(*arguments: Any) -> Matmul:
-    tensors, (offs, out), options = arguments[:7], arguments[7:9], arguments[9:]
-    groups = check_groups("offs", offs, ("mat_a", tensors[0]), ("mat_b", tensors[1]))
-    return _describe(tensors, offs, groups, options, torch.bfloat16 if out is None else out.dtype)
+def _describe_scaled_grouped_mm(given: Arguments) -> Matmul:
+    groups = check_groups("offs", given["offs"], mat_a=given["mat_a"], mat_b=given["mat_b"])
+    return _describe(given, groups, torch.bfloat16)
 
 
 _TENSORS = {

@@ -1,4 +1,4 @@
-"""The one path that every matmul takes: checks, plan and load on the first call, and one lookup after that."""
+"""The operator behind every matmul function, and what it prepares."""
 
 from __future__ import annotations
 
@@ -6,26 +6,30 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from mxgen.errors import ArgumentError
 from mxgen.ops.arguments import check_tensor
-from mxgen.ops.dispatch import PREPARED, Runner, allocator, device_for, remember, span_of
+from mxgen.ops.dispatch import PREPARED, Runner, allocator, contiguous_strides, device_for, span_of
 from mxgen.ops.gemm.checks import Matmul, check_out
 from mxgen.ops.gemm.cpu import run_reference
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for, writable_view
-from mxgen.ops.operators import PLAIN_TYPES, define, is_traced, refuse_tangents
+from mxgen.ops.operators import is_traced
+from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
+from mxgen.plan.gemm.config import Tiling
 from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.select import choose, plan_gemm
+from mxgen.plan.program import Program
 from mxgen.runtime.device import Device
-from mxgen.verify.first_use import proven_gemm
+from mxgen.verify import first_use
 
-if TYPE_CHECKING:
-    from mxgen.plan.gemm.config import Config
+Arguments = Mapping[str, Any]
+"""A call's arguments by their names in the operator's schema, and the caller's output or None as "out"."""
 
 _forced: Config | None = None
 
@@ -43,181 +47,175 @@ def forced(config: Config | None) -> Iterator[None]:
         PREPARED.clear()
 
 
+def _plan(device: Device, problem: Problem, tiling: Tiling | None = None) -> Program:
+    tiling = tiling or choose(problem, device.machine)
+    machine = first_use.gemm_machine(device, problem, tiling)
+    return plan_gemm(problem, machine, tiling if machine is device.machine else None)
+
+
 def _load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str]) -> Runner:
-    plan = functools.partial(proven_gemm, problem=problem, config=_forced)
+    plan = functools.partial(_plan, problem=problem, tiling=_forced)
     return Runner(device, place, plan(device), buffers, plan)
 
 
-@dataclass(frozen=True, slots=True)
-class Prepared:
-    """A call whose kernels take the caller's own addresses."""
+class MatmulOperator(Operator):
+    """One public matmul function. Its tensors are its inputs, and then the caller's output or None.
 
-    runner: Runner
-    allocate: Callable[[], Tensor]
-    spans: tuple[int, ...]  # the bytes that each tensor reaches over, the result last
+    `inputs` maps each input to its buffer (see `lowering.inputs`); a name that ends in "?" is optional. `options` is
+    the schema of the other arguments. `describe` does all the checks. Messages call the output `out`.
 
-
-def _result_allocator(call: Matmul, result: Tensor) -> Callable[[], Tensor]:
-    shape, strides = call.shape, result.stride()
-    if call.offs is None:
-        return allocator(result.device, shape, strides, call.dtype)
-    # Groups may leave outputs unwritten, which torch fills in deterministic mode.
-    return functools.partial(torch.empty_strided, shape, strides, dtype=call.dtype, device=result.device)
-
-
-def _overlaps(addresses: Sequence[int], spans: Sequence[int]) -> bool:
-    """Whether the last range of bytes meets any other."""
-    start = addresses[-1]
-    end = start + spans[-1]
-    for index in range(len(addresses) - 1):
-        if addresses[index] < end and start < addresses[index] + spans[index]:
-            return True
-    return False
-
-
-class MatmulOperator:
-    """One public matmul function, and its operator `torch.ops.mxgen.<name>`.
-
-    `tensors` maps each tensor argument to its buffer (see `matmul_problem.inputs`); a name that ends in "?" is
-    optional. `options` is the schema of the other arguments. `describe` takes the tensors, the caller's `out` and
-    the options, in that order, and does all the checks.
-
-    The operator writes to no argument. In place of `out` it takes `initial`, and returns what `out` would become.
+    The torch operator writes to no argument. For the output it takes `initial`, and returns what that would become.
     """
 
     def __init__(
-        self, name: str, tensors: Mapping[str, str], options: str, describe: Callable[..., Matmul], out: str = "out"
+        self,
+        name: str,
+        inputs: Mapping[str, str],
+        options: str,
+        describe: Callable[[Arguments], Matmul],
+        out: str = "out",
     ) -> None:
-        self._names = (*(argument.rstrip("?") for argument in tensors), out)
-        self._optional = (*(argument.endswith("?") for argument in tensors), True)
-        self._buffers = tuple(tensors.values())
+        arguments = [f"Tensor? {key[:-1]}" if key.endswith("?") else f"Tensor {key}" for key in (*inputs, "initial?")]
+        super().__init__(f"{name}({', '.join(filter(None, (*arguments, options)))}) -> Tensor")
+        self.buffers = {key.rstrip("?"): buffer for key, buffer in inputs.items()}
+        self._names, self._out_name = (*self.buffers, out), out
+        self._optional = (*(key.endswith("?") for key in inputs), True)
         self._describe = describe
-        arguments = [f"Tensor? {key[:-1]}" if key.endswith("?") else f"Tensor {key}" for key in (*tensors, "initial?")]
-        self._operator = define(
-            f"{name}({', '.join(filter(None, (*arguments, options)))}) -> Tensor", self._real, self._fake
-        )
 
-    def call(self, options: tuple[Any, ...], *tensors: Any) -> Tensor:
-        """Multiplies. The last of `tensors` is `out`, or None."""
-        if is_traced():
-            refuse_tangents(tensors)
-            return self._dispatch(options, tensors)
-        return self._launch(options, tensors, False)
+    def named(self, tensors: Tensors, options: Options) -> Arguments:
+        return dict(zip((*self.buffers, "out", *self.option_names), (*tensors, *options), strict=True))
 
-    def _launch(self, options: tuple[Any, ...], tensors: tuple[Any, ...], dispatched: bool) -> Tensor:
-        parts: list[Any] = [self, options]
-        addresses = []
-        for tensor in tensors:
-            if tensor is None:
-                parts.append(None)
-            elif dispatched or (
-                type(tensor) in PLAIN_TYPES and not (tensor.is_neg() or (tensor.requires_grad and is_grad_enabled()))
-            ):
-                try:
-                    address = tensor.data_ptr()
-                except RuntimeError:  # it has no dense storage, which the checks will say
-                    return self._dispatch(options, tensors)
-                addresses.append(address)
-                parts.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 31))
-            else:
-                return self._dispatch(options, tensors)
-        signature = tuple(parts)
-        try:
-            prepared = PREPARED[signature]
-        except (KeyError, TypeError):  # an option that cannot be hashed fails the checks
-            prepared = None
-        if prepared is None:
-            return self._first_call(signature, options, tensors)
-        out = tensors[-1]
-        if out is None:
-            out = prepared.allocate()
-            addresses.append(out.data_ptr())
-            prepared.runner.run(addresses)
-        elif _overlaps(addresses, prepared.spans):
-            return self._first_call(signature, options, tensors)
-        else:
-            prepared.runner.run(addresses)
-            increment_version(out)
-        return out
+    def described(self, tensors: Tensors, options: Options) -> Matmul:
+        """The call, after all its checks."""
+        self._check_types(tensors)
+        given, first = self.named(tensors, options), next(iter(self.buffers))
+        place = given[first].device
+        for name, tensor in zip(self._names, tensors, strict=True):
+            if tensor is not None and tensor.device != place:
+                raise ArgumentError(f"{name}: got a tensor on {tensor.device}, expected {place}, as {first}")
+        call = self._describe(given)
+        if given["out"] is not None:
+            check_out(self._out_name, given["out"], call)
+        return call
 
-    def _first_call(self, signature: tuple[Any, ...], options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Tensor:
-        """Does everything, and remembers the call if kernels read and wrote the caller's tensors in place."""
-        described, place, out = self._checked(options, tensors), tensors[0].device, tensors[-1]
-        result = tensors[0].new_empty(described.shape, dtype=described.dtype) if out is None else out
-        if result.is_meta or not result.numel():
-            return result
-        device = device_for(place)
-        if device is None and out is None and described.offs is not None:
-            result.view(torch.uint8).zero_()
-        if not described.groups:
-            return result
-        given = {name: tensor for name, tensor in zip(self._buffers, tensors, strict=False) if tensor is not None}
-        given["out"] = result
-        spans = tuple(map(span_of, given.values()))
-
-        call = arranged(described, for_kernels=device is not None)
-        target = writable_view(result, call)
-        staged = target is None or _overlaps([tensor.data_ptr() for tensor in given.values()], spans)
-        if staged or target is None:
-            target = result.clone(memory_format=torch.contiguous_format).view(call.shape)
-        if device is None:
-            run_reference(call, target)
-        else:
-            used = inputs(call) | {"out": target}
-            addresses = [used[name].data_ptr() for name in given]
-            problem = problem_for(call, target)
-            if addresses == [tensor.data_ptr() for tensor in given.values()]:
-                run = _load(device, place, problem, tuple(given))
-                remember(signature, Prepared(run, _result_allocator(described, result), spans))
-            else:
-                # Copies are made on every call, but the plan for them is kept.
-                key = (place, problem, tuple(given))
-                if (kept := PREPARED.get(key)) is None:
-                    remember(key, kept := _load(device, place, problem, tuple(given)))
-                run = kept
-            run(*addresses)
-        if staged:
-            result.copy_(target.view(result.shape))
-        elif out is not None:
-            increment_version(out)
-        return result
-
-    def _check_types(self, tensors: tuple[Any, ...]) -> None:
+    def _check_types(self, tensors: Tensors) -> None:
         for name, optional, tensor in zip(self._names, self._optional, tensors, strict=True):
             if tensor is not None or not optional:
                 check_tensor(name, tensor)
                 if not is_dynamo_compiling() and (tensor.layout != torch.strided or tensor.is_nested):
                     raise ArgumentError(f"{name}: got a sparse or nested tensor, expected a dense one")
 
-    def _checked(self, options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Matmul:
-        self._check_types(tensors)
-        place = tensors[0].device
-        for name, tensor in zip(self._names, tensors, strict=True):
-            if tensor is not None and tensor.device != place:
-                raise ArgumentError(f"{name}: got a tensor on {tensor.device}, expected {place}, as {self._names[0]}")
-        call = self._describe(*tensors, *options)
-        if tensors[-1] is not None:
-            check_out(self._names[-1], tensors[-1], call)
-        return call
+    def check(self, tensors: Tensors, options: Options) -> None:
+        if is_traced():
+            self._check_types(tensors)
+        else:
+            self.described(tensors, options)
 
-    def _dispatch(self, options: tuple[Any, ...], tensors: tuple[Any, ...]) -> Tensor:
-        self._check_types(tensors)
-        if not is_traced():
-            self._checked(options, tensors)  # the dispatcher's own messages do not say what was expected
-        result = self._operator(*tensors, *options)
-        return result if tensors[-1] is None else tensors[-1].copy_(result)
+    def prepare(self, tensors: Tensors, options: Options) -> Prepared:
+        return PreparedMatmul(self, options).run
 
-    def _split(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        count = len(self._names)
-        options = tuple(tuple(option) if type(option) is list else option for option in arguments[count:])
-        return options, arguments[:count]
+    def fake(self, tensors: Tensors, options: Options) -> Tensor:
+        call = self.described(tensors, options)
+        return call.a.data.new_empty(call.shape, dtype=call.dtype)
 
-    def _real(self, *arguments: Any) -> Tensor:
-        options, tensors = self._split(arguments)
-        if tensors[-1] is not None:
-            tensors = (*tensors[:-1], tensors[-1].clone(memory_format=torch.contiguous_format))
-        return self._launch(options, tensors, True)
+    def dispatch(self, tensors: Tensors, options: Options) -> Tensor:
+        *_, out = tensors
+        result = super().dispatch(tensors, options)
+        return result if out is None else out.copy_(result)
 
-    def _fake(self, *arguments: Any) -> Tensor:
-        call = self._checked(*self._split(arguments))
-        return arguments[0].new_empty(call.shape, dtype=call.dtype)
+    def real(self, tensors: Tensors, options: Options) -> Tensor:
+        *operands, initial = tensors
+        if initial is not None:
+            tensors = (*operands, initial.clone(memory_format=torch.contiguous_format))
+        return self.call(tensors, options, dispatched=True)
+
+
+@dataclass(frozen=True, slots=True)
+class InPlace:
+    """Kernels that take the caller's own addresses."""
+
+    runner: Runner
+    into_new: Prepared  # allocates the result
+    input_spans: tuple[int, ...]  # the bytes that each reaches over, if the caller gives the output
+    out_span: int
+
+
+class PreparedMatmul:
+    """Serves calls that are alike. Only arranging one shows whether kernels can use the caller's tensors in place.
+
+    If they can, later calls only launch. Otherwise each makes its copies anew, and the plan for those is kept.
+    """
+
+    __slots__ = ("_in_place", "_operator", "_options", "_out_index", "_runners")
+
+    def __init__(self, operator: MatmulOperator, options: Options) -> None:
+        self._operator, self._options, self._out_index = operator, options, len(operator.buffers)
+        self._in_place: InPlace | None = None
+        self._runners: dict[Problem, Runner] = {}
+
+    def run(self, tensors: Tensors, addresses: list[int]) -> Tensor:
+        in_place, out = self._in_place, tensors[self._out_index]
+        if in_place is not None:
+            if out is None:
+                return in_place.into_new(tensors, addresses)
+            if not _overlaps(out.data_ptr(), in_place.out_span, addresses, in_place.input_spans):
+                in_place.runner.run(addresses)
+                increment_version(out)
+                return out
+        return self._arrange_and_run(tensors, out)
+
+    def _arrange_and_run(self, tensors: Tensors, out: Tensor | None) -> Tensor:
+        described = self._operator.described(tensors, self._options)
+        result = described.a.data.new_empty(described.shape, dtype=described.dtype) if out is None else out
+        if not result.numel():
+            return result
+        place = result.device
+        device = device_for(place)
+        if device is None and out is None and described.offs is not None:
+            result.view(torch.uint8).zero_()
+        if not described.groups:
+            return result
+        buffers = zip(self._operator.buffers.values(), tensors, strict=False)
+        given = {name: tensor for name, tensor in buffers if tensor is not None}
+        addresses = [tensor.data_ptr() for tensor in given.values()]
+        spans = () if out is None else tuple(map(span_of, given.values()))  # a new result overlaps nothing
+
+        call = arranged(described, for_kernels=device is not None)
+        target = writable_view(result, call)
+        staged = target is None or _overlaps(result.data_ptr(), span_of(result), addresses, spans)
+        if staged or target is None:
+            target = result.clone(memory_format=torch.contiguous_format).view(call.shape)
+        if device is None:
+            run_reference(call, target)
+        else:
+            problem, read = problem_for(call, target), inputs(call)
+            if (runner := self._runners.get(problem)) is None:
+                runner = self._runners[problem] = _load(device, place, problem, (*given, "out"))
+            read_addresses = [read[name].data_ptr() for name in given]
+            runner(*read_addresses, target.data_ptr())
+            if read_addresses == addresses and not staged:
+                into_new = launching(runner, _result_allocator(described, place))
+                self._in_place = InPlace(runner, into_new, spans, span_of(result))
+        if staged:
+            result.copy_(target.view(result.shape))
+        elif out is not None:
+            increment_version(out)
+        return result
+
+
+def _result_allocator(call: Matmul, place: torch.device) -> Callable[[], Tensor]:
+    if call.offs is None:
+        return allocator(place, call.shape, call.dtype)
+    # Groups may leave outputs unwritten, which torch fills in deterministic mode.
+    strides = contiguous_strides(call.shape)
+    return functools.partial(torch.empty_strided, call.shape, strides, dtype=call.dtype, device=place)
+
+
+def _overlaps(start: int, nbytes: int, addresses: Sequence[int], spans: Sequence[int]) -> bool:
+    """Whether the bytes from `start` meet any of `spans`, each of which begins at its address."""
+    end = start + nbytes
+    for index, span in enumerate(spans):
+        address = addresses[index]
+        if address < end and start < address + span:
+            return True
+    return False

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import OUTPUTS, Format, Number, checked_precision, swizzled_size
+from mxgen.operand import Operand
 from mxgen.ops.storage import NUMBERS, TORCH_DTYPES, WIDE_DTYPES
 from mxgen.plan.gemm.problem import Grouping
 
@@ -21,36 +22,11 @@ OUTPUT_DTYPES = tuple(TORCH_DTYPES[number] for number in OUTPUTS.values())
 
 
 @dataclass(frozen=True)
-class Operand:
-    """Views of one side of a matmul, with any strides. `name` is the argument, as the caller spells it.
-
-    Scales that all matrices share may leave out the leading axes. A matrix that offsets cut may give its scales
-    one leading axis, which counts groups.
-    """
-
-    name: str
-    format: Format
-    k: int
-    data: Tensor  # (..., rows, K as stored)
-    scale: Tensor | None = None  # plain: (..., scale rows, columns); swizzled: (..., bytes)
-    swizzled: bool = False
-    global_scale: Tensor | None = None  # (..., rows or 1)
-
-    @property
-    def rows(self) -> int:
-        return self.data.shape[-2]
-
-    @property
-    def leading(self) -> tuple[int, ...]:
-        return tuple(self.data.shape[:-2])
-
-
-@dataclass(frozen=True)
 class Matmul:
     """(a @ w.T + bias) / out_scale, whose result has `shape` and `dtype`."""
 
-    a: Operand
-    w: Operand
+    a: Operand[Tensor]
+    w: Operand[Tensor]
     shape: tuple[int, ...]
     dtype: torch.dtype
     grouping: Grouping
@@ -61,11 +37,13 @@ class Matmul:
     precision: str
     batch_invariant: bool
     tile: tuple[int, int, int] | None
+    a_name: str  # the arguments, as the caller spells them
+    w_name: str
 
 
 def checked_matmul(
-    a: Operand,
-    w: Operand,
+    a: Operand[Tensor],
+    w: Operand[Tensor],
     dtype: torch.dtype,
     *,
     offs: Tensor | None = None,
@@ -74,20 +52,22 @@ def checked_matmul(
     precision: str = "exact",
     batch_invariant: bool = False,
     tile: tuple[int, ...] | None = None,
+    a_name: str = "a",
+    w_name: str = "w",
 ) -> Matmul:
     """Checks that the parts fit together. `offs` has passed `check_groups`."""
     if a.k != w.k:
-        raise ArgumentError(f"{w.name}: got K = {w.k} elements, expected {a.k}, as in {a.name}")
+        raise ArgumentError(f"{w_name}: got K = {w.k} elements, expected {a.k}, as in {a_name}")
     grouping: Grouping
     if offs is None:
         if w.leading and w.leading != a.leading:
-            raise ArgumentError(f"{w.name}: got the leading axes {w.leading}, expected none or {a.leading}")
+            raise ArgumentError(f"{w_name}: got the leading axes {w.leading}, expected none or {a.leading}")
         grouping, groups, leading = "batch", math.prod(a.leading), a.leading
     else:
         grouping, groups = "m" if w.leading else "n" if a.leading else "k", offs.shape[0]
         leading = (groups,) if grouping == "k" else ()
     if grouping == "k" and not fills_bytes(a, w):
-        raise ArgumentError(f"{a.name}: got K = {a.k}, expected one that fills whole bytes when the offsets cut K")
+        raise ArgumentError(f"{a_name}: got K = {a.k}, expected one that fills whole bytes when the offsets cut K")
     if bias is not None:
         bias = _checked_bias(bias, w.rows, (groups,) if grouping == "k" else w.leading)
     if out_scale is not None:
@@ -100,10 +80,25 @@ def checked_matmul(
     if not isinstance(batch_invariant, bool):
         raise ArgumentTypeError(f"batch_invariant: got {batch_invariant!r}, expected True or False")
     shape = (*leading, a.rows, w.rows)
-    return Matmul(a, w, shape, dtype, grouping, groups, offs, bias, out_scale, precision, batch_invariant, _tile(tile))
+    return Matmul(
+        a,
+        w,
+        shape,
+        dtype,
+        grouping,
+        groups,
+        offs,
+        bias,
+        out_scale,
+        precision,
+        batch_invariant,
+        _tile(tile),
+        a_name,
+        w_name,
+    )
 
 
-def fills_bytes(a: Operand, w: Operand) -> bool:
+def fills_bytes(a: Operand[Tensor], w: Operand[Tensor]) -> bool:
     """Whether rows end on a byte, which kernels need."""
     return all(side.k * side.format.element.bits % 8 == 0 for side in (a, w))
 
@@ -113,7 +108,8 @@ def _tile(tile: tuple[int, ...] | None) -> tuple[int, int, int] | None:
         return None
     if not (isinstance(tile, tuple) and len(tile) == 3 and all(isinstance(n, int) and n > 0 for n in tile)):
         raise ArgumentError(f"tile: got {tile!r}, expected None or three positive integers, for M, N and K")
-    return tile[0], tile[1], tile[2]
+    m, n, k = tile
+    return m, n, k
 
 
 def _checked_bias(bias: Tensor, n: int, leading: tuple[int, ...]) -> Tensor:
@@ -126,22 +122,22 @@ def _checked_bias(bias: Tensor, n: int, leading: tuple[int, ...]) -> Tensor:
     raise ArgumentError(f"bias: got shape {tuple(bias.shape)}, expected {(n,)}{per_group}")
 
 
-def check_groups(name: str, offs: Tensor | None, a: tuple[str, Tensor], w: tuple[str, Tensor]) -> int:
-    """The number of groups. The offsets `name` cut whichever operands are single matrices."""
-    for argument, data in (a, w):
+def check_groups(name: str, offs: Tensor | None, **operands: Tensor) -> int:
+    """The number of groups. The offsets `name` cut whichever of the two operands' data are single matrices."""
+    for argument, data in operands.items():
         check_axes(argument, data, 2, 3)
-    stacks = [(argument, data.shape[0]) for argument, data in (a, w) if data.dim() == 3]
+    stacks = {argument: data.shape[0] for argument, data in operands.items() if data.dim() == 3}
     if len(stacks) == 2:
         if offs is not None:
-            raise ArgumentError(f"{name}: got a tensor, expected None when {a[0]} and {w[0]} both have 3 axes")
-        groups = stacks[0][1]
+            raise ArgumentError(f"{name}: got a tensor, expected None when {' and '.join(stacks)} both have 3 axes")
+        groups, _ = stacks.values()
     elif offs is None:
         raise ArgumentError(f"{name}: got None, expected the int32 position at which each group ends")
     else:
         check_dtype(name, offs.dtype, (torch.int32,))
         check_axes(name, offs, 1)
         groups = offs.shape[0]
-    for argument, count in stacks:
+    for argument, count in stacks.items():
         if count != groups:
             raise ArgumentError(f"{argument}: got {count} matrices, expected {groups}, one for each group")
     return groups

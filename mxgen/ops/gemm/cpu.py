@@ -14,9 +14,10 @@ from torch import Tensor
 from mxgen import reference
 from mxgen.errors import ArgumentError
 from mxgen.formats import swizzled_size
+from mxgen.operand import Operand
 from mxgen.ops import chunks
 from mxgen.ops.chunks import Chunk, length, part_of, scale_index, spans
-from mxgen.ops.gemm.checks import Matmul, Operand
+from mxgen.ops.gemm.checks import Matmul
 from mxgen.ops.storage import NUMBERS, to_numpy
 from mxgen.reference import Quantized
 from mxgen.reference.codes import nearest
@@ -30,7 +31,8 @@ _K_UNIT = 128
 def run_reference(call: Matmul, out: Tensor) -> None:
     """Computes an arranged call into `out`, a `writable_view`."""
     out = out.detach()
-    a, w = _Side(call.a, call.grouping in ("m", "k")), _Side(call.w, call.grouping in ("n", "k"))
+    a = _HostMatrices(call.a_name, call.a, is_cut=call.grouping in ("m", "k"))
+    w = _HostMatrices(call.w_name, call.w, is_cut=call.grouping in ("n", "k"))
     for group, (all_rows, all_columns, k) in enumerate(_groups(call)):
         a.unswizzle_group(group, (all_rows, k))
         w.unswizzle_group(group, (all_columns, k))
@@ -82,13 +84,11 @@ def _entry(stack: _Stack, group: int) -> _Stack:
     return stack[group if len(stack) > 1 else 0]
 
 
-class _Side:
+class _HostMatrices:
     """An operand's matrices as the reference takes them: views, but for scales that are swizzled."""
 
-    def __init__(self, operand: Operand, is_cut: bool) -> None:
-        self._operand, self._data = operand, to_numpy(operand.data)
-        self._scale = None if operand.scale is None else to_numpy(operand.scale)
-        self._outer = None if operand.global_scale is None else to_numpy(operand.global_scale)
+    def __init__(self, name: str, operand: Operand[Tensor], *, is_cut: bool) -> None:
+        self._name, self._operand = name, operand.map(to_numpy)
         self._plain_shape = operand.format.scale_shape(operand.rows, operand.k)
         # Scales that were swizzled group by group are gathered here, as the groups come.
         self._plain = np.empty(self._plain_shape, np.uint8) if is_cut and operand.swizzled else None
@@ -96,22 +96,22 @@ class _Side:
 
     def unswizzle_group(self, group: int, chunk: Chunk) -> None:
         """Must see every group in order, since each one's scales start where those of the last end."""
-        if self._plain is None or self._scale is None:
+        if self._plain is None or self._operand.scale is None:
             return
-        plain, flat = self._plain[scale_index(chunk, self._operand.format)], self._scale[0]
+        plain, flat = self._plain[scale_index(chunk, self._operand.format)], self._operand.scale[0]
         start, self._position = self._position, self._position + swizzled_size(*plain.shape)
         if self._position > len(flat):
             raise ArgumentError(
-                f"{self._operand.name}: got {len(flat)} swizzled scales, expected at least {self._position} "
+                f"{self._name}: got {len(flat)} swizzled scales, expected at least {self._position} "
                 f"for groups 0 to {group}, each padded alone"
             )
         plain[...] = reference.unswizzle_scales(flat[start : self._position], *plain.shape)
 
     def matrix(self, group: int) -> Quantized:
         operand, scale = self._operand, self._plain
-        if scale is None and self._scale is not None:
-            scale = _entry(self._scale, group)
+        if scale is None and operand.scale is not None:
+            scale = _entry(operand.scale, group)
             if operand.swizzled:
                 scale = reference.unswizzle_scales(scale, *self._plain_shape)
-        outer = None if self._outer is None else _entry(self._outer, group)[:, None]
-        return Quantized(_entry(self._data, group), scale, operand.format, operand.k, outer)
+        outer = None if operand.global_scale is None else _entry(operand.global_scale, group)[:, None]
+        return Quantized(_entry(operand.data, group), scale, operand.format, operand.k, outer)
