@@ -43,13 +43,13 @@ def check(
 
 
 def _compare(good: Sequence[Spec]) -> bool:
-    from mxgen.cli import trials
+    from mxgen.verify import spec_check
 
-    place, target = trials.find_device()
+    place, target = spec_check.find_device()
     failures = 0
     for spec in good:
         try:
-            outcomes = list(trials.run(Op(spec), place))
+            outcomes = list(spec_check.run(Op(spec), place))
         except MxgenError as error:
             outcomes = [str(error)]
         wrong = [outcome for outcome in outcomes if outcome is not None]

@@ -1,4 +1,4 @@
-"""Small calls with known answers, for kernels that must prove themselves."""
+"""Small programs with known answers, for kernels that must prove themselves. They run without torch."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mxgen import reference
-from mxgen.formats import E4M3, Format, Number, ceil_div
+from mxgen.formats import E4M3, Format, Number
 from mxgen.plan.cast.problem import Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
 from mxgen.plan.gemm.config import Config
@@ -19,6 +19,7 @@ from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Pointer, Program
 from mxgen.reference import Quantized
 from mxgen.targets import Machine
+from mxgen.verify.samples import first_difference, varied_values
 
 CAST_ROWS, CAST_K = 130, 272
 
@@ -35,10 +36,7 @@ class Trial:
 
 
 def _values(seed: int, rows: int, k: int) -> np.ndarray:
-    """Sizes vary from block to block and along both axes, so that a scale in the wrong place shows."""
-    random = np.random.default_rng(seed)
-    sizes = np.exp2(random.uniform(-4, 0, (rows, ceil_div(k, 32)))).repeat(32, axis=1)[:, :k]
-    return (random.standard_normal((rows, k)) * sizes).astype(np.float32)
+    return varied_values(np.random.default_rng(seed), (rows, k)).astype(np.float32)
 
 
 def _quantized(values: np.ndarray, format: Format, scale_rounding: str | None = None) -> Quantized:
@@ -46,10 +44,10 @@ def _quantized(values: np.ndarray, format: Format, scale_rounding: str | None = 
     return reference.quantize(values, format, scale_rounding=scale_rounding, global_scale=global_scale)
 
 
-def _stored(name: str, q: Quantized, swizzled: bool) -> dict[str, bytes]:
+def _stored(name: str, q: Quantized, scale_layout: str) -> dict[str, bytes]:
     if q.scale is None:
         return {name: q.data.tobytes()}
-    scale = reference.swizzle_scales(q.scale) if swizzled else q.scale
+    scale = reference.swizzle_scales(q.scale) if scale_layout == "swizzled" else q.scale
     return {name: q.data.tobytes(), f"{name}_scale": scale.tobytes()}
 
 
@@ -66,10 +64,7 @@ def _poisoned(expected: Mapping[str, bytes]) -> tuple[dict[str, bytes], Judge]:
     wanted = {name: np.frombuffer(data, np.uint8) for name, data in expected.items()}
 
     def judge(memory: Mapping[str, np.ndarray]) -> str | None:
-        for name, right in wanted.items():
-            for at in np.flatnonzero(memory[name] != right)[:1]:
-                return f"byte {at} of {name} is {memory[name][at]:#04x}, expected {right[at]:#04x}"
-        return None
+        return next(filter(None, (first_difference(name, memory[name], right) for name, right in wanted.items())), None)
 
     return {name: (~right).tobytes() for name, right in wanted.items()}, judge
 
@@ -82,7 +77,7 @@ def gemm_trial(problem: Problem, machine: Machine, config: Config) -> Trial:
 
     def setup() -> tuple[dict[str, bytes], Judge]:
         qa, qw = _quantized(_values(0, m, k), a.format), _quantized(_values(1, n, k), w.format)
-        contents = _stored("a", qa, a.swizzled) | _stored("w", qw, w.swizzled)
+        contents = _stored("a", qa, a.scale_layout) | _stored("w", qw, w.scale_layout)
         contents["out"] = b"\xff" * out.bytes_for(m * n)
         contents["offsets"] = np.int32({"m": m, "n": n}.get(problem.grouping, k)).tobytes()
 
@@ -97,9 +92,9 @@ def gemm_trial(problem: Problem, machine: Machine, config: Config) -> Trial:
 
 def quantize_trial(cast: Cast, machine: Machine) -> Trial:
     """The plain row-wise cast between the same formats: all variants of it use the same conversions."""
-    source, format, swizzled = cast.x.number, cast.result.matrix.format, cast.result.matrix.swizzled
+    source, format, scale_layout = cast.x.number, cast.result.matrix.format, cast.result.matrix.scale_layout
     x = Source(source, Pointer(Buffer("x", source.bytes_for(CAST_ROWS * CAST_K))), CAST_ROWS, CAST_K, CAST_K)
-    matrix = PlacedOperand.dense("q", format, CAST_ROWS, CAST_K, scale_layout=cast.result.matrix.scale_layout)
+    matrix = PlacedOperand.dense("q", format, CAST_ROWS, CAST_K, scale_layout=scale_layout)
     result = Result(replace(matrix, global_scale=View(Pointer(Buffer("global", 4)))))
 
     def setup() -> tuple[dict[str, bytes], Judge]:
@@ -108,7 +103,7 @@ def quantize_trial(cast: Cast, machine: Machine) -> Trial:
         values[::2] = reference.decode(reference.encode(values[::2], E4M3), E4M3)
         data = _bytes_of(values, source)
         values = _values_in(np.frombuffer(data, np.uint8), source, CAST_ROWS, CAST_K).astype(np.float32)
-        outputs, judge = _poisoned(_stored("q", _quantized(values, format, cast.scale_rounding), swizzled))
+        outputs, judge = _poisoned(_stored("q", _quantized(values, format, cast.scale_rounding), scale_layout))
         return outputs | {"x": data, "global": np.float32(1).tobytes()}, judge
 
     return Trial(plan_quantize(Cast(x, result, scale_rounding=cast.scale_rounding), machine), setup)

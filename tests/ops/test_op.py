@@ -7,7 +7,6 @@ import torch
 
 import mxgen
 from mxgen import resources
-from mxgen.cli import trials
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import from_reference, to_reference
 from mxgen.plan.gemm.examples import example_problem
@@ -15,6 +14,7 @@ from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.plan.variants import large_problem, spec_kernels
 from mxgen.spec import find_specs, load_spec
 from mxgen.targets import TARGETS, Machine
+from mxgen.verify import spec_check
 from tests.support.watching import watching
 
 SHIPPED = find_specs([str(resources.SPECS)])[0]
@@ -97,13 +97,13 @@ def test_ops_compile_into_one_graph():
 
 @pytest.mark.parametrize("spec", SHIPPED, ids=lambda spec: spec.name)
 def test_every_shipped_spec_runs_on_the_cpu(spec):
-    assert set(trials.run(mxgen.load(spec), CPU)) == {None}
+    assert set(spec_check.run(mxgen.load(spec), CPU)) == {None}
 
 
 @pytest.mark.parametrize("grouping", ["m", "n", "k"])
 def test_every_grouping(grouping):
     op = mxgen.load({"op": "grouped_gemm", "format": "nvfp4", "scale_layout": "swizzled", "grouping": grouping})
-    assert set(trials.run(op, CPU)) == {None}
+    assert set(spec_check.run(op, CPU)) == {None}
 
 
 def test_scales_swizzled_as_one_matrix_launch_only_listed_kernels(device, launched):

@@ -15,7 +15,7 @@ import mxgen
 
 ROOT = Path(__file__).parents[2]
 
-# Each part imports only from itself and from the rows above it.
+# Each part imports only from itself and from the rows above it. A module that is listed is a part of its own.
 LAYERS = [
     {"errors", "forking", "places", "resources", "switches"},
     {"formats"},
@@ -27,7 +27,7 @@ LAYERS = [
     {"support", "verify"},
     {"ops"},
     {"op", "checkpoint", "thunder"},
-    {"nn"},
+    {"nn", "verify.spec_check"},
     {"bench"},
     {"soak"},
     {"tune"},
@@ -46,20 +46,6 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_layers_import_only_downwards():
-    wrong = []
-    for path in ROOT.glob("mxgen/**/*.py"):
-        part = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        if part == "__init__":
-            continue
-        for name in imports(path):
-            package, other, *_ = [*name.split("."), ""]
-            upwards = package == "mxgen" and other != part and RANKS.get(other, -1) >= RANKS[part]
-            if upwards or package == "tests" or (package == "torch" and RANKS[part] < RANKS["ops"]):
-                wrong.append(f"{path.relative_to(ROOT)} imports {name}")
-    assert wrong == []
-
-
 def modules_in(package):
     return {
         ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -70,6 +56,27 @@ def modules_in(package):
 def enclosing(name):
     """`name` and the packages around it, outermost first."""
     return list(itertools.accumulate(name.split("."), "{}.{}".format))
+
+
+def part_of(name):
+    """The innermost part that holds `name`, or None if it is not in one."""
+    listed = [each for each in enclosing(name.removeprefix("mxgen.")) if each in RANKS]
+    return listed[-1] if listed and name.startswith("mxgen.") else None
+
+
+def test_layers_import_only_downwards():
+    wrong = []
+    for module, path in modules_in(ROOT / "mxgen").items():
+        if module == "mxgen":
+            continue
+        part = part_of(module)
+        assert part, f"{module} is in no layer"
+        for name in imports(path):
+            package, other = name.partition(".")[0], part_of(name)
+            upwards = other not in (None, part) and RANKS[other] >= RANKS[part]
+            if upwards or package == "tests" or (package == "torch" and RANKS[part] < RANKS["ops"]):
+                wrong.append(f"{module} imports {name}")
+    assert wrong == []
 
 
 def find_circle(package):

@@ -1,4 +1,4 @@
-"""The calls that `mxgen check` makes: seeded inputs of small, ragged shapes, with a different scale for each group."""
+"""Calls a spec's op on seeded inputs of small, ragged shapes, and compares the results with the reference."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from mxgen import reference
 from mxgen.errors import DeviceError
 from mxgen.formats import BF16, Number
 from mxgen.op import Op
+from mxgen.operand import PLANES
 from mxgen.ops import cast
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import TORCH_DTYPES, QTensor, from_reference, to_reference
@@ -20,6 +21,7 @@ from mxgen.reference.codes import nearest
 from mxgen.runtime import driver
 from mxgen.spec import OperandSpec
 from mxgen.targets import Target
+from mxgen.verify.samples import first_difference, varied_values
 
 # Few rows and many rows take different kernels, and so do rows that start off 16-byte boundaries.
 MATMUL_SHAPES = ((3, 136, 256), (70, 72, 204), (260, 136, 352))
@@ -43,26 +45,16 @@ def find_device() -> tuple[torch.device, Target]:
 
 
 def run(op: Op, place: torch.device) -> Outcomes:
-    trial = _matmuls if op.spec.is_matmul else _quantizes if op.spec.op == "quantize" else _dequantizes
-    return trial(op, place, np.random.default_rng(0))
+    calls = _matmuls if op.spec.is_matmul else _quantizes if op.spec.op == "quantize" else _dequantizes
+    return calls(op, place, np.random.default_rng(0))
 
 
 def _random(rng: np.random.Generator, shape: tuple[int, ...], number: Number = BF16) -> torch.Tensor:
-    *leading, k = shape
-    sizes = np.exp2(rng.uniform(-2, 2, (*leading, k // 16 + 1))).repeat(16, -1)[..., :k]
-    return torch.from_numpy(rng.standard_normal(shape) * sizes).to(TORCH_DTYPES[number])
+    return torch.from_numpy(varied_values(rng, shape, largest_size=4)).to(TORCH_DTYPES[number])
 
 
 def _floats(x: torch.Tensor) -> np.ndarray:
     return x.cpu().float().numpy()
-
-
-def _first_difference(part: str, got: np.ndarray, expected: np.ndarray) -> str | None:
-    if got.shape != expected.shape:
-        return f"{part}: got shape {got.shape}, expected {expected.shape}"
-    for index in np.argwhere(got != expected)[:1].tolist():
-        return f"{part}{index}: got {got[tuple(index)]}, expected {expected[tuple(index)]}"
-    return None
 
 
 def _quantizes(op: Op, place: torch.device, rng: np.random.Generator) -> Outcomes:
@@ -79,8 +71,8 @@ def _quantizes(op: Op, place: torch.device, rng: np.random.Generator) -> Outcome
             expected = reference.quantize(values, spec.a.format, scale_rounding=spec.scale_rounding)
             got = to_reference(op(*(tensor.to(place) for tensor in inputs)))
             differences = (
-                _first_difference(part, np.ravel(getattr(got, part)), np.ravel(getattr(expected, part)))
-                for part in ("global_scale", "scale", "data")
+                first_difference(part, np.ravel(getattr(got, part)), np.ravel(getattr(expected, part)))
+                for part in reversed(PLANES)  # wrong scales explain wrong codes
             )
             wrong = next(filter(None, differences), None)
             yield wrong and f"{number.name} of shape {tuple(x.shape)}: {wrong}"
@@ -91,7 +83,7 @@ def _dequantizes(op: Op, place: torch.device, rng: np.random.Generator) -> Outco
     for shape in CAST_SHAPES:
         stored = reference.quantize(_floats(_random(rng, shape)), spec.a.format)
         got = op(from_reference(stored, place, spec.a.scale_layout))
-        wrong = _first_difference("value", _floats(got), nearest(reference.dequantize(stored), spec.out))
+        wrong = first_difference("value", _floats(got), nearest(reference.dequantize(stored), spec.out))
         yield wrong and f"shape {shape}: {wrong}"
 
 
