@@ -133,7 +133,7 @@ def _cast(
     offs_axis: int = 0,
     prologue: str | None = None,
     other: torch.Tensor | None = None,
-    eps: float = 0.0,
+    eps: float | None = None,
 ) -> list[QTensor]:
     """The cast of `x`, and with `both` that of its transpose."""
     if type(x) is not torch.Tensor or x.requires_grad:
@@ -147,6 +147,8 @@ def _cast(
         check_tensor("offs", offs)
     if seed is not None:
         seed = _seed_tensor(seed, x)
+    if prologue != "rmsnorm":
+        eps = 0.0  # as a default, Dynamo would make it a symbol, which it cannot pass into an autograd function
 
     options = format, scale_rounding, scale_layout, both, hadamard, square_blocks, prologue, eps, offs_axis, per_matrix
     planes = iter(QUANTIZE.call((x, other, global_scale, seed, offs), options))
