@@ -14,7 +14,9 @@
 // Grid:    any number of blocks, which stride over the tiles
 // Block:   256 threads, 101376 bytes of shared memory:
 //   offset   bytes
-//        0  101376  SMEM_ALL
+//        0  101376  SMEM_STAGES           3 stages of both operands, as stored
+//   and in turn with those:
+//        0   67584  SMEM_STAGING          the tile's accumulators, on their way to the epilogue
 
 namespace gemm_mxfp8_swizzled_to_bf16_mma_scaled_128x128x128_source {
 
@@ -29,7 +31,7 @@ struct Params {
     int n;
     int k;
     int groups;
-    int splits;
+    int split_k;
     int k_per_split;
     const u8* a_scale;
     i64 a_scale_batch_stride;
@@ -64,6 +66,8 @@ constexpr int THREADS = 256;
 extern __shared__ __align__(1024) u8 shared[];
 
 __device__ __forceinline__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+__device__ constexpr int round_up(int a, int b) { return (a + b - 1) / b * b; }
 
 // This kernel may start early: global memory is off limits until this returns.
 __device__ __forceinline__ void await_earlier_kernels() {
@@ -124,7 +128,7 @@ constexpr int TILE_K = 128;
 constexpr int CLUSTER_M = 1;
 constexpr int CLUSTER_N = 1;
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
-constexpr int BAND = 16;  // rows of tiles that are taken together
+constexpr int RASTER_GROUP = 16;  // rows of tiles that are taken together
 
 // The tensor cores idle while the next tile is found, and most of these divisions are trivial.
 __device__ __forceinline__ int quotient(u32 a, u32 b) { return a < b ? 0 : b == 1 ? a : a / b; }
@@ -134,82 +138,78 @@ struct Group {
 };
 
 // A block's share of the work starts at (m, n, k) and stops at its tile's edge or at the `_end`s.
-// In a cluster it may be empty, and the block must still keep step with the others.
+// In a cluster it may be empty, and the block must still keep pace with the others.
 struct Tile {
     Group group;
     int m, m_end, n, n_end, k, k_end;
     int out_batch;
 };
 
-struct Schedule {
-    int turn = blockIdx.x / CLUSTER;  // the next tile of this cluster
+struct Scheduler {
+    int next = blockIdx.x / CLUSTER;  // the next tile of this cluster
 };
 
-__device__ __forceinline__ bool next_tile(const Params& p, Schedule& schedule, Tile& tile) {
+__device__ __forceinline__ bool next_tile(const Params& p, Scheduler& scheduler, Tile& tile) {
     const int tiles_m = ceil_div(p.m, TILE_M * CLUSTER_M);
     const int tiles_n = ceil_div(p.n, TILE_N * CLUSTER_N);
-    const int matrix = quotient(schedule.turn, tiles_m * tiles_n);
-    if (matrix >= p.groups * p.splits) return false;
-    const int index = schedule.turn - matrix * tiles_m * tiles_n;
-    tile.group.index = quotient(matrix, p.splits);
+    const int matrix = quotient(scheduler.next, tiles_m * tiles_n);
+    if (matrix >= p.groups * p.split_k) return false;
+    const int index = scheduler.next - matrix * tiles_m * tiles_n;
+    tile.group.index = quotient(matrix, p.split_k);
     tile.out_batch = matrix;
-    tile.k = (matrix - tile.group.index * p.splits) * p.k_per_split;
+    tile.k = (matrix - tile.group.index * p.split_k) * p.k_per_split;
     tile.k_end = min(tile.k + p.k_per_split, p.k);
-    schedule.turn += gridDim.x / CLUSTER;
+    scheduler.next += gridDim.x / CLUSTER;
 
-    // Down a band of rows, then across: tiles that run together share operands in L2.
-    const int band = quotient(index, BAND * tiles_n);
-    const int within = index - band * BAND * tiles_n;
-    const int height = min(BAND, tiles_m - band * BAND);
-    const int across = height == BAND ? u32(within) / BAND : quotient(within, height);
+    // Down a raster group's rows, then across: tiles that run together share operands in L2.
+    const int raster = quotient(index, RASTER_GROUP * tiles_n);
+    const int within = index - raster * RASTER_GROUP * tiles_n;
+    const int height = min(RASTER_GROUP, tiles_m - raster * RASTER_GROUP);
+    const int across = height == RASTER_GROUP ? u32(within) / RASTER_GROUP : quotient(within, height);
     const int rank = blockIdx.x % CLUSTER;
-    tile.m = ((band * BAND + within - across * height) * CLUSTER_M + rank % CLUSTER_M) * TILE_M;
+    tile.m = ((raster * RASTER_GROUP + within - across * height) * CLUSTER_M + rank % CLUSTER_M) * TILE_M;
     tile.n = (across * CLUSTER_N + rank / CLUSTER_M) * TILE_N;
     tile.m_end = p.m;
     tile.n_end = p.n;
     return true;
 }
 
-constexpr int STAGES = 3;
-constexpr int STAGE_BYTES = 33792;
 constexpr int WARPS_M = 2;
 constexpr int WARPS_N = 4;
 constexpr int A_ROWS = TILE_M / WARPS_M / 8;  // of which a lane holds a part
 constexpr int W_ROWS = TILE_N / WARPS_N / 8;
-constexpr int SLICE = 32;  // K that a warp reads from shared memory at a time
-constexpr int TURNS = 4;  // slices among which the copies of a later tile are spread
-constexpr int REGISTERS = SLICE * 8 / 128;  // that hold a lane's part of one row of a slice
+constexpr int FRAGMENT_K = 32;  // K that a warp reads from shared memory at a time
+constexpr int COPY_PHASES = 4;  // fragments among which the copies of a later tile are spread
+constexpr int REGISTERS = FRAGMENT_K * 8 / 128;  // that hold a lane's part of one row of a fragment
 
-using Sums = float[W_ROWS / 2][A_ROWS][4];
+// A stage holds A's panel and then W's. A panel has the tile's rows, and then any words of scales for each row.
+constexpr int STAGES = 3;
+constexpr int A_ROW_BYTES = TILE_K * 8 / 8;
+constexpr int A_PITCH = A_ROW_BYTES;
+constexpr int A_SCALE_WORDS = 1;
+constexpr int A_PANEL = 0;
+constexpr int A_PANEL_SCALES = A_PANEL + TILE_M * A_PITCH;
+constexpr int A_PANEL_BYTES = round_up(TILE_M * (A_PITCH + 4 * A_SCALE_WORDS), 128);
+constexpr int W_ROW_BYTES = TILE_K * 8 / 8;
+constexpr int W_PITCH = W_ROW_BYTES;
+constexpr int W_SCALE_WORDS = 1;
+constexpr int W_PANEL = A_PANEL + A_PANEL_BYTES;
+constexpr int W_PANEL_SCALES = W_PANEL + TILE_N * W_PITCH;
+constexpr int W_PANEL_BYTES = round_up(TILE_N * (W_PITCH + 4 * W_SCALE_WORDS), 128);
+constexpr int STAGE_BYTES = A_PANEL_BYTES + W_PANEL_BYTES;
+
+constexpr int STAGING_PITCH = TILE_N + 4;  // the padding avoids bank conflicts, and holds the row's terms
+
+// Offsets into shared memory.
+constexpr int SMEM_STAGES = 0;
+static_assert(SMEM_STAGES + STAGES * STAGE_BYTES == 101376, "the launch gives another size");
+constexpr int SMEM_STAGING = 0;
+static_assert(SMEM_STAGING + TILE_M * STAGING_PITCH * 4 == 67584, "the launch gives another size");
+
+using Accumulator = float[W_ROWS / 2][A_ROWS][4];
 
 __device__ __forceinline__ u32 a_warp_row() { return threadIdx.x / 32 / WARPS_N * (8 * A_ROWS); }
 __device__ __forceinline__ u32 w_warp_row() { return threadIdx.x / 32 % WARPS_N * (8 * W_ROWS); }
-
-// One tile of K in shared memory.
-struct Step {
-    const u8* stage;
-    u32 depth;
-    u32 a_place, w_place;  // of this lane's first fragments
-};
-
-// Scale columns count from the start of the group's K.
-__device__ __forceinline__ u32 depth_of(const Tile& tile, int k) { return k; }
-
-// What one thread copies of one operand: 16 bytes of every STRIDE-th row.
-struct Source {
-    const u8* first;
-    int rows;  // from its first row to the tile's edge
-    bool aligned;
-    u32 place;  // of its first row in a stage
-};
-
-// What cp_async_16 does, from any address, and at once.
-__device__ __forceinline__ void copy_unaligned(u8* to, const u8* from, int bytes) {
-    u32 words[4] = {};
-    #pragma unroll
-    for (int i = 0; i < 16; ++i) words[i / 4] |= i < bytes ? u32(from[i]) << i % 4 * 8 : 0;
-    *reinterpret_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
-}
 
 __device__ __forceinline__ int a_batch(const Group& group) { return group.index; }
 
@@ -261,102 +261,6 @@ __device__ __forceinline__ float a_factor(const Params& p, const Group& group, i
     return global;
 }
 
-constexpr int A_ROW_BYTES = TILE_K * 8 / 8;
-constexpr int A_LANES = 8;  // threads that copy one row, 16 bytes each
-constexpr int A_STRIDE = THREADS / A_LANES;
-
-// Where a byte of A's tile lies in a stage.
-__device__ __forceinline__ u32 a_place(u32 row, u32 byte) {
-    // Rows that are read together have their 16-byte pieces in different orders, and so in different banks.
-    return 0 + row * A_ROW_BYTES + (byte ^ row % 8 * 16);
-}
-
-__device__ __forceinline__ Source a_source(const Params& p, const Tile& tile) {
-    const int row = threadIdx.x / A_LANES, byte = threadIdx.x % A_LANES * 16;
-    const int rows = min(tile.m_end - tile.m, TILE_M) - row;
-    const i64 start = i64(tile.k) * 8 >> 3;
-    const u8* first = a_row(p, tile.group, tile.m + row) + start + byte;
-    return Source{first, rows, p.a_aligned != 0, computed_here(a_place(row, byte))};
-}
-
-// Copies the elements from k on, however they lie. Zeros follow the end of K; rows past the edge stay as they are.
-__device__ __forceinline__ void a_fill_ragged(const Params& p, const Tile& tile, const Source& source, u8* stage, int k) {
-    const int byte = threadIdx.x % A_LANES * 16;
-    const int bytes = min(max((min(tile.k_end - k, TILE_K) * 8 >> 3) - byte, 0), 16);
-    const u8* from = source.first + u32(k - tile.k) / TILE_K * A_ROW_BYTES;
-    #pragma unroll 1
-    for (int row = 0; row < source.rows; row += A_STRIDE, from += A_STRIDE * p.a_row_stride) {
-        u8* to = stage + a_place(threadIdx.x / A_LANES + row, byte);
-        if (source.aligned) cp_async_16(shared_address(to), from, bytes);
-        else copy_unaligned(to, from, bytes);
-    }
-}
-
-__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted, int turn) {
-    const int rows = wanted ? source.rows : 0;
-    const u8* from = source.first + u32(k - tile.k) / TILE_K * A_ROW_BYTES;
-    #pragma unroll
-    for (int row = 0; row < TILE_M; row += A_STRIDE, from += A_STRIDE * p.a_row_stride) {
-        // The order of a row's pieces repeats every 8 rows.
-        const u32 to = (row % 8 == 0 ? source.place : a_place(threadIdx.x / A_LANES + row % 8, threadIdx.x % A_LANES * 16)) + row / 8 * 8 * 128;
-        if (row * TURNS / TILE_M == turn && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
-    }
-}
-
-constexpr int A_SCALE_WORDS = 1;  // of each row, in a stage
-constexpr int A_SCALED_K = A_SCALE_WORDS * 4 * 32;  // that those words cover
-constexpr int A_SCALE_STRIDE = THREADS / A_SCALE_WORDS;
-constexpr int A_SCALE_TURNS = (TILE_M + A_SCALE_STRIDE - 1) / A_SCALE_STRIDE;
-
-// As `Source`, for the words of scales that this thread copies. `first` is at the start of the group's K.
-struct AScales {
-    const u8* first[A_SCALE_TURNS];
-    int rows;
-    bool aligned;
-};
-
-__device__ __forceinline__ AScales a_scale_source(const Params& p, const Tile& tile) {
-    const int row = tile.m + threadIdx.x / A_SCALE_WORDS;
-    AScales source;
-    source.rows = min(tile.m_end, tile.m + TILE_M) - row;
-    source.aligned = p.a_scale_in_words;
-    #pragma unroll
-    for (int i = 0; i < A_SCALE_TURNS; ++i) {
-        const int turn_row = min(row + i * A_SCALE_STRIDE, tile.m_end - 1);
-        source.first[i] = p.a_scale + a_scale_index(p, tile.group, turn_row, threadIdx.x % A_SCALE_WORDS * 4);
-    }
-    return source;
-}
-
-__device__ __forceinline__ u32* a_scale_words(u8* stage) { return reinterpret_cast<u32*>(stage + 16384) + threadIdx.x; }
-
-// Copies the words that hold the scales from element k on, however they lie. Zeros follow the last scale.
-__device__ __forceinline__ void a_fill_ragged(const Params& p, const Tile& tile, const AScales& source, u8* stage, int k) {
-    const int column = (depth_of(tile, k) / A_SCALED_K * A_SCALE_WORDS + threadIdx.x % A_SCALE_WORDS) * 4;
-    const int bytes = min(max(a_scale_columns(p, tile.group) - column, 0), 4);
-    u32* to = a_scale_words(stage);
-    #pragma unroll 1
-    for (int down = 0; down < source.rows; down += A_SCALE_STRIDE, to += THREADS) {
-        const int row = tile.m + threadIdx.x / A_SCALE_WORDS + down;
-        if (source.aligned) cp_async_4(shared_address(to), p.a_scale + a_scale_index(p, tile.group, row, column), bytes);
-        else *to = a_scale_quad(p, tile.group, row, column);
-    }
-}
-
-__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const AScales& source, u8* stage, int k, bool wanted, int turn) {
-    const i64 along = i64(depth_of(tile, k) / A_SCALED_K * A_SCALE_WORDS) * 512;
-    #pragma unroll
-    for (int i = 0; i < A_SCALE_TURNS; ++i) {
-        if (turn == 0 && wanted && i * A_SCALE_STRIDE < source.rows) cp_async_4(shared_address(a_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
-    }
-}
-
-// The scale of a row at element k of the step's tile.
-__device__ __forceinline__ const u8* a_staged_scale(const Step& step, u32 row, u32 k) {
-    const u32 column = (step.depth % A_SCALED_K / TILE_K * TILE_K + k) / 32;
-    return reinterpret_cast<const u8*>(step.stage + 16384 + row * A_SCALE_WORDS * 4) + column;
-}
-
 __device__ __forceinline__ int w_batch(const Group& group) { return group.index; }
 
 __device__ __forceinline__ const u8* w_row(const Params& p, const Group& group, int row) {
@@ -402,14 +306,213 @@ __device__ __forceinline__ float w_factor(const Params& p, const Group& group, i
     return global;
 }
 
-constexpr int W_ROW_BYTES = TILE_K * 8 / 8;
+using Output = u16;
+
+__device__ __forceinline__ float load_a_factor(const Params& p, const Group& group, int m) { return a_factor(p, group, m); }
+
+__device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
+
+__device__ __forceinline__ float bf16_value(u32 code) { return __uint_as_float(code << 16); }
+
+__device__ __forceinline__ float load_bias(const Params& p, const Group& group, int n) {
+    if (!p.bias) return 0.0f;
+    const i64 index = group.index * p.bias_batch_stride + n;
+    if (p.bias_type == 2) return static_cast<const float*>(p.bias)[index];
+    const u16 bits = static_cast<const u16*>(p.bias)[index];
+    return p.bias_type == 0 ? bf16_value(bits) : fp16_to_float(bits);
+}
+
+struct RowTerms {
+    float a_factor;
+};
+
+__device__ __forceinline__ RowTerms row_terms(const Params& p, const Group& group, int m) {
+    return {load_a_factor(p, group, m)};
+}
+
+struct ColumnTerms {
+    float w_factor;
+    float bias;
+};
+
+__device__ __forceinline__ ColumnTerms column_terms(const Params& p, const Group& group, int n) {
+    return {load_w_factor(p, group, n), load_bias(p, group, n)};
+}
+
+// Of an output: its matrix, row and column.
+struct Position {
+    int batch, m, n;
+};
+
+// Turns N neighbours in a row, from `at` on, into outputs.
+// The factors meet first, since either alone may take an accumulator out of range.
+template <int N>
+__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns) {
+    #pragma unroll
+    for (int i = 0; i < N; ++i) {
+        values[i] = fmaf(values[i], row.a_factor * columns[i].w_factor, columns[i].bias);
+    }
+}
+
+__device__ __forceinline__ u16 bf16_code(float value) { return pack_bf16(value, 0.0f); }
+
+__device__ __forceinline__ Output to_output(float value) { return bf16_code(value); }
+
+__device__ __forceinline__ Output* output_at(const Params& p, const Position& at) {
+    return p.out + at.batch * p.out_batch_stride + at.m * p.out_row_stride + at.n;
+}
+
+template <int N>
+struct alignas(N * sizeof(Output)) Outputs {
+    Output values[N];
+};
+
+// Writes the first `count` of N finished neighbours, with one store if it can.
+template <int N>
+__device__ __forceinline__ void store_outputs(const Params& p, const Position& at, const float* values, int count = N) {
+    Outputs<N> outputs;
+    #pragma unroll
+    for (int i = 0; i < N; ++i) outputs.values[i] = to_output(values[i]);
+    Output* to = output_at(p, at);
+    if (count >= N && (N == 1 || reinterpret_cast<u64>(to) % sizeof(outputs) == 0)) {
+        *reinterpret_cast<Outputs<N>*>(to) = outputs;
+        return;
+    }
+    #pragma unroll
+    for (int i = 0; i < N; ++i) {
+        if (i < count) to[i] = outputs.values[i];
+    }
+}
+
+// One tile of K in shared memory.
+struct KTile {
+    const u8* stage;
+    u32 depth;
+    u32 a_place, w_place;  // of this lane's first fragments
+};
+
+// Scale columns count from the start of the group's K.
+__device__ __forceinline__ u32 depth_of(const Tile& tile, int k) { return k; }
+
+// What one thread copies of one operand: 16 bytes of every STRIDE-th row.
+struct Source {
+    const u8* first;
+    int rows;  // from its first row to the tile's edge
+    bool aligned;
+    u32 place;  // of its first row in a stage
+};
+
+// What cp_async_16 does, from any address, and at once.
+__device__ __forceinline__ void copy_unaligned(u8* to, const u8* from, int bytes) {
+    u32 words[4] = {};
+    #pragma unroll
+    for (int i = 0; i < 16; ++i) words[i / 4] |= i < bytes ? u32(from[i]) << i % 4 * 8 : 0;
+    *reinterpret_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+constexpr int A_LANES = 8;  // threads that copy one row, 16 bytes each
+constexpr int A_STRIDE = THREADS / A_LANES;
+
+// Where a byte of A's tile lies in a stage.
+__device__ __forceinline__ u32 a_place(u32 row, u32 byte) {
+    // Rows that are read together have their 16-byte pieces in different orders, and so in different banks.
+    const u32 order = row % 8;
+    return A_PANEL + row * A_PITCH + (byte ^ order * 16);
+}
+
+__device__ __forceinline__ Source a_source(const Params& p, const Tile& tile) {
+    const int row = threadIdx.x / A_LANES, byte = threadIdx.x % A_LANES * 16;
+    const int rows = min(tile.m_end - tile.m, TILE_M) - row;
+    const i64 start = i64(tile.k) * 8 >> 3;
+    const u8* first = a_row(p, tile.group, tile.m + row) + start + byte;
+    return Source{first, rows, p.a_aligned != 0, computed_here(a_place(row, byte))};
+}
+
+// Copies the elements from k on, however they lie. Zeros follow the end of K; rows past the edge stay as they are.
+__device__ __forceinline__ void a_fill_ragged(const Params& p, const Tile& tile, const Source& source, u8* stage, int k) {
+    const int byte = threadIdx.x % A_LANES * 16;
+    const int bytes = min(max((min(tile.k_end - k, TILE_K) * 8 >> 3) - byte, 0), 16);
+    const u8* from = source.first + u32(k - tile.k) / TILE_K * A_ROW_BYTES;
+    #pragma unroll 1
+    for (int row = 0; row < source.rows; row += A_STRIDE, from += A_STRIDE * p.a_row_stride) {
+        u8* to = stage + a_place(threadIdx.x / A_LANES + row, byte);
+        if (source.aligned) cp_async_16(shared_address(to), from, bytes);
+        else copy_unaligned(to, from, bytes);
+    }
+}
+
+__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted, int phase) {
+    const int rows = wanted ? source.rows : 0;
+    const u8* from = source.first + u32(k - tile.k) / TILE_K * A_ROW_BYTES;
+    #pragma unroll
+    for (int row = 0; row < TILE_M; row += A_STRIDE, from += A_STRIDE * p.a_row_stride) {
+        // The order of a row's pieces repeats every 8 rows.
+        const u32 to = (row % 8 == 0 ? source.place : a_place(threadIdx.x / A_LANES + row % 8, threadIdx.x % A_LANES * 16)) + row / 8 * 8 * A_PITCH;
+        if (row * COPY_PHASES / TILE_M == phase && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
+    }
+}
+
+constexpr int A_SCALED_K = A_SCALE_WORDS * 4 * 32;  // that a row's words of scales cover
+constexpr int A_SCALE_STRIDE = THREADS / A_SCALE_WORDS;
+constexpr int A_SCALE_COPIES = (TILE_M + A_SCALE_STRIDE - 1) / A_SCALE_STRIDE;
+
+// As `Source`, for the words of scales that this thread copies. `first` is at the start of the group's K.
+struct AScales {
+    const u8* first[A_SCALE_COPIES];
+    int rows;
+    bool aligned;
+};
+
+__device__ __forceinline__ AScales a_scale_source(const Params& p, const Tile& tile) {
+    const int row = tile.m + threadIdx.x / A_SCALE_WORDS;
+    AScales source;
+    source.rows = min(tile.m_end, tile.m + TILE_M) - row;
+    source.aligned = p.a_scale_in_words;
+    #pragma unroll
+    for (int i = 0; i < A_SCALE_COPIES; ++i) {
+        const int copied_row = min(row + i * A_SCALE_STRIDE, tile.m_end - 1);
+        source.first[i] = p.a_scale + a_scale_index(p, tile.group, copied_row, threadIdx.x % A_SCALE_WORDS * 4);
+    }
+    return source;
+}
+
+__device__ __forceinline__ u32* a_scale_words(u8* stage) { return reinterpret_cast<u32*>(stage + A_PANEL_SCALES) + threadIdx.x; }
+
+// Copies the words that hold the scales from element k on, however they lie. Zeros follow the last scale.
+__device__ __forceinline__ void a_fill_ragged(const Params& p, const Tile& tile, const AScales& source, u8* stage, int k) {
+    const int column = (depth_of(tile, k) / A_SCALED_K * A_SCALE_WORDS + threadIdx.x % A_SCALE_WORDS) * 4;
+    const int bytes = min(max(a_scale_columns(p, tile.group) - column, 0), 4);
+    u32* to = a_scale_words(stage);
+    #pragma unroll 1
+    for (int down = 0; down < source.rows; down += A_SCALE_STRIDE, to += THREADS) {
+        const int row = tile.m + threadIdx.x / A_SCALE_WORDS + down;
+        if (source.aligned) cp_async_4(shared_address(to), p.a_scale + a_scale_index(p, tile.group, row, column), bytes);
+        else *to = a_scale_quad(p, tile.group, row, column);
+    }
+}
+
+__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const AScales& source, u8* stage, int k, bool wanted, int phase) {
+    const i64 along = i64(depth_of(tile, k) / A_SCALED_K * A_SCALE_WORDS) * 512;
+    #pragma unroll
+    for (int i = 0; i < A_SCALE_COPIES; ++i) {
+        if (phase == 0 && wanted && i * A_SCALE_STRIDE < source.rows) cp_async_4(shared_address(a_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
+    }
+}
+
+// The scale of a row at element k of the K tile.
+__device__ __forceinline__ const u8* a_staged_scale(const KTile& k_tile, u32 row, u32 k) {
+    const u32 column = (k_tile.depth % A_SCALED_K / TILE_K * TILE_K + k) / 32;
+    return reinterpret_cast<const u8*>(k_tile.stage + A_PANEL_SCALES + row * A_SCALE_WORDS * 4) + column;
+}
+
 constexpr int W_LANES = 8;  // threads that copy one row, 16 bytes each
 constexpr int W_STRIDE = THREADS / W_LANES;
 
 // Where a byte of W's tile lies in a stage.
 __device__ __forceinline__ u32 w_place(u32 row, u32 byte) {
     // Rows that are read together have their 16-byte pieces in different orders, and so in different banks.
-    return 16896 + row * W_ROW_BYTES + (byte ^ row % 8 * 16);
+    const u32 order = row % 8;
+    return W_PANEL + row * W_PITCH + (byte ^ order * 16);
 }
 
 __device__ __forceinline__ Source w_source(const Params& p, const Tile& tile) {
@@ -433,25 +536,24 @@ __device__ __forceinline__ void w_fill_ragged(const Params& p, const Tile& tile,
     }
 }
 
-__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted, int turn) {
+__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted, int phase) {
     const int rows = wanted ? source.rows : 0;
     const u8* from = source.first + u32(k - tile.k) / TILE_K * W_ROW_BYTES;
     #pragma unroll
     for (int row = 0; row < TILE_N; row += W_STRIDE, from += W_STRIDE * p.w_row_stride) {
         // The order of a row's pieces repeats every 8 rows.
-        const u32 to = (row % 8 == 0 ? source.place : w_place(threadIdx.x / W_LANES + row % 8, threadIdx.x % W_LANES * 16)) + row / 8 * 8 * 128;
-        if (row * TURNS / TILE_N == turn && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
+        const u32 to = (row % 8 == 0 ? source.place : w_place(threadIdx.x / W_LANES + row % 8, threadIdx.x % W_LANES * 16)) + row / 8 * 8 * W_PITCH;
+        if (row * COPY_PHASES / TILE_N == phase && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
     }
 }
 
-constexpr int W_SCALE_WORDS = 1;  // of each row, in a stage
-constexpr int W_SCALED_K = W_SCALE_WORDS * 4 * 32;  // that those words cover
+constexpr int W_SCALED_K = W_SCALE_WORDS * 4 * 32;  // that a row's words of scales cover
 constexpr int W_SCALE_STRIDE = THREADS / W_SCALE_WORDS;
-constexpr int W_SCALE_TURNS = (TILE_N + W_SCALE_STRIDE - 1) / W_SCALE_STRIDE;
+constexpr int W_SCALE_COPIES = (TILE_N + W_SCALE_STRIDE - 1) / W_SCALE_STRIDE;
 
 // As `Source`, for the words of scales that this thread copies. `first` is at the start of the group's K.
 struct WScales {
-    const u8* first[W_SCALE_TURNS];
+    const u8* first[W_SCALE_COPIES];
     int rows;
     bool aligned;
 };
@@ -462,14 +564,14 @@ __device__ __forceinline__ WScales w_scale_source(const Params& p, const Tile& t
     source.rows = min(tile.n_end, tile.n + TILE_N) - row;
     source.aligned = p.w_scale_in_words;
     #pragma unroll
-    for (int i = 0; i < W_SCALE_TURNS; ++i) {
-        const int turn_row = min(row + i * W_SCALE_STRIDE, tile.n_end - 1);
-        source.first[i] = p.w_scale + w_scale_index(p, tile.group, turn_row, threadIdx.x % W_SCALE_WORDS * 4);
+    for (int i = 0; i < W_SCALE_COPIES; ++i) {
+        const int copied_row = min(row + i * W_SCALE_STRIDE, tile.n_end - 1);
+        source.first[i] = p.w_scale + w_scale_index(p, tile.group, copied_row, threadIdx.x % W_SCALE_WORDS * 4);
     }
     return source;
 }
 
-__device__ __forceinline__ u32* w_scale_words(u8* stage) { return reinterpret_cast<u32*>(stage + 33280) + threadIdx.x; }
+__device__ __forceinline__ u32* w_scale_words(u8* stage) { return reinterpret_cast<u32*>(stage + W_PANEL_SCALES) + threadIdx.x; }
 
 // Copies the words that hold the scales from element k on, however they lie. Zeros follow the last scale.
 __device__ __forceinline__ void w_fill_ragged(const Params& p, const Tile& tile, const WScales& source, u8* stage, int k) {
@@ -484,18 +586,18 @@ __device__ __forceinline__ void w_fill_ragged(const Params& p, const Tile& tile,
     }
 }
 
-__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const WScales& source, u8* stage, int k, bool wanted, int turn) {
+__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const WScales& source, u8* stage, int k, bool wanted, int phase) {
     const i64 along = i64(depth_of(tile, k) / W_SCALED_K * W_SCALE_WORDS) * 512;
     #pragma unroll
-    for (int i = 0; i < W_SCALE_TURNS; ++i) {
-        if (turn == 0 && wanted && i * W_SCALE_STRIDE < source.rows) cp_async_4(shared_address(w_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
+    for (int i = 0; i < W_SCALE_COPIES; ++i) {
+        if (phase == 0 && wanted && i * W_SCALE_STRIDE < source.rows) cp_async_4(shared_address(w_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
     }
 }
 
-// The scale of a row at element k of the step's tile.
-__device__ __forceinline__ const u8* w_staged_scale(const Step& step, u32 row, u32 k) {
-    const u32 column = (step.depth % W_SCALED_K / TILE_K * TILE_K + k) / 32;
-    return reinterpret_cast<const u8*>(step.stage + 33280 + row * W_SCALE_WORDS * 4) + column;
+// The scale of a row at element k of the K tile.
+__device__ __forceinline__ const u8* w_staged_scale(const KTile& k_tile, u32 row, u32 k) {
+    const u32 column = (k_tile.depth % W_SCALED_K / TILE_K * TILE_K + k) / 32;
+    return reinterpret_cast<const u8*>(k_tile.stage + W_PANEL_SCALES + row * W_SCALE_WORDS * 4) + column;
 }
 
 struct Sources {
@@ -521,11 +623,11 @@ __device__ __forceinline__ void fill_ragged(const Params& p, const Tile& tile, c
 }
 
 // It has no branch, not even on `wanted`, so that the copies can be issued between multiplies.
-__device__ __forceinline__ void fill_whole(const Params& p, const Tile& tile, const Sources& sources, u8* stage, int k, bool wanted, int turn) {
-    w_fill_whole(p, tile, sources.w, stage, k, wanted, turn);
-    a_fill_whole(p, tile, sources.a, stage, k, wanted, turn);
-    a_fill_whole(p, tile, sources.a_scales, stage, k, wanted, turn);
-    w_fill_whole(p, tile, sources.w_scales, stage, k, wanted, turn);
+__device__ __forceinline__ void fill_whole(const Params& p, const Tile& tile, const Sources& sources, u8* stage, int k, bool wanted, int phase) {
+    w_fill_whole(p, tile, sources.w, stage, k, wanted, phase);
+    a_fill_whole(p, tile, sources.a, stage, k, wanted, phase);
+    a_fill_whole(p, tile, sources.a_scales, stage, k, wanted, phase);
+    w_fill_whole(p, tile, sources.w_scales, stage, k, wanted, phase);
 }
 
 // The four matrices come in the order of the instruction's operands, so that no register has to move.
@@ -535,13 +637,13 @@ __device__ __forceinline__ u32 a_fragment_place() {
     return computed_here(a_place(row, half * 16));
 }
 
-__device__ __forceinline__ void a_fragments(u32 (&to)[A_ROWS][REGISTERS], const Step& step, int k) {
-    const u32 byte = k / SLICE * 32;
-    const u32 first = (shared_address(step.stage) + step.a_place ^ byte % 128) + byte / 128 * 128;
+__device__ __forceinline__ void a_fragments(u32 (&to)[A_ROWS][REGISTERS], const KTile& k_tile, int k) {
+    const u32 byte = k / FRAGMENT_K * 32;
+    const u32 first = (shared_address(k_tile.stage) + k_tile.a_place ^ byte % 128) + byte / 128 * 128;
     #pragma unroll
     for (int i = 0; i < A_ROWS; i += 2) {
         u32 r[4];
-        load_matrices(r, first + 8 * i * 128);
+        load_matrices(r, first + 8 * i * A_PITCH);
         to[i][0] = r[0], to[i][1] = r[1], to[i + 1][0] = r[2], to[i + 1][1] = r[3];
     }
 }
@@ -553,13 +655,13 @@ __device__ __forceinline__ u32 w_fragment_place() {
     return computed_here(w_place(row, half * 16));
 }
 
-__device__ __forceinline__ void w_fragments(u32 (&to)[W_ROWS][REGISTERS], const Step& step, int k) {
-    const u32 byte = k / SLICE * 32;
-    const u32 first = (shared_address(step.stage) + step.w_place ^ byte % 128) + byte / 128 * 128;
+__device__ __forceinline__ void w_fragments(u32 (&to)[W_ROWS][REGISTERS], const KTile& k_tile, int k) {
+    const u32 byte = k / FRAGMENT_K * 32;
+    const u32 first = (shared_address(k_tile.stage) + k_tile.w_place ^ byte % 128) + byte / 128 * 128;
     #pragma unroll
     for (int i = 0; i < W_ROWS; i += 2) {
         u32 r[4];
-        load_matrices(r, first + 8 * i * 128);
+        load_matrices(r, first + 8 * i * W_PITCH);
         to[i][0] = r[0], to[i][1] = r[2], to[i + 1][0] = r[1], to[i + 1][1] = r[3];
     }
 }
@@ -572,119 +674,79 @@ __device__ __forceinline__ void mma_scaled(float (&d)[4], u32 a0, u32 a1, u32 a2
                  : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(a_scales), "r"(b_scales));
 }
 
-__device__ __forceinline__ u32 a_slice_scales(const Step& step, u32 row, int k) {
-    return *reinterpret_cast<const u8*>(a_staged_scale(step, a_warp_row() + row, k));
+__device__ __forceinline__ u32 a_fragment_scales(const KTile& k_tile, u32 row, int k) {
+    return *reinterpret_cast<const u8*>(a_staged_scale(k_tile, a_warp_row() + row, k));
 }
 
-__device__ __forceinline__ u32 w_slice_scales(const Step& step, u32 row, int k) {
-    return *reinterpret_cast<const u8*>(w_staged_scale(step, w_warp_row() + row, k));
+__device__ __forceinline__ u32 w_fragment_scales(const KTile& k_tile, u32 row, int k) {
+    return *reinterpret_cast<const u8*>(w_staged_scale(k_tile, w_warp_row() + row, k));
 }
 
-__device__ __forceinline__ void multiply(Sums& sums, const Step& step, int k) {
+__device__ __forceinline__ void multiply(Accumulator& acc, const KTile& k_tile, int k) {
     const u32 row = threadIdx.x % 32 / 4;
     u32 a[A_ROWS][REGISTERS], w[W_ROWS][REGISTERS], a_scales[A_ROWS];
-    a_fragments(a, step, k);
-    w_fragments(w, step, k);
+    a_fragments(a, k_tile, k);
+    w_fragments(w, k_tile, k);
     #pragma unroll
-    for (int j = 0; j < A_ROWS; ++j) a_scales[j] = a_slice_scales(step, row + 8 * j, k);
+    for (int j = 0; j < A_ROWS; ++j) a_scales[j] = a_fragment_scales(k_tile, row + 8 * j, k);
     #pragma unroll
     for (int i = 0; i < W_ROWS; i += 2) {
-        const u32 w_scales = w_slice_scales(step, row + 8 * (i + threadIdx.x % 2), k);
+        const u32 w_scales = w_fragment_scales(k_tile, row + 8 * (i + threadIdx.x % 2), k);
         #pragma unroll
         for (int j = 0; j < A_ROWS; ++j) {
-            mma_scaled(sums[i / 2][j], w[i][0], w[i + 1][0], w[i][1], w[i + 1][1], a[j][0], a[j][1], w_scales, a_scales[j]);
+            mma_scaled(acc[i / 2][j], w[i][0], w[i + 1][0], w[i][1], w[i + 1][1], a[j][0], a[j][1], w_scales, a_scales[j]);
         }
     }
 }
 
 template <class Work>
-__device__ __forceinline__ void multiply_tile(Sums& totals, const Step& step, Work meanwhile) {
+__device__ __forceinline__ void multiply_tile(Accumulator& acc, const KTile& k_tile, Work meanwhile) {
     #pragma unroll
-    for (int k = 0; k < TILE_K; k += SLICE) {
-        multiply(totals, step, k);
-        if (k / SLICE < TURNS) meanwhile(k / SLICE);
+    for (int k = 0; k < TILE_K; k += FRAGMENT_K) {
+        multiply(acc, k_tile, k);
+        if (k / FRAGMENT_K < COPY_PHASES) meanwhile(k / FRAGMENT_K);
     }
 }
 
-using Output = u16;
+__device__ __forceinline__ RowTerms& staged_terms(float* staging, int row) { return reinterpret_cast<RowTerms&>(staging[row * STAGING_PITCH + TILE_N]); }
 
-__device__ __forceinline__ float bf16_value(u32 code) { return __uint_as_float(code << 16); }
-
-__device__ __forceinline__ float bias_at(const Params& p, int group, int n) {
-    if (!p.bias) return 0.0f;
-    const i64 index = group * p.bias_batch_stride + n;
-    if (p.bias_type == 2) return static_cast<const float*>(p.bias)[index];
-    const u16 bits = static_cast<const u16*>(p.bias)[index];
-    return p.bias_type == 0 ? bf16_value(bits) : fp16_to_float(bits);
-}
-
-// The factors meet first, since either alone may take the sum out of range.
-__device__ __forceinline__ float finish(const Params& p, float sum, float a_factor, float w_factor, float bias) {
-    return fmaf(sum, a_factor * w_factor, bias);
-}
-
-__device__ __forceinline__ u16 bf16_code(float value) { return pack_bf16(value, 0.0f); }
-
-__device__ __forceinline__ Output to_output(float value) { return bf16_code(value); }
-
-__device__ __forceinline__ Output* output_row(const Params& p, int batch, int m) {
-    return p.out + batch * p.out_batch_stride + m * p.out_row_stride;
-}
-
-struct alignas(8) FourOutputs {
-    Output values[4];
-};
-
-constexpr int STAGING_PITCH = TILE_N + 4;  // the padding avoids bank conflicts, and holds the row's factor
-
-// Sums lie in the registers with N across the lanes. Shared memory turns them into rows.
-__device__ __forceinline__ void stage_sums(const Params& p, const Tile& tile, float* staging, const Sums& sums) {
+// Accumulators lie in the registers with N across the lanes. Shared memory turns them into rows.
+__device__ __forceinline__ void stage_accumulator(const Params& p, const Tile& tile, float* staging, const Accumulator& acc) {
     float* first = staging + (a_warp_row() + threadIdx.x % 4 * 2) * STAGING_PITCH + w_warp_row() + threadIdx.x % 32 / 4;
     #pragma unroll
     for (int i = 0; i < W_ROWS; ++i) {
         #pragma unroll
-        for (int j = 0; j < 2 * A_ROWS; ++j) first[(j / 2 * 8 + j % 2) * STAGING_PITCH + 8 * i] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+        for (int j = 0; j < 2 * A_ROWS; ++j) first[(j / 2 * 8 + j % 2) * STAGING_PITCH + 8 * i] = acc[i / 2][j / 2][i % 2 * 2 + j % 2];
     }
     for (int row = threadIdx.x; row < min(tile.m_end - tile.m, TILE_M); row += THREADS) {
-        staging[row * STAGING_PITCH + TILE_N] = a_factor(p, tile.group, tile.m + row);
+        staged_terms(staging, row) = row_terms(p, tile.group, tile.m + row);
     }
 }
 
 // A thread keeps to four columns and goes down the rows.
-__device__ __forceinline__ void store_rows(const Params& p, const Tile& tile, const float* staging) {
+__device__ __forceinline__ void store_rows(const Params& p, const Tile& tile, float* staging) {
     constexpr int LANES = 32;
     const int column = threadIdx.x % LANES * 4, n = tile.n + column;
-    const int columns = min(tile.n_end - tile.n, TILE_N) - column;
-    if (columns <= 0) return;
-    float factors[4], biases[4];
+    const int count = min(tile.n_end - tile.n, TILE_N) - column;
+    if (count <= 0) return;
+    ColumnTerms columns[4];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        factors[i] = w_factor(p, tile.group, n + min(i, columns - 1));
-        biases[i] = bias_at(p, tile.group.index, n + min(i, columns - 1));
-    }
+    for (int i = 0; i < 4; ++i) columns[i] = column_terms(p, tile.group, n + min(i, count - 1));
     #pragma unroll 2
     for (int row = threadIdx.x / LANES; row < min(tile.m_end - tile.m, TILE_M); row += THREADS / LANES) {
         const float4 loaded = *reinterpret_cast<const float4*>(staging + row * STAGING_PITCH + column);
-        const float sums[] = {loaded.x, loaded.y, loaded.z, loaded.w}, factor = staging[row * STAGING_PITCH + TILE_N];
-        FourOutputs four;
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) four.values[i] = to_output(finish(p, sums[i], factor, factors[i], biases[i]));
-        Output* to = output_row(p, tile.out_batch, tile.m + row) + n;
-        if (columns >= 4 && reinterpret_cast<u64>(to) % sizeof(FourOutputs) == 0) {
-            *reinterpret_cast<FourOutputs*>(to) = four;
-            continue;
-        }
-        #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            if (i < columns) to[i] = four.values[i];
-        }
+        float values[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+        const RowTerms terms = staged_terms(staging, row);
+        const Position at = {tile.out_batch, tile.m + row, n};
+        finish<4>(p, at, values, terms, columns);
+        store_outputs<4>(p, at, values, count);
     }
 }
 
-__device__ __forceinline__ void store_tile(const Params& p, const Tile& tile, const Sums& sums) {
-    float* staging = reinterpret_cast<float*>(shared);
+__device__ __forceinline__ void store_tile(const Params& p, const Tile& tile, const Accumulator& acc) {
+    float* staging = reinterpret_cast<float*>(shared + SMEM_STAGING);
     __syncthreads();  // every warp has done with the stages
-    stage_sums(p, tile, staging, sums);
+    stage_accumulator(p, tile, staging, acc);
     __syncthreads();
     store_rows(p, tile, staging);
 }
@@ -693,30 +755,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 gemm_mxfp8_swizzled_to_bf16_mma_scaled_128x128x128(const __grid_constant__ Params p) {
     await_earlier_kernels();
     admit_next_kernel();
-    Schedule schedule;
-    for (Tile tile; next_tile(p, schedule, tile);) {
+    Scheduler scheduler;
+    for (Tile tile; next_tile(p, scheduler, tile);) {
         const Sources sources = sources_of(p, tile);
         const u32 a_first = a_fragment_place(), w_first = w_fragment_place();
-        Sums totals = {};
+        Accumulator acc = {};
         int stage = 0;
-        // Copies run STAGES - 1 tiles ahead, so the first turns have nothing to multiply.
+        // Copies run STAGES - 1 tiles ahead, so the first iterations have nothing to multiply.
         for (int k = tile.k - (STAGES - 1) * TILE_K; k < tile.k_end; k += TILE_K) {
             // After this, tile k has arrived, and nobody still reads the stage that is filled next.
             cp_async_wait<STAGES - 2>();
             __syncthreads();
-            u8* vacant = shared + stage * STAGE_BYTES;
+            u8* vacant = shared + SMEM_STAGES + stage * STAGE_BYTES;
             stage = stage + 1 < STAGES ? stage + 1 : 0;
 
             const int ahead = k + (STAGES - 1) * TILE_K;
             const bool whole = k >= tile.k && is_whole(tile, sources, ahead);
             if (!whole && ahead < tile.k_end) fill_ragged(p, tile, sources, vacant, ahead);
             if (k >= tile.k) {
-                const Step step{shared + stage * STAGE_BYTES, depth_of(tile, k), a_first, w_first};
-                multiply_tile(totals, step, [&](int turn) { fill_whole(p, tile, sources, vacant, ahead, whole, turn); });
+                const KTile k_tile{shared + SMEM_STAGES + stage * STAGE_BYTES, depth_of(tile, k), a_first, w_first};
+                multiply_tile(acc, k_tile, [&](int phase) { fill_whole(p, tile, sources, vacant, ahead, whole, phase); });
             }
             cp_async_commit();
         }
-        store_tile(p, tile, totals);
+        store_tile(p, tile, acc);
     }
 }
 

@@ -41,6 +41,4 @@ def render(kernel: Kernel) -> str:
     with delaying_forks():
         template = _environment().get_template(kernel.template)
         flags = flags_for(kernel.target.arch)
-        return tidy(
-            template.render(kernel=kernel, c=kernel.plan, plan=kernel.plan, target=kernel.target, compile_flags=flags)
-        )
+        return tidy(template.render(kernel=kernel, plan=kernel.plan, target=kernel.target, compile_flags=flags))

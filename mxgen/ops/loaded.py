@@ -14,7 +14,7 @@ from mxgen.ops import gemm as matmul
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import QTensor
 from mxgen.ops.storage import DTYPES
-from mxgen.spec import Operand, Spec
+from mxgen.spec import OperandSpec, Spec
 from mxgen.spec.model import Tile
 
 Tensor = torch.Tensor

@@ -54,7 +54,7 @@ def soak(case: Case, calls: int, weights: Weights, watch: Watch) -> tuple[int, s
 
 def _replay(case: Case, calls: int, weights: Weights) -> tuple[int, str | None]:
     device = device_for(weights.place)
-    if device is not None and gemm_machine(device, case.problem, case.tiling) != device.machine:
+    if device is not None and gemm_machine(device, case.problem, case.config) != device.machine:
         return 0, "it did not pass its check on first use, so it was not soaked"
     round = Round(case.problem, weights)
     with forced(case.config):

@@ -17,13 +17,13 @@ from mxgen.codegen import render
 from mxgen.compiler import Store, nvrtc_version
 from mxgen.errors import DeviceError, MxgenWarning
 from mxgen.plan.cast.problem import Cast
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import candidates
 from mxgen.runtime.device import Device
 from mxgen.runtime.gpu import Gpu
 from mxgen.runtime.isolated import GpuRig, NotStarted, Rig, run_isolated
-from mxgen.targets import Machine
+from mxgen.targets import NARROW_TYPES, Machine
 from mxgen.verify.cases import Trial, gemm_trial, quantize_trial
 
 UNPROVEN_FAMILIES = {"tcgen05", "mma_scaled"}
@@ -97,14 +97,14 @@ def _passes(rig: Rig, family: str, trial: Trial) -> bool:
     return False
 
 
-def gemm_machine(device: Device, problem: Problem, tiling: Tiling) -> Machine:
-    """`device.machine` itself if `tiling` may serve `problem`, else a portable stand-in, which needs its own tiling."""
+def gemm_machine(device: Device, problem: Problem, config: Config) -> Machine:
+    """`device.machine` itself if `config` may serve `problem`, else a portable stand-in, which needs its own config."""
     machine = device.machine
-    _require_on_unknown_chip(device, partial(gemm_trial, problem, machine, tiling))
-    if tiling.family in UNPROVEN_FAMILIES and (rig := rig_for(device)):
+    _require_on_unknown_chip(device, partial(gemm_trial, problem, machine, config))
+    if config.family in UNPROVEN_FAMILIES and (rig := rig_for(device)):
         # Invariance would break if some batch sizes passed and others then fell back.
-        tilings = [tiling, *candidates(problem, machine)] if problem.batch_invariant else [tiling]
-        if not all(_passes(rig, tiling.family, gemm_trial(problem, machine, each)) for each in tilings):
+        configs = [config, *candidates(problem, machine)] if problem.batch_invariant else [config]
+        if not all(_passes(rig, config.family, gemm_trial(problem, machine, each)) for each in configs):
             return replace(machine, portable=True)
     return machine
 
@@ -113,7 +113,8 @@ def quantize_machine(device: Device, cast: Cast) -> Machine:
     """`device.machine` itself if its conversions may serve `cast`, else a portable stand-in."""
     machine = device.machine
     _require_on_unknown_chip(device, partial(quantize_trial, cast, machine))
-    converts = machine.target.narrow_convert and not machine.portable and cast.result.matrix.format.element.bits < 8
+    narrow = cast.result.matrix.format.element in NARROW_TYPES
+    converts = narrow and machine.target.narrow_convert and not machine.portable
     if converts and (rig := rig_for(device)) and not _passes(rig, CONVERSIONS, quantize_trial(cast, machine)):
         return replace(machine, portable=True)
     return machine

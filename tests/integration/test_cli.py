@@ -73,7 +73,7 @@ def test_build_caches_all_that_inspect_lists_and_a_second_build_compiles_nothing
 def test_a_changed_template_recompiles_whatever_its_date(cli, tmp_path, monkeypatch, request):
     Path("small.yaml").write_text(SMALL)
     base = Path(shutil.copytree(resources.TEMPLATES, tmp_path / "templates"), "base.cu.j2")
-    monkeypatch.setattr(resources, "TEMPLATES", base.parents[1])
+    monkeypatch.setattr(resources, "TEMPLATES", base.parent)
 
     def forget():
         render.cache_clear()

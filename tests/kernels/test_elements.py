@@ -13,6 +13,7 @@ from mxgen.formats import BF16, ELEMENTS, FP16, FP32, Number, checked_element
 from mxgen.ops.dispatch import Runner, device_for, pointer_to
 from mxgen.ops.qtensor import to_reference
 from mxgen.plan.program import Program
+from mxgen.targets import FP8_TYPES, NARROW_TYPES
 from tests.support.casting import (
     assert_same_bytes,
     check_dequantize,
@@ -20,6 +21,8 @@ from tests.support.casting import (
     poisoned_outputs,  # noqa: F401
     sample,
 )
+from tests.support.multiplying import check_gaussian, one_config_per_family
+from tests.support.watching import running
 from tests.unit.test_reference import ML_DTYPES
 
 each_element = pytest.mark.parametrize("element", ELEMENTS.values(), ids=ELEMENTS)
@@ -41,7 +44,7 @@ PROBE = """{% extends "base.cu.j2" %}
 {% block summary %}Converts to and from each type.{% endblock %}
 {% block grid %}one thread for each input{% endblock %}
 {% block definitions %}
-{% for number in c %}
+{% for number in plan %}
 {{ pair_to(number, FP16) }}
 {{ pair_to(number, BF16) }}
 {{ value(number) }}
@@ -51,7 +54,7 @@ PROBE = """{% extends "base.cu.j2" %}
 {% block body %}
     await_earlier_kernels();
     const u32 i = blockIdx.x * THREADS + threadIdx.x;
-{% for number in c %}
+{% for number in plan %}
     {
         const u32* in = p.in + ({{ loop.index0 }} * p.count + i) * 2;
         u32* out = p.out + ({{ loop.index0 }} * p.count + i) * 4;
@@ -204,3 +207,18 @@ def test_e3m4_is_that_of_ml_dtypes():
 def test_a_type_that_the_kernels_cannot_serve_is_refused(number, reason):
     with pytest.raises(ArgumentError, match=f"element: got .*{number.name}.* expected .*{reason}"):
         checked_element(number)
+
+
+@pytest.mark.parametrize(
+    "element", [each for each in ELEMENTS.values() if each not in FP8_TYPES + NARROW_TYPES], ids=lambda e: e.name
+)
+@pytest.mark.parametrize(
+    ("a", "w", "precision"),
+    [("bf16", "{}_e8m0_32", "exact"), ("{}_e8m0_32", "mxfp8", "fast"), ("{}_fp32_row", "{}_fp32_128", "fast_accum")],
+)
+def test_every_family_multiplies_an_element_that_no_tensor_core_takes(every_device, element, a, w, precision):
+    """Its bytes must never be taken for another type's. The other elements are in test_matmul.py."""
+    a, w = a.format(element.name), w.format(element.name)
+    for config in one_config_per_family(every_device, a, w, precision=precision):
+        with running(config):
+            check_gaussian(every_device, a, w, 5, 40, 288, precision=precision)

@@ -8,9 +8,11 @@ import torch
 
 import mxgen
 from mxgen import reference
+from mxgen.codegen import render
+from mxgen.compiler import compile_source
 from mxgen.formats import get_format
 from mxgen.plan.gemm.examples import example_problem
-from mxgen.plan.gemm.select import candidates
+from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.targets import TARGETS, Machine
 from tests.support.multiplying import (
     HAS_GPU,
@@ -28,9 +30,9 @@ from tests.support.watching import expecting_tile, running
 HOPPER = Machine.typical(TARGETS["sm_90"])
 
 
-def offered(a, w, m=1, wide=False):
+def offered(a, w, m=1, wide=False, machine=HOPPER):
     problem = example_problem(get_format(a), get_format(w), m, 4096, 4096)
-    return [config for config in candidates(problem, HOPPER, wide=wide) if config.family == "gemv"]
+    return [config for config in candidates(problem, machine, wide=wide) if config.family == "gemv"]
 
 
 def gemv_configs(a, w, **options):
@@ -47,10 +49,31 @@ def in_each_config(device, a, w, **options):
         yield got
 
 
-def test_it_serves_one_token_and_is_not_offered_for_many():
+@pytest.mark.parametrize("target", TARGETS)
+def test_it_serves_one_token_and_is_not_offered_for_many(target):
+    machine = Machine.typical(TARGETS[target])
     problem = example_problem(get_format("bf16"), get_format("mxfp4"), 1, 5120, 5120)
-    assert candidates(problem, HOPPER)[0].family == "gemv"
-    assert offered("bf16", "mxfp4", m=9) == []
+    assert candidates(problem, machine)[0].family == "gemv"
+    assert offered("bf16", "mxfp4", m=9, machine=machine) == []
+
+
+@pytest.mark.parametrize(("a", "w"), [("bf16", "mxfp4"), ("fp16", "nvfp4"), ("mxfp8", "mxfp8")])
+def test_it_is_right_on_every_target(every_device, a, w):
+    config = gemv_configs(a, w)[0]
+    with running(config):
+        check_integers(every_device, a, w, 3, 41, 2 * config.k + 1122, layout="swizzled")
+        check_gaussian(every_device, a, w, 1, 32, config.k)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.parametrize("w", ["mxfp4", "nvfp4", "e3m4_e8m0_32"])
+def test_nothing_spills(target, w):
+    machine = Machine.typical(TARGETS[target])
+    problem = example_problem(get_format("bf16"), get_format(w), 1, 4096, 4096)
+    for config in offered("bf16", w, machine=machine):
+        (kernel,) = plan_gemm(problem, machine, config).kernels
+        binary = compile_source(render(kernel), machine.target.arch)
+        assert (binary.spill_bytes, binary.notes) == (0, []), kernel.name
 
 
 @pytest.mark.parametrize(

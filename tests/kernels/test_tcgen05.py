@@ -33,7 +33,7 @@ def place():
 
 
 def config(a, w, n=128, split_k=1):
-    return Config("tcgen05", 128, n, kind_for(get_format(a), get_format(w)).tile_k, split_k=splits)
+    return Config("tcgen05", 128, n, kind_for(get_format(a), get_format(w)).tile_k, split_k=split_k)
 
 
 def problem(a, w, m=4096, k=4096, **options):

@@ -92,9 +92,9 @@ def test_default_dtypes():
 def test_options_reach_the_planner(device, monkeypatch):
     problems, plan = [], matmul_call.plan_gemm
 
-    def noting(problem, machine, tiling):
+    def noting(problem, machine, config):
         problems.append(problem)
-        return plan(problem, machine, tiling)
+        return plan(problem, machine, config)
 
     monkeypatch.setattr(matmul_call, "plan_gemm", noting)
     dispatch.PREPARED.clear()

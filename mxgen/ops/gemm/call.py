@@ -21,7 +21,7 @@ from mxgen.ops.gemm.cpu import run_reference
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for, writable_view
 from mxgen.ops.operators import is_traced
 from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
-from mxgen.plan.gemm.config import Tiling
+from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import choose, plan_gemm
 from mxgen.plan.program import Program
@@ -47,14 +47,14 @@ def forced(config: Config | None) -> Iterator[None]:
         PREPARED.clear()
 
 
-def _plan(device: Device, problem: Problem, tiling: Tiling | None = None) -> Program:
-    tiling = tiling or choose(problem, device.machine)
-    machine = first_use.gemm_machine(device, problem, tiling)
-    return plan_gemm(problem, machine, tiling if machine is device.machine else None)
+def _plan(device: Device, problem: Problem, config: Config | None = None) -> Program:
+    config = config or choose(problem, device.machine)
+    machine = first_use.gemm_machine(device, problem, config)
+    return plan_gemm(problem, machine, config if machine is device.machine else None)
 
 
 def _load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str]) -> Runner:
-    plan = functools.partial(_plan, problem=problem, tiling=_forced)
+    plan = functools.partial(_plan, problem=problem, config=_forced)
     return Runner(device, place, plan(device), buffers, plan)
 
 

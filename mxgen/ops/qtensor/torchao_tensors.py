@@ -40,7 +40,8 @@ def to_torchao(q: QTensorLike, dtype: torch.dtype) -> torch.Tensor:
 
     check_wide_dtype(dtype)
     format, swizzled = FORMATS[q.format], q.scale_layout == "swizzled"
-    is_mx = format.scale == E8M0 and format.can_swizzle and q.global_scale is None
+    has_mx_type = format.scale == E8M0 and format.element in _ELEMENT_TYPES
+    is_mx = has_mx_type and format.can_swizzle and q.global_scale is None
     if not (is_mx or format == FORMATS["nvfp4"]) or q.scale_layout == "grouped":
         raise ArgumentError(f"q: got {q}, expected NVFP4, or an MX format with no global scale, plain or swizzled")
     _check_shape("q", q.shape, format.group_k, swizzled)

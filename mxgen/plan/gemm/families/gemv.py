@@ -17,7 +17,7 @@ from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Decodes, Signature, group_args
 from mxgen.plan.program import MAX_GRID, Program
 from mxgen.plan.shared_memory import Region, SharedMemory
-from mxgen.targets import Machine
+from mxgen.targets import Machine, Target
 
 MAX_ROWS = 8  # each tile's rows decode the weights again, so beyond this the other families win
 MAX_BLOCKS_PER_SM = 16  # that every target allows
@@ -45,6 +45,7 @@ class GemvKernel:
 
     signature: Signature
     config: GemvConfig
+    target: Target
 
     @property
     def lane_k(self) -> int:
@@ -66,11 +67,18 @@ class GemvKernel:
         return SharedMemory.of([Region("partials", nbytes, "each warp's accumulators, on their way to the epilogue")])
 
     @property
+    def caps_registers(self) -> bool:
+        """A cap gains a block on each SM. It fits Hopper and a short decode; anywhere else it would make spills."""
+        element = self.signature.w.format.element
+        return self.target.wgmma and (element.specials == "none" or self.target.converts(element))
+
+    @property
     def blocks_per_sm(self) -> int:
         scales = ceil_div(self.lane_k, self.signature.w.format.group_k)
         loads = self.config.n // self.config.m
-        registers = round_up(loads * (6 + scales) + self.lane_k // 2 + 24, 8)
-        return min(4 * (16384 // (32 * registers)) // self.config.k_slices, MAX_BLOCKS_PER_SM)
+        registers = round_up(loads * (6 + scales) + self.lane_k // 2 + (24 if self.caps_registers else 56), 8)
+        warps = 4 * (16384 // (32 * registers))  # each of an SM's four schedulers has its own registers
+        return min(warps // self.config.k_slices, MAX_BLOCKS_PER_SM)
 
 
 def _decodes(problem: Problem) -> Decodes:
@@ -82,8 +90,8 @@ def _decodes(problem: Problem) -> Decodes:
     }
 
 
-def _kernel(problem: Problem, config: GemvConfig) -> GemvKernel:
-    return GemvKernel(Signature.of(problem, _decodes(problem)), config)
+def _kernel(problem: Problem, machine: Machine, config: GemvConfig) -> GemvKernel:
+    return GemvKernel(Signature.of(problem, _decodes(problem)), config, machine.target)
 
 
 class GemvFamily:
@@ -106,7 +114,7 @@ class GemvFamily:
             yield GemvConfig(self.name, rows, rows * loads, 32 // rows * lane_k * warps, k_slices=warps)
 
     def misfit(self, problem: Problem, machine: Machine, config: GemvConfig) -> str | None:
-        kernel, (m, n, k) = _kernel(problem, config), config.tile
+        kernel, (m, n, k) = _kernel(problem, machine, config), config.tile
         if m not in (1, 2, 4) or m * k != kernel.threads * kernel.lane_k:
             return f"its M must be 1, 2 or 4, and its M times K must be {kernel.threads * kernel.lane_k}"
         if n not in (4 * m, 8 * m) or m * n > kernel.threads:
@@ -120,7 +128,7 @@ class GemvFamily:
     def cost(self, problem: Problem, machine: Machine, config: GemvConfig) -> Cost | None:
         if problem.m > MAX_ROWS and problem.tile is None:
             return None
-        kernel, passes = _kernel(problem, config), rewrites(problem, _decodes(problem), aligns=True)
+        kernel, passes = _kernel(problem, machine, config), rewrites(problem, _decodes(problem), aligns=True)
         depth = min(config.k, round_up(problem.k, config.k // config.k_slices))  # warps with no work leave early
         resident = min(kernel.blocks_per_sm, ceil_div(config.work_items(problem), machine.sms))
         return Cost(
@@ -136,7 +144,7 @@ class GemvFamily:
         )
 
     def emit(self, program: Program, problem: Problem, config: GemvConfig) -> None:
-        kernel = _kernel(problem, config)
+        kernel = _kernel(problem, program.machine, config)
         problem = align_operands(program, convert(program, problem, _decodes(problem)).problem)
         args = group_args(problem) | kernel.signature.epilogue.args(problem)
         for operand in kernel.signature.operands:
