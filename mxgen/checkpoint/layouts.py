@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from mxgen.checkpoint.quantization_config import Config
+from mxgen.checkpoint.quantization_config import QuantizationConfig
 from mxgen.checkpoint.stamp import read_stamp
 from mxgen.errors import ArgumentError, MxgenError
 from mxgen.formats import E2M3, E4M3, E8M0, FP32, PRESETS, Format, Number
@@ -53,7 +53,7 @@ _STACKS = ("gate_up_proj", "down_proj")
 _PART = re.compile(rf"((?:.*\.)?(?:weight|{'|'.join(_STACKS)}))_(?:data|format|packed|scale|global_scale)(?:_[^.]*)?")
 
 
-def find_entries(stored: Tensors, config: Config) -> dict[str, Reader]:
+def find_entries(stored: Tensors, config: QuantizationConfig) -> dict[str, Reader]:
     """What the checkpoint holds, by the names that a model uses. Nothing is read until a reader is called."""
     entries: dict[str, Reader] = {}
     unclaimed = dict.fromkeys(stored)
@@ -134,7 +134,7 @@ def _read_own(stored: Tensors, name: str) -> QTensor:
     return _wrap(name, stored[f"{name}_data"], scale, format, None if outer is None else outer.view(torch.float32), k)
 
 
-def _read_weight(stored: Tensors, name: str, layout: CheckpointLayout, config: Config) -> QTensor:
+def _read_weight(stored: Tensors, name: str, layout: CheckpointLayout, config: QuantizationConfig) -> QTensor:
     data, scale = stored[name + layout.data], stored[name + layout.scale]
     described = f"{data.dtype} {tuple(data.shape)} with scales of {scale.dtype} {tuple(scale.shape)}"
     if layout.blocks and data.dim() > 2:
@@ -159,7 +159,7 @@ def _read_weight(stored: Tensors, name: str, layout: CheckpointLayout, config: C
     return _wrap(name, data, scale, format, outer)
 
 
-def _fp6_element(name: str, layout: CheckpointLayout, config: Config) -> Number:
+def _fp6_element(name: str, layout: CheckpointLayout, config: QuantizationConfig) -> Number:
     """e2m3 and e3m2 have the same dtypes and shapes, so something else must say which it is."""
     if len(config.fp6) > 1:
         raise ArgumentError(

@@ -15,7 +15,7 @@ FP6 = {number.name: number for number in (E2M3, E3M2)}
 
 
 @dataclass(frozen=True)
-class Config:
+class QuantizationConfig:
     """What holds for the checkpoint as a whole. Which layers each of its schemes covers is not read."""
 
     fp6: frozenset[Number]  # the FP6 elements that weights may have
@@ -34,7 +34,7 @@ class Config:
             raise ArgumentError(f"{name}: got groups of {sizes} according to config.json, expected {format.group_k}")
 
 
-def read_config(file: Path, fp6: str | None) -> Config:
+def read_config(file: Path, fp6: str | None) -> QuantizationConfig:
     """`file` need not exist. `fp6` is the caller's word on the FP6 element."""
     if fp6 not in (None, *FP6):
         raise ArgumentError(f"fp6: got {fp6!r}, expected 'e2m3', 'e3m2' or None")
@@ -47,7 +47,7 @@ def read_config(file: Path, fp6: str | None) -> Config:
     elements = [name for name in FP6 if f"fp6_{name}" in types]
     if fp6 is not None and elements and fp6 not in elements:
         raise ArgumentError(f"fp6: got {fp6!r}, expected {elements[0]!r} as {file} says, or None")
-    return Config(
+    return QuantizationConfig(
         fp6=frozenset(FP6[name] for name in (elements if fp6 is None else [fp6])),
         types=types,
         group_sizes=frozenset(size for spec in weights if isinstance(size := spec.get("group_size"), int) and size > 0),

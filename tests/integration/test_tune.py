@@ -14,7 +14,6 @@ from mxgen.cli import main
 from mxgen.errors import MxgenWarning
 from mxgen.ops.gemm import call as matmul_call
 from mxgen.plan.gemm import tuned
-from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import candidates, choose
 from mxgen.spec import load_spec
@@ -26,7 +25,7 @@ from mxgen.tune.tasks import Outcome, Task, by_key, parse_shape, shortlist, spec
 HOPPER = Machine.typical(TARGETS["sm_90"])
 TASK = Task(MatmulContender("bf16", "mxfp4"), Shape(16, 1024, 2048))
 KEY = tuned.key_for(TASK.problem, HOPPER)
-ONE, ANOTHER = Config("family", 16, 64, 128), Config("family", 16, 128, 128, split_k=2, variant="v")
+ONE, ANOTHER = WgmmaConfig("wgmma", 16, 64, 128), WgmmaConfig("wgmma", 16, 128, 128, split_k=2, swap_ab=True)
 
 
 @pytest.fixture(autouse=True)
@@ -79,13 +78,25 @@ def test_writers_at_the_same_moment_lose_nothing(user_file):
     assert tuned.read(user_file) == {str(index): replace(ONE, m=index) for index in range(24)}
 
 
-def holding(**fields):
-    return json.dumps({"version": 1, "choices": {KEY: {"family": "f", "m": 16, "n": 64, "k": 128} | fields}})
+def holding(version=2, **fields):
+    return json.dumps({"version": version, "choices": {KEY: {"family": "mma", "m": 16, "n": 64, "k": 128} | fields}})
+
+
+def test_a_file_of_version_1_is_rewritten_whole(user_file):
+    user_file.parent.mkdir()
+    user_file.write_text(holding(1, family="wgmma_packed", k_ways=4, splits=3, variant="mma", streams=False))
+    add_choices(user_file, {"another": ONE})
+    migrated = WgmmaConfig("wgmma_packed", 16, 64, 128, k_slices=4, split_k=3, mma_sync=True)
+    assert json.loads(user_file.read_text())["version"] == 2
+    assert tuned.read(user_file) == {KEY: migrated, "another": ONE}
 
 
 @pytest.mark.parametrize(
     "text",
-    ["", holding()[:-9], "[]", '{"version": 1}', '{"version": 2, "choices": {}}', holding(m="16"), holding(colour=1)],
+    [
+        *("", holding()[:-9], "[]", '{"version": 1}', holding(3)),
+        *(holding(m="16"), holding(colour=1), holding(family="f"), holding(stream_k=True), holding(1, variant="v")),
+    ],
 )
 def test_a_bad_file_is_reported_once_and_left_alone(user_file, text, capsys):
     user_file.parent.mkdir()

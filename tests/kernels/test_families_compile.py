@@ -15,7 +15,7 @@ from mxgen.plan.variants import large_problem, spec_kernels
 from mxgen.spec import find_specs
 from mxgen.targets import TARGETS, Machine
 
-NOT_FROM_A_SPEC = {"base.cu.j2", "bench/read.cu.j2"}
+NOT_FROM_A_SPEC = {"base.cu.j2", "cast/quantize.cu.j2", "bench/read.cu.j2"}
 
 
 def shipped_kernels(target):

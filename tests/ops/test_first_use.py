@@ -27,7 +27,7 @@ from tests.kernels.test_mma import assert_product, operand, tensor
 from tests.support.proving_rig import EmulatorRig
 
 WRONG = ("INSTRUCTION | scale % 4 << 29", "INSTRUCTION")
-CRASHING = ("output_row(p, tile.out_batch, m + row)[n]", "output_row(p, tile.out_batch, m + row)[n - 64]")
+CRASHING = ("{tile.out_batch, m + row, n}", "{tile.out_batch, m + row, n - 64}")
 HANGING = ("    admit_next_kernel();  //", "    while (p.m) {}  //")
 
 
@@ -59,13 +59,14 @@ def chip(monkeypatch):
     return emulate
 
 
-def multiply(place, name="mxfp8", m=5):
+def multiply(place, name="mxfp8", m=9):
+    """With fewer rows, the portable kernel for them could serve."""
     a, w = operand(name, m, 128), operand(name, 40, 128)
     assert_product(gemm(tensor(a, place), tensor(w, place), out_dtype=torch.float32), a, w)
 
 
 def family_used(place):
-    problem = example_problem(get_format("mxfp8"), get_format("mxfp8"), 5, 40, 128, out=FP32)
+    problem = example_problem(get_format("mxfp8"), get_format("mxfp8"), 9, 40, 128, out=FP32)
     templates = [kernel.template for kernel in _plan(device_for(place), problem).kernels]
     return next(template for template in templates if template != "gemm/passes/convert.cu.j2")
 
@@ -81,7 +82,7 @@ def test_a_sound_kernel_is_tried_once(chip, children):
         warnings.simplefilter("error", MxgenWarning)
         multiply(place)
         restart()
-        multiply(place, m=7)
+        multiply(place, m=11)
         assert family_used(place) == "gemm/tcgen05/kernel.cu.j2"
     assert len(children) == 1
 
