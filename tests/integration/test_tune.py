@@ -141,7 +141,7 @@ def test_a_spec_gives_the_key_that_its_calls_look_up(device, user_file, monkeypa
 def test_the_fastest_right_config_wins_by_a_margin(device, monkeypatch, second_time, racy, winner):
     task = Task(TASK.matmul, Shape(8, 64, 512))
     first, second, *_ = candidates(task.problem, contenders.machine_of(device))
-    silent, times = replace(first, variant="writes_nothing"), {first: 10.0, second: second_time}
+    silent, times = replace(first, k=2 * first.k), {first: 10.0, second: second_time}
     load = matmul_call._load
     monkeypatch.setattr(
         matmul_call, "_load", lambda *a: (lambda *_: None) if matmul_call._forced == silent else load(*a)

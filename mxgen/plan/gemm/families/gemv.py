@@ -76,7 +76,7 @@ class GemvKernel:
     def blocks_per_sm(self) -> int:
         scales = ceil_div(self.lane_k, self.signature.w.format.group_k)
         loads = self.config.n // self.config.m
-        registers = round_up(loads * (6 + scales) + self.lane_k // 2 + (24 if self.caps_registers else 56), 8)
+        registers = round_up(loads * (6 + scales) + self.lane_k // 2 + 24, 8)
         warps = 4 * (16384 // (32 * registers))  # each of an SM's four schedulers has its own registers
         return min(warps // self.config.k_slices, MAX_BLOCKS_PER_SM)
 
