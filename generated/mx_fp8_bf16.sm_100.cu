@@ -209,11 +209,11 @@ __device__ __forceinline__ void pin(float (&values)[32]) {
     for (int i = 0; i < 32; ++i) asm volatile("" : "+f"(values[i]) :: "memory");
 }
 
-// Starts sums = a times w transposed, plus sums if `accumulate`. One thread does this for the whole block.
-__device__ __forceinline__ void tmem_mma(u32 sums, u64 a, u64 w, u32 instruction, u32 a_scales, u32 w_scales, bool accumulate) {
+// Starts acc = a times w transposed, plus acc if `accumulate`. One thread does this for the whole block.
+__device__ __forceinline__ void tmem_mma(u32 acc, u64 a, u64 w, u32 instruction, u32 a_scales, u32 w_scales, bool accumulate) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %6, 0;"
                  " tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale.scale_vec::1X [%0], %1, %2, %3, [%4], [%5], p; }"
-                 :: "r"(sums), "l"(a), "l"(w), "r"(instruction), "r"(a_scales), "r"(w_scales), "r"(int(accumulate)) : "memory");
+                 :: "r"(acc), "l"(a), "l"(w), "r"(instruction), "r"(a_scales), "r"(w_scales), "r"(int(accumulate)) : "memory");
 }
 
 constexpr int TILE_M = 128;

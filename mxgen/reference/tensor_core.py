@@ -12,7 +12,7 @@ from mxgen.reference.quantized import Quantized, element_values, global_values, 
 from mxgen.targets import FP8_TYPES, NARROW_TYPES
 
 PROMOTION = 128
-"""Elements of K after which sums leave the FP8 tensor cores, unless the precision lets them stay."""
+"""Elements of K after which a product is promoted from the FP8 tensor cores, unless the precision lets it stay."""
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
