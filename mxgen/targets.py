@@ -31,6 +31,7 @@ class Target:
     scaled_mma: bool = False  # block-scaled mma.sync
     wgmma: bool = False
     tcgen05: bool = False
+    measured: bool = False  # register caps and launch sizes were fitted on it
     known: bool = True  # False for a chip that is not listed below
 
     @property
@@ -54,7 +55,7 @@ TARGETS = {
         Target("sm_86", "sm_86", 101_376, 82, **_SINCE_86),
         Target("sm_87", "sm_87", 166_912, 16, **_SINCE_86),
         Target("sm_89", "sm_89", 101_376, 128, fp8_mma=True, **_SINCE_89),
-        Target("sm_90", "sm_90a", 232_448, 132, wgmma=True, **_SINCE_90),
+        Target("sm_90", "sm_90a", 232_448, 132, wgmma=True, measured=True, **_SINCE_90),
         Target("sm_100", "sm_100a", 232_448, 148, tcgen05=True, **_SINCE_100),
         Target("sm_103", "sm_103a", 232_448, 148, tcgen05=True, **_SINCE_100),
         Target("sm_110", "sm_110a", 232_448, 20, tcgen05=True, **_SINCE_100),

@@ -150,3 +150,12 @@ def test_an_explicit_tile_is_obeyed_at_any_number_of_rows(hopper):
     with expecting_tile((4, 16, 1024), "gemv"):
         got = mxgen.gemm(placed(a, hopper), placed(w, hopper), out_dtype=torch.float32, tile=(4, 16, 1024))
     assert_exact(got, reference.matmul(a, w))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_any_tile_that_a_search_may_offer_can_be_asked_for(target):
+    """A refusal suggests those."""
+    machine = Machine.typical(TARGETS[target])
+    problem = example_problem(get_format("bf16"), get_format("mxfp8"), 4, 4096, 4096)
+    for tile in {config.tile for config in candidates(problem, machine, wide=True)}:
+        assert candidates(replace(problem, tile=tile), machine)[0].tile == tile

@@ -79,7 +79,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
     destinations = [Destination(direction, result) for direction, result in results.items() if result]
     destinations = _reserve_amax(program, destinations, measured)
     outputs = tuple(CastOutput(each.direction, each.result.hadamard is not None) for each in destinations)
-    benchmarked = program.machine.target.wgmma and x.number.bits == 16 and format in PRESETS.values()
+    benchmarked = program.machine.target.measured and x.number.bits == 16 and format in PRESETS.values()
     tuned = benchmarked and (format.scaled_along_k or not cast.prologue)
     common = CastConfig(x.number, format, outputs, cast.prologue, measured, tuned)
 

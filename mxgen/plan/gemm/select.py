@@ -42,11 +42,13 @@ def _fitting(problem: Problem, machine: Machine, tier: Tier, wide: bool) -> list
     def fit(configs: Iterable[Config]) -> list[Config]:
         return [config for config in configs if not FAMILIES[config.family].misfit(problem, machine, config)]
 
-    offered = [config for family in tier for config in family.configs(problem, machine, wide)]
+    def offered(wide: bool) -> list[Config]:
+        configs = (config for family in tier for config in family.configs(problem, machine, wide))
+        return fit(config for config in configs if problem.tile in (None, config.tile))
+
     if problem.tile is None:
-        return fit(offered)
-    matching = fit(config for config in offered if config.tile == problem.tile)
-    return matching or fit(family.config_type(family.name, *problem.tile) for family in tier)
+        return offered(wide)
+    return offered(wide) or fit(family.config_type(family.name, *problem.tile) for family in tier) or offered(True)
 
 
 def _refusal(problem: Problem, machine: Machine, tier: Tier, tile: tuple[int, int, int]) -> ArgumentError:

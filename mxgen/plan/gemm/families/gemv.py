@@ -70,7 +70,7 @@ class GemvKernel:
     def caps_registers(self) -> bool:
         """A cap gains a block on each SM. It fits Hopper and a short decode; anywhere else it would make spills."""
         element = self.signature.w.format.element
-        return self.target.wgmma and (element.specials == "none" or self.target.converts(element))
+        return self.target.measured and (element.specials == "none" or self.target.converts(element))
 
     @property
     def blocks_per_sm(self) -> int:
