@@ -355,8 +355,6 @@ __device__ __forceinline__ float w_factor(const Params& p, const Group& group, i
     return global;
 }
 
-using Output = u16;
-
 __device__ __forceinline__ float load_a_factor(const Params& p, const Group& group, int m) { return a_factor(p, group, m); }
 
 __device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
@@ -393,15 +391,33 @@ struct Position {
     int batch, m, n;
 };
 
-// Turns N neighbours in a row, from `at` on, into outputs.
 // The factors meet first, since either alone may take an accumulator out of range.
+__device__ __forceinline__ float product_of(float acc, const RowTerms& row, const ColumnTerms& column) {
+    return fmaf(acc, row.a_factor * column.w_factor, column.bias);
+}
+
+struct Inputs {
+};
+
+__device__ __forceinline__ Inputs load_inputs(const Params& p, const Position& at, bool wanted) {
+    return {};
+}
+
+__device__ __forceinline__ float evaluate(const Params& p, float y, const Inputs& inputs) {
+    return y;
+}
+
+// Turns N accumulators into the N outputs of a row from `at` on. Only the first `count` exist.
 template <int N>
-__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns) {
+__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns, int count = N) {
     #pragma unroll
     for (int i = 0; i < N; ++i) {
-        values[i] = fmaf(values[i], row.a_factor * columns[i].w_factor, columns[i].bias);
+        const Inputs inputs = load_inputs(p, {at.batch, at.m, at.n + i}, i < count);
+        values[i] = evaluate(p, product_of(values[i], row, columns[i]), inputs);
     }
 }
+
+using Output = u16;
 
 __device__ __forceinline__ u16 bf16_code(float value) { return pack_bf16(value, 0.0f); }
 
@@ -655,6 +671,8 @@ __device__ __forceinline__ void multiply_stage(u32 tmem, int stage, u32 acc, boo
                  a_scales + quad * A_ROW_TILES * 4, w_scales + quad * W_ROW_TILES * 4, accumulate || byte > 0);
     }
 }
+
+static_assert(sizeof(RowTerms) <= 4 * (STAGING_PITCH - 32));
 
 // Rows past the last repeat it, so that their scales can be read.
 __device__ __forceinline__ int own_row(const Tile& tile) { return min(tile.m + int(threadIdx.x), tile.m_end - 1); }

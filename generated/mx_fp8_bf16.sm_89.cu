@@ -538,8 +538,6 @@ __device__ __forceinline__ float w_factor(const Params& p, const Group& group, i
     return global;
 }
 
-using Output = u16;
-
 __device__ __forceinline__ float load_a_factor(const Params& p, const Group& group, int m) { return a_factor(p, group, m); }
 
 __device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
@@ -576,15 +574,33 @@ struct Position {
     int batch, m, n;
 };
 
-// Turns N neighbours in a row, from `at` on, into outputs.
 // The factors meet first, since either alone may take an accumulator out of range.
+__device__ __forceinline__ float product_of(float acc, const RowTerms& row, const ColumnTerms& column) {
+    return fmaf(acc, row.a_factor * column.w_factor, column.bias);
+}
+
+struct Inputs {
+};
+
+__device__ __forceinline__ Inputs load_inputs(const Params& p, const Position& at, bool wanted) {
+    return {};
+}
+
+__device__ __forceinline__ float evaluate(const Params& p, float y, const Inputs& inputs) {
+    return y;
+}
+
+// Turns N accumulators into the N outputs of a row from `at` on. Only the first `count` exist.
 template <int N>
-__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns) {
+__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns, int count = N) {
     #pragma unroll
     for (int i = 0; i < N; ++i) {
-        values[i] = fmaf(values[i], row.a_factor * columns[i].w_factor, columns[i].bias);
+        const Inputs inputs = load_inputs(p, {at.batch, at.m, at.n + i}, i < count);
+        values[i] = evaluate(p, product_of(values[i], row, columns[i]), inputs);
     }
 }
+
+using Output = u16;
 
 __device__ __forceinline__ u16 bf16_code(float value) { return pack_bf16(value, 0.0f); }
 
@@ -615,6 +631,8 @@ __device__ __forceinline__ void store_outputs(const Params& p, const Position& a
         if (i < count) to[i] = outputs.values[i];
     }
 }
+
+__device__ __forceinline__ int w_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.n + i, tile.n_end - 1); }
 
 // One tile of K in shared memory.
 struct KTile {
@@ -822,6 +840,7 @@ __device__ __forceinline__ void multiply_tile(Accumulator& acc, const KTile& k_t
     }
 }
 
+static_assert(sizeof(RowTerms) <= 4 * (STAGING_PITCH - TILE_N));
 __device__ __forceinline__ RowTerms& staged_terms(float* staging, int row) { return reinterpret_cast<RowTerms&>(staging[row * STAGING_PITCH + TILE_N]); }
 
 // Accumulators lie in the registers with N across the lanes. Shared memory turns them into rows.
@@ -837,23 +856,31 @@ __device__ __forceinline__ void stage_accumulator(const Params& p, const Tile& t
     }
 }
 
-// A thread keeps to four columns and goes down the rows.
+constexpr int RUN = 4;  // outputs that a thread takes together
+constexpr int PAIR = 1;  // columns of the tile for each output
+
+// A thread keeps to a few columns and goes down the rows.
 __device__ __forceinline__ void store_rows(const Params& p, const Tile& tile, float* staging) {
     constexpr int LANES = 32;
-    const int column = threadIdx.x % LANES * 4, n = tile.n + column;
-    const int count = min(tile.n_end - tile.n, TILE_N) - column;
-    if (count <= 0) return;
-    ColumnTerms columns[4];
+    const int column = threadIdx.x % LANES * RUN * PAIR, rows = min(tile.m_end - tile.m, TILE_M);
+    const int columns_left = (min(tile.n_end - tile.n, TILE_N) - column) / PAIR;
+    if (columns_left <= 0) return;
+    ColumnTerms columns[RUN * PAIR];
     #pragma unroll
-    for (int i = 0; i < 4; ++i) columns[i] = column_terms(p, tile.group, n + min(i, count - 1));
+    for (int i = 0; i < RUN * PAIR; ++i) columns[i] = column_terms(p, tile.group, w_tile_row(p, tile, column + i));
     #pragma unroll 2
-    for (int row = threadIdx.x / LANES; row < min(tile.m_end - tile.m, TILE_M); row += THREADS / LANES) {
-        const float4 loaded = *reinterpret_cast<const float4*>(staging + row * STAGING_PITCH + column);
-        float values[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    for (int row = threadIdx.x / LANES; row < rows; row += THREADS / LANES) {
+        const int count = columns_left;
+        float values[RUN * PAIR];
+        #pragma unroll
+        for (int i = 0; i < RUN * PAIR; i += 4) {
+            const float4 loaded = *reinterpret_cast<const float4*>(staging + row * STAGING_PITCH + column + i);
+            values[i] = loaded.x, values[i + 1] = loaded.y, values[i + 2] = loaded.z, values[i + 3] = loaded.w;
+        }
         const RowTerms terms = staged_terms(staging, row);
-        const Position at = {tile.out_batch, tile.m + row, n};
-        finish<4>(p, at, values, terms, columns);
-        store_outputs<4>(p, at, values, count);
+        const Position at = {tile.out_batch, tile.m + row, (tile.n + column) / PAIR};
+        finish<RUN>(p, at, values, terms, columns, count);
+        store_outputs<RUN>(p, at, values, count);
     }
 }
 

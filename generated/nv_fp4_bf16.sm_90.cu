@@ -755,8 +755,6 @@ __device__ __forceinline__ float w_factor(const Params& p, const Group& group, i
     return global;
 }
 
-using Output = u16;
-
 __device__ __forceinline__ float load_a_factor(const Params& p, const Group& group, int m) { return a_factor(p, group, m); }
 
 __device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
@@ -785,15 +783,33 @@ struct Position {
     int batch, m, n;
 };
 
-// Turns N neighbours in a row, from `at` on, into outputs.
 // The factors meet first, since either alone may take an accumulator out of range.
+__device__ __forceinline__ float product_of(float acc, const RowTerms& row, const ColumnTerms& column) {
+    return fmaf(acc, row.a_factor * column.w_factor, column.bias);
+}
+
+struct Inputs {
+};
+
+__device__ __forceinline__ Inputs load_inputs(const Params& p, const Position& at, bool wanted) {
+    return {};
+}
+
+__device__ __forceinline__ float evaluate(const Params& p, float y, const Inputs& inputs) {
+    return y;
+}
+
+// Turns N accumulators into the N outputs of a row from `at` on. Only the first `count` exist.
 template <int N>
-__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns) {
+__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns, int count = N) {
     #pragma unroll
     for (int i = 0; i < N; ++i) {
-        values[i] = fmaf(values[i], row.a_factor * columns[i].w_factor, columns[i].bias);
+        const Inputs inputs = load_inputs(p, {at.batch, at.m, at.n + i}, i < count);
+        values[i] = evaluate(p, product_of(values[i], row, columns[i]), inputs);
     }
 }
+
+using Output = u16;
 
 __device__ __forceinline__ Output* output_at(const Params& p, const Position& at) {
     return p.out + at.batch * p.out_batch_stride + at.m * p.out_row_stride + at.n;

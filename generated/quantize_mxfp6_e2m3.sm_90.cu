@@ -232,6 +232,25 @@ __device__ __forceinline__ GroupScale choose_scale(u32 amax) {
     return {finite ? code : 0xFF, __uint_as_float((254 - code) << 23), finite};
 }
 
+__device__ __forceinline__ void store_codes(u8* to, const PackedCodes<6>& codes) {
+    #pragma unroll
+    for (int i = 0; i < 3; ++i) reinterpret_cast<u32*>(to)[i] = codes.words[i];
+}
+
+// The bytes that hold the first `count` codes.
+__device__ __forceinline__ void store_first_codes(u8* to, PackedCodes<6> codes, int count) {
+    if (count >= 16 && reinterpret_cast<u64>(to) % 4 == 0) return store_codes(to, codes);
+    #pragma unroll 1
+    for (int bits = min(count, 16) * 6; bits > 0; bits -= 8) {
+        *to++ = codes.words[0];
+        // Shifting the words down, and not indexing them, keeps them in registers.
+        #pragma unroll
+        for (int i = 0; i < 3; ++i) {
+            codes.words[i] = __funnelshift_r(codes.words[i], i + 1 < 3 ? codes.words[i + 1] : 0, 8);
+        }
+    }
+}
+
 constexpr int SCALE_TILE_BYTES = 128 * 4;  // swizzled scales lie in tiles of 128 rows by 4 columns
 constexpr int SCALE_ROW_BYTES = 16;        // from a row to the next among the same 32
 
@@ -243,7 +262,6 @@ __device__ __forceinline__ Byte* swizzled_scale(Byte* row, Index column) {
 
 constexpr int GROUP_RUNS = 32 / RUN;
 constexpr int CODE_BITS = 6;  // e2m3
-constexpr int CODE_WORDS = RUN * CODE_BITS / 32;
 
 using Codes = PackedCodes<CODE_BITS>;
 using ScaleCode = u8;
@@ -275,11 +293,6 @@ __device__ __forceinline__ ScaleCode* scale_of(const Row& row, u32 run) {
     return swizzled_scale(row.scale, run / GROUP_RUNS);
 }
 
-__device__ __forceinline__ void store_codes(u8* to, const Codes& codes) {
-    #pragma unroll
-    for (int i = 0; i < CODE_WORDS; ++i) reinterpret_cast<u32*>(to)[i] = codes.words[i];
-}
-
 // Four neighbouring lanes hold 48 bytes. Three of them store 16 each, since whole sectors are much cheaper to write.
 __device__ __forceinline__ void store_codes_together(u8* to, const Codes& codes) {
     const u32 place = threadIdx.x % 4;
@@ -304,17 +317,7 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
         }
     }
     if (!exists) return;
-    u8* to = row.data + u64(run) * sizeof(Codes);
-    if (run < out.whole_runs && reinterpret_cast<u64>(to) % 4 == 0) return store_codes(to, codes);
-    #pragma unroll 1
-    for (int bits = (run < out.whole_runs ? RUN : out.tail) * CODE_BITS; bits > 0; bits -= 8) {
-        *to++ = codes.words[0];
-        // Shifting the words down, and not indexing them, keeps them in registers.
-        #pragma unroll
-        for (int i = 0; i < CODE_WORDS; ++i) {
-            codes.words[i] = __funnelshift_r(codes.words[i], i + 1 < CODE_WORDS ? codes.words[i + 1] : 0, 8);
-        }
-    }
+    store_first_codes(row.data + u64(run) * sizeof(Codes), codes, run < out.whole_runs ? RUN : out.tail);
 }
 
 // `elements` is a Run as it was loaded, or Values computed from one. INTERIOR promises that the warp is not at an edge.

@@ -234,6 +234,24 @@ __device__ __forceinline__ GroupScale choose_scale(u32 amax) {
     return {finite ? code : 0xFF, __uint_as_float((254 - code) << 23), finite};
 }
 
+__device__ __forceinline__ void store_codes(u8* to, const PackedCodes<8>& codes) {
+    *reinterpret_cast<uint4*>(to) = make_uint4(codes.words[0], codes.words[1], codes.words[2], codes.words[3]);
+}
+
+// The bytes that hold the first `count` codes.
+__device__ __forceinline__ void store_first_codes(u8* to, PackedCodes<8> codes, int count) {
+    if (count >= 16 && reinterpret_cast<u64>(to) % 16 == 0) return store_codes(to, codes);
+    #pragma unroll 1
+    for (int bits = min(count, 16) * 8; bits > 0; bits -= 8) {
+        *to++ = codes.words[0];
+        // Shifting the words down, and not indexing them, keeps them in registers.
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            codes.words[i] = __funnelshift_r(codes.words[i], i + 1 < 4 ? codes.words[i + 1] : 0, 8);
+        }
+    }
+}
+
 constexpr int SCALE_TILE_BYTES = 128 * 4;  // swizzled scales lie in tiles of 128 rows by 4 columns
 constexpr int SCALE_ROW_BYTES = 16;        // from a row to the next among the same 32
 
@@ -245,7 +263,6 @@ __device__ __forceinline__ Byte* swizzled_scale(Byte* row, Index column) {
 
 constexpr int GROUP_RUNS = 32 / RUN;
 constexpr int CODE_BITS = 8;  // e4m3
-constexpr int CODE_WORDS = RUN * CODE_BITS / 32;
 
 using Codes = PackedCodes<CODE_BITS>;
 using ScaleCode = u8;
@@ -277,10 +294,6 @@ __device__ __forceinline__ ScaleCode* scale_of(const Row& row, u32 run) {
     return swizzled_scale(row.scale, run / GROUP_RUNS);
 }
 
-__device__ __forceinline__ void store_codes(u8* to, const Codes& codes) {
-    *reinterpret_cast<uint4*>(to) = make_uint4(codes.words[0], codes.words[1], codes.words[2], codes.words[3]);
-}
-
 // For a run that is cut short, not aligned, next to padding or outside the matrix.
 __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row, u32 run, Codes codes, u32 scale) {
     const bool exists = row.index < out.rows;
@@ -294,17 +307,7 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
         }
     }
     if (!exists) return;
-    u8* to = row.data + u64(run) * sizeof(Codes);
-    if (run < out.whole_runs && reinterpret_cast<u64>(to) % 16 == 0) return store_codes(to, codes);
-    #pragma unroll 1
-    for (int bits = (run < out.whole_runs ? RUN : out.tail) * CODE_BITS; bits > 0; bits -= 8) {
-        *to++ = codes.words[0];
-        // Shifting the words down, and not indexing them, keeps them in registers.
-        #pragma unroll
-        for (int i = 0; i < CODE_WORDS; ++i) {
-            codes.words[i] = __funnelshift_r(codes.words[i], i + 1 < CODE_WORDS ? codes.words[i + 1] : 0, 8);
-        }
-    }
+    store_first_codes(row.data + u64(run) * sizeof(Codes), codes, run < out.whole_runs ? RUN : out.tail);
 }
 
 // `elements` is a Run as it was loaded, or Values computed from one. INTERIOR promises that the warp is not at an edge.
@@ -660,6 +663,24 @@ __device__ __forceinline__ GroupScale choose_scale(u32 amax) {
     return {finite ? code : 0xFF, __uint_as_float((254 - code) << 23), finite};
 }
 
+__device__ __forceinline__ void store_codes(u8* to, const PackedCodes<8>& codes) {
+    *reinterpret_cast<uint4*>(to) = make_uint4(codes.words[0], codes.words[1], codes.words[2], codes.words[3]);
+}
+
+// The bytes that hold the first `count` codes.
+__device__ __forceinline__ void store_first_codes(u8* to, PackedCodes<8> codes, int count) {
+    if (count >= 16 && reinterpret_cast<u64>(to) % 16 == 0) return store_codes(to, codes);
+    #pragma unroll 1
+    for (int bits = min(count, 16) * 8; bits > 0; bits -= 8) {
+        *to++ = codes.words[0];
+        // Shifting the words down, and not indexing them, keeps them in registers.
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            codes.words[i] = __funnelshift_r(codes.words[i], i + 1 < 4 ? codes.words[i + 1] : 0, 8);
+        }
+    }
+}
+
 constexpr int SCALE_TILE_BYTES = 128 * 4;  // swizzled scales lie in tiles of 128 rows by 4 columns
 constexpr int SCALE_ROW_BYTES = 16;        // from a row to the next among the same 32
 
@@ -671,7 +692,6 @@ __device__ __forceinline__ Byte* swizzled_scale(Byte* row, Index column) {
 
 constexpr int GROUP_RUNS = 32 / RUN;
 constexpr int CODE_BITS = 8;  // e4m3
-constexpr int CODE_WORDS = RUN * CODE_BITS / 32;
 
 using Codes = PackedCodes<CODE_BITS>;
 using ScaleCode = u8;
@@ -703,10 +723,6 @@ __device__ __forceinline__ ScaleCode* scale_of(const Row& row, u32 run) {
     return swizzled_scale(row.scale, run / GROUP_RUNS);
 }
 
-__device__ __forceinline__ void store_codes(u8* to, const Codes& codes) {
-    *reinterpret_cast<uint4*>(to) = make_uint4(codes.words[0], codes.words[1], codes.words[2], codes.words[3]);
-}
-
 // For a run that is cut short, not aligned, next to padding or outside the matrix.
 __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row, u32 run, Codes codes, u32 scale) {
     const bool exists = row.index < out.rows;
@@ -720,17 +736,7 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
         }
     }
     if (!exists) return;
-    u8* to = row.data + u64(run) * sizeof(Codes);
-    if (run < out.whole_runs && reinterpret_cast<u64>(to) % 16 == 0) return store_codes(to, codes);
-    #pragma unroll 1
-    for (int bits = (run < out.whole_runs ? RUN : out.tail) * CODE_BITS; bits > 0; bits -= 8) {
-        *to++ = codes.words[0];
-        // Shifting the words down, and not indexing them, keeps them in registers.
-        #pragma unroll
-        for (int i = 0; i < CODE_WORDS; ++i) {
-            codes.words[i] = __funnelshift_r(codes.words[i], i + 1 < CODE_WORDS ? codes.words[i + 1] : 0, 8);
-        }
-    }
+    store_first_codes(row.data + u64(run) * sizeof(Codes), codes, run < out.whole_runs ? RUN : out.tail);
 }
 
 // `elements` is a Run as it was loaded, or Values computed from one. INTERIOR promises that the warp is not at an edge.

@@ -29,6 +29,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["hex"] = lambda value, digits=8: f"0x{value:0{digits}X}u"
     environment.filters["pow2"] = lambda exponent: f"0x1p{exponent}f"
+    environment.filters["c_float"] = lambda value: f"{value:#.9g}f"  # nine digits tell all fp32 values apart
     environment.globals |= {
         name: getattr(formats, name) for name in ("E4M3", "E5M2", "E2M1", "E8M0", "BF16", "FP16", "FP32", "WHOLE")
     }

@@ -33,12 +33,12 @@ def check_device(argument: str, tensor: torch.Tensor, device: torch.device) -> N
         raise ArgumentError(f"{argument}: got a tensor on {tensor.device}, expected it on {device} with the data")
 
 
-def check_scale_layout(scale_layout: str, format: str) -> None:
+def check_scale_layout(scale_layout: str, format: str, argument: str = "scale_layout") -> None:
     if scale_layout not in SCALE_LAYOUTS:
-        raise ArgumentError(f"scale_layout: got {scale_layout!r}, expected 'plain' or 'swizzled'")
+        raise ArgumentError(f"{argument}: got {scale_layout!r}, expected 'plain' or 'swizzled'")
     if scale_layout == "swizzled" and not FORMATS[format].can_swizzle:
         raise ArgumentError(
-            f"scale_layout: got 'swizzled', expected 'plain' for {format}: "
+            f"{argument}: got 'swizzled', expected 'plain' for {format}: "
             "the swizzle is for e8m0 or e4m3 scales in groups of 16 to 128"
         )
 

@@ -2,6 +2,7 @@
 
 from mxgen.reference.bound import check_matmul, error_bound
 from mxgen.reference.codes import decode, encode, pack, unpack
+from mxgen.reference.epilogue import apply_epilogue
 from mxgen.reference.quantized import Quantized, dequantize, matmul
 from mxgen.reference.quantizing import quantize
 from mxgen.reference.swizzle import swizzle_scales, unswizzle_scales
@@ -9,6 +10,7 @@ from mxgen.reference.transforms import hadamard_transform, rmsnorm, swiglu
 
 __all__ = [
     "Quantized",
+    "apply_epilogue",
     "check_matmul",
     "decode",
     "dequantize",

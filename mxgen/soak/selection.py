@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from mxgen.plan.gemm import cost, tuned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import resized
-from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.select import choose, plan_gemm
+from mxgen.plan.gemm.select import choose, estimate, plan_gemm
 from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.program import Kernel
 from mxgen.plan.variants import large_problem, selectable
@@ -35,7 +34,7 @@ class Case:
 
     def cycles(self, machine: Machine) -> float | None:
         """The estimated time of one call. None if the config is not meant for these sizes."""
-        figures = FAMILIES[self.config.family].cost(self.problem, machine, self.config)
+        figures = estimate(self.problem, machine, self.config)
         return cost.cycles(self.problem, machine, self.config, figures) if figures else None
 
     @property

@@ -142,9 +142,9 @@ def test_the_fastest_right_config_wins_by_a_margin(device, monkeypatch, second_t
     task = Task(TASK.matmul, Shape(8, 64, 512))
     first, second, *_ = candidates(task.problem, contenders.machine_of(device))
     silent, times = replace(first, k=2 * first.k), {first: 10.0, second: second_time}
-    load = matmul_call._load
+    load = matmul_call.load
     monkeypatch.setattr(
-        matmul_call, "_load", lambda *a: (lambda *_: None) if matmul_call._forced == silent else load(*a)
+        matmul_call, "load", lambda *a: (lambda *_: None) if matmul_call._forced == silent else load(*a)
     )
     monkeypatch.setattr(timer, "capture", lambda calls, seconds: None)
     monkeypatch.setattr(timer, "race", lambda replays, seconds: {config: times.get(config, 1.0) for config in replays})

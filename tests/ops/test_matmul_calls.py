@@ -129,7 +129,7 @@ def test_f4f4bf16(place, name):
 
 @pytest.mark.parametrize(("m", "n"), [(0, 128), (5, 0)])
 def test_an_empty_result_launches_nothing(place, monkeypatch, m, n):
-    monkeypatch.delattr(matmul_call, "_load")
+    monkeypatch.delattr(matmul_call, "load")
     a, w = integers("mxfp8", m, 256), integers("mxfp8", n, 256)
     assert mxgen.gemm(placed(a, place), placed(w, place)).shape == (m, n)
     assert mxgen.scaled_mm(*torch_arguments(a, w, place)).shape == (m, n)

@@ -68,5 +68,5 @@ def running(config):
         fields.pop(passes, None)
     with forced(config), expecting(**fields) as launches:
         yield launches
-    split = any(launch.kernel.template == "gemm/passes/reduce_split_k.cu.j2" for launch in launches)
+    split = any("to_partials" in launch.kernel.name for launch in launches)
     assert split == (config.split_k > 1), f"K was {'split' if split else 'not split'} under {config}"

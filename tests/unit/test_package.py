@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 # Each part imports only from itself and from the rows above it. A module that is listed is a part of its own.
 LAYERS = [
     {"errors", "forking", "places", "resources", "switches"},
-    {"formats"},
+    {"epilogue", "formats"},
     {"operand", "targets"},
     {"reference", "spec", "compiler"},
     {"plan"},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -123,14 +124,22 @@ def results_of(options: QuantizeOptions, inputs: QuantizeInputs) -> Results:
 
 
 def _result(options: QuantizeOptions, inputs: QuantizeInputs, shape: tuple[int, ...]) -> Operand[Allocation]:
-    format, global_scale = FORMATS[options.format], None
+    made = allocation_for(options.format, shape, options.scale_layout, inputs.global_scale)
+    if inputs.offs is not None and made.scale is not None:
+        scales = grouped_shape(*made.format.scale_shape(*shape), inputs.offs.shape[0], options.offs_axis)
+        made = replace(made, scale=made.scale._replace(shape=scales))
+    if options.per_matrix and made.global_scale is not None:
+        made = replace(made, global_scale=made.global_scale._replace(shape=shape[:-2]))
+    return made
+
+
+def allocation_for(
+    name: str, shape: tuple[int, ...], scale_layout: str, given_global_scale: torch.Tensor | None
+) -> Operand[Allocation]:
+    """The planes that a cast of values of `shape` to the format `name` makes."""
+    format = FORMATS[name]
     assert format.scale is not None
     data = Allocation((*shape[:-1], format.element.bytes_for(shape[-1])), DTYPES[format.element.name])
-    if inputs.offs is None:
-        scales = scale_shape(format, shape, options.scale_layout)
-    else:
-        scales = grouped_shape(*format.scale_shape(*shape), inputs.offs.shape[0], options.offs_axis)
-    if derives_global_scale(options.format, inputs.global_scale):
-        global_scale = Allocation(shape[:-2] if options.per_matrix else (), torch.float32)
-    scale = Allocation(scales, DTYPES[format.scale.name])
-    return Operand(format, shape if len(shape) > 1 else (1, *shape), data, scale, global_scale, options.scale_layout)
+    scale = Allocation(scale_shape(format, shape, scale_layout), DTYPES[format.scale.name])
+    global_scale = Allocation((), torch.float32) if derives_global_scale(name, given_global_scale) else None
+    return Operand(format, shape if len(shape) > 1 else (1, *shape), data, scale, global_scale, scale_layout)

@@ -18,8 +18,10 @@ from mxgen.ops.arguments import check_tensor
 from mxgen.ops.dispatch import PREPARED, Runner, allocator, contiguous_strides, device_for, span_of
 from mxgen.ops.gemm.checks import Matmul, check_out
 from mxgen.ops.gemm.cpu import run_reference
+from mxgen.ops.gemm.fusion import InputTensor
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for, writable_view
 from mxgen.ops.operators import is_traced
+from mxgen.ops.planes import steps
 from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.problem import Problem
@@ -53,18 +55,17 @@ def _plan(device: Device, problem: Problem, config: Config | None = None) -> Pro
     return plan_gemm(problem, machine, config if machine is device.machine else None)
 
 
-def _load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str]) -> Runner:
+def load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str]) -> Runner:
     plan = functools.partial(_plan, problem=problem, config=_forced)
     return Runner(device, place, plan(device), buffers, plan)
 
 
-class MatmulOperator(Operator):
-    """One public matmul function. Its tensors are its inputs, and then the caller's output or None.
+class CheckedOperator(Operator):
+    """An operator whose arguments describe a matmul.
 
-    `inputs` maps each input to its buffer (see `lowering.inputs`); a name that ends in "?" is optional. `options` is
-    the schema of the other arguments. `describe` does all the checks. Messages call the output `out`.
-
-    The torch operator writes to no argument. For the output it takes `initial`, and returns what that would become.
+    `inputs` maps each tensor to its buffer (see `lowering.inputs`); a name that ends in "?" is optional. `options` is
+    the schema of the other arguments. `describe` does all the checks. With `out`, there is one more tensor: the
+    caller's output or None, which messages call by that name.
     """
 
     def __init__(
@@ -73,28 +74,34 @@ class MatmulOperator(Operator):
         inputs: Mapping[str, str],
         options: str,
         describe: Callable[[Arguments], Matmul],
-        out: str = "out",
+        returns: str,
+        out: str | None = None,
     ) -> None:
-        arguments = [f"Tensor? {key[:-1]}" if key.endswith("?") else f"Tensor {key}" for key in (*inputs, "initial?")]
-        super().__init__(f"{name}({', '.join(filter(None, (*arguments, options)))}) -> Tensor")
+        keys = (*inputs, "initial?") if out else tuple(inputs)
+        arguments = [f"Tensor? {key[:-1]}" if key.endswith("?") else f"Tensor {key}" for key in keys]
+        super().__init__(f"{name}({', '.join(filter(None, (*arguments, options)))}) -> {returns}")
         self.buffers = {key.rstrip("?"): buffer for key, buffer in inputs.items()}
-        self._names, self._out_name = (*self.buffers, out), out
-        self._optional = (*(key.endswith("?") for key in inputs), True)
+        self._keys = (*self.buffers, "out") if out else tuple(self.buffers)
+        self._names, self._out_name = (*self.buffers, out) if out else tuple(self.buffers), out
+        self._optional = tuple(key.endswith("?") for key in keys)
         self._describe = describe
 
-    def named(self, tensors: Tensors, options: Options) -> Arguments:
-        return dict(zip((*self.buffers, "out", *self.option_names), (*tensors, *options), strict=True))
+    def given_buffers(self, tensors: Tensors) -> dict[str, Tensor]:
+        """The inputs that are there, in order."""
+        buffers = zip(self.buffers.values(), tensors, strict=False)
+        return {name: tensor for name, tensor in buffers if tensor is not None}
 
     def described(self, tensors: Tensors, options: Options) -> Matmul:
         """The call, after all its checks."""
         self._check_types(tensors)
-        given, first = self.named(tensors, options), next(iter(self.buffers))
+        given = dict(zip((*self._keys, *self.option_names), (*tensors, *options), strict=True))
+        first = next(iter(self.buffers))
         place = given[first].device
         for name, tensor in zip(self._names, tensors, strict=True):
             if tensor is not None and tensor.device != place:
                 raise ArgumentError(f"{name}: got a tensor on {tensor.device}, expected {place}, as {first}")
         call = self._describe(given)
-        if given["out"] is not None:
+        if self._out_name and given["out"] is not None:
             check_out(self._out_name, given["out"], call)
         return call
 
@@ -110,6 +117,23 @@ class MatmulOperator(Operator):
             self._check_types(tensors)
         else:
             self.described(tensors, options)
+
+
+class MatmulOperator(CheckedOperator):
+    """One public matmul function. Its tensors are its inputs, and then the caller's output or None.
+
+    The torch operator writes to no argument. For the output it takes `initial`, and returns what that would become.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Mapping[str, str],
+        options: str,
+        describe: Callable[[Arguments], Matmul],
+        out: str = "out",
+    ) -> None:
+        super().__init__(name, inputs, options, describe, "Tensor", out)
 
     def prepare(self, tensors: Tensors, options: Options) -> Prepared:
         return PreparedMatmul(self, options).run
@@ -146,23 +170,26 @@ class PreparedMatmul:
     If they can, later calls only launch. Otherwise each makes its copies anew, and the plan for those is kept.
     """
 
-    __slots__ = ("_in_place", "_operator", "_options", "_out_index", "_runners")
+    __slots__ = ("_accumulating", "_in_place", "_operator", "_options", "_out_index", "_runners")
 
     def __init__(self, operator: MatmulOperator, options: Options) -> None:
         self._operator, self._options, self._out_index = operator, options, len(operator.buffers)
         self._in_place: InPlace | None = None
+        self._accumulating: dict[tuple[bool, ...], InPlace] = {}  # by which tensors are the output itself
         self._runners: dict[Problem, Runner] = {}
 
     def run(self, tensors: Tensors, addresses: list[int]) -> Tensor:
         in_place, out = self._in_place, tensors[self._out_index]
-        if in_place is not None:
-            if out is None:
-                return in_place.into_new(tensors, addresses)
-            if not _overlaps(out.data_ptr(), in_place.out_span, addresses, in_place.input_spans):
-                in_place.runner.run(addresses)
-                increment_version(out)
-                return out
-        return self._arrange_and_run(tensors, out)
+        if out is None:
+            return self._arrange_and_run(tensors, None) if in_place is None else in_place.into_new(tensors, addresses)
+        start = out.data_ptr()
+        if self._accumulating:
+            in_place = self._accumulating.get(tuple([address == start for address in addresses]), in_place)
+        if in_place is None or _overlaps(start, in_place.out_span, addresses, in_place.input_spans):
+            return self._arrange_and_run(tensors, out)
+        in_place.runner.run(addresses)
+        increment_version(out)
+        return out
 
     def _arrange_and_run(self, tensors: Tensors, out: Tensor | None) -> Tensor:
         described = self._operator.described(tensors, self._options)
@@ -175,10 +202,11 @@ class PreparedMatmul:
             result.view(torch.uint8).zero_()
         if not described.groups:
             return result
-        buffers = zip(self._operator.buffers.values(), tensors, strict=False)
-        given = {name: tensor for name, tensor in buffers if tensor is not None}
+        given = self._operator.given_buffers(tensors)
         addresses = [tensor.data_ptr() for tensor in given.values()]
-        spans = () if out is None else tuple(map(span_of, given.values()))  # a new result overlaps nothing
+        # A thread reads each element of a matrix input before it writes that output, so the two may be one.
+        accumulated = [name for name, each in described.fusion.inputs.items() if _is_the_output(each, out)]
+        spans = tuple(0 if out is None or name in accumulated else span_of(tensor) for name, tensor in given.items())
 
         call = arranged(described, for_kernels=device is not None)
         target = writable_view(result, call)
@@ -188,19 +216,31 @@ class PreparedMatmul:
         if device is None:
             run_reference(call, target)
         else:
-            problem, read = problem_for(call, target), inputs(call)
+            problem, read = problem_for(call, target, in_place=bool(accumulated) and not staged), inputs(call)
             if (runner := self._runners.get(problem)) is None:
-                runner = self._runners[problem] = _load(device, place, problem, (*given, "out"))
+                runner = self._runners[problem] = load(device, place, problem, (*given, "out"))
             read_addresses = [read[name].data_ptr() for name in given]
             runner(*read_addresses, target.data_ptr())
             if read_addresses == addresses and not staged:
                 into_new = launching(runner, _result_allocator(described, place))
-                self._in_place = InPlace(runner, into_new, spans, span_of(result))
+                in_place = InPlace(runner, into_new, spans, span_of(result))
+                if accumulated:
+                    same = [address == result.data_ptr() for address in addresses]
+                    self._accumulating[(*same, True)] = in_place
+                else:
+                    self._in_place = in_place
         if staged:
             result.copy_(target.view(result.shape))
         elif out is not None:
             increment_version(out)
         return result
+
+
+def _is_the_output(given: InputTensor, out: Tensor | None) -> bool:
+    tensor = given.tensor
+    if out is None or given.kind != "matrix":
+        return False
+    return (tensor.data_ptr(), tensor.dtype, steps(tensor)) == (out.data_ptr(), out.dtype, steps(out))
 
 
 def _result_allocator(call: Matmul, place: torch.device) -> Callable[[], Tensor]:

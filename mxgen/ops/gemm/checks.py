@@ -6,7 +6,7 @@ Nothing here reads memory, so the same code runs on the fake tensors of a traced
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import OUTPUTS, Format, Number, checked_precision, swizzled_size
 from mxgen.operand import Operand
+from mxgen.ops.gemm.fusion import Fusion
 from mxgen.ops.storage import NUMBERS, TORCH_DTYPES, WIDE_DTYPES
 from mxgen.plan.gemm.problem import Grouping
 
@@ -39,6 +40,7 @@ class Matmul:
     tile: tuple[int, int, int] | None
     a_name: str  # the arguments, as the caller spells them
     w_name: str
+    fusion: Fusion = field(default_factory=Fusion)  # with one, `shape` is that of its result
 
 
 def checked_matmul(

@@ -21,6 +21,7 @@ from mxgen.ops.gemm.checks import Matmul
 from mxgen.ops.storage import NUMBERS, to_numpy
 from mxgen.reference import Quantized
 from mxgen.reference.codes import nearest
+from mxgen.reference.epilogue import evaluate, product_parts
 
 _Stack = TypeVar("_Stack", Tensor, np.ndarray)
 
@@ -41,25 +42,49 @@ def run_reference(call: Matmul, out: Tensor) -> None:
         left, right = a.matrix(group), w.matrix(group)
         # Square chunks are decoded the fewest times. K and N are cut alike for every M, which batch invariance needs.
         steps = spans(k, min(length(all_columns), math.isqrt(chunks.ELEMENTS)), _K_UNIT)
-        for columns in spans(all_columns, length(steps[0])):
-            bias = None if call.bias is None else _entry(call.bias.detach(), group)[columns].double().numpy()
-            for rows in spans(all_rows, max(length(steps[0]), length(columns))):
-                parts = ((part_of(left, (rows, step)), part_of(right, (columns, step))) for step in steps)
-                _entry(out, group)[rows, columns] = _result(call, parts, bias)
+        pair = 2 if call.fusion.gated else 1
+        for columns in spans(slice(all_columns.start // pair, all_columns.stop // pair), pair * length(steps[0])):
+            for rows in spans(all_rows, max(length(steps[0]), pair * length(columns))):
+                products = [_product(call, group, left, right, (rows, each), steps) for each in _w_rows(call, columns)]
+                _entry(out, group)[rows, columns] = _finished(
+                    call, np.concatenate(products, -1), group, (rows, columns)
+                )
 
 
-def _result(call: Matmul, parts: Iterator[tuple[Quantized, Quantized]], bias: np.ndarray | None) -> Tensor:
-    """Adds up the products of the parts along K in float64, and rounds once."""
-    multiply = _row_by_row if call.batch_invariant else reference.matmul
+def _w_rows(call: Matmul, columns: slice) -> list[slice]:
+    """The rows of W that these columns of the output need."""
+    if not call.fusion.gated:
+        return [columns]
+    if call.fusion.interleaved:
+        return [slice(2 * columns.start, 2 * columns.stop)]
+    return [columns, slice(columns.start + call.shape[-1], columns.stop + call.shape[-1])]
+
+
+def _product(call: Matmul, group: int, a: Quantized, w: Quantized, chunk: Chunk, steps: list[slice]) -> np.ndarray:
+    """Adds up the products of the parts along K, and the bias, in float64."""
+    multiply, (rows, columns) = _row_by_row if call.batch_invariant else reference.matmul, chunk
+    parts = (multiply(part_of(a, (rows, step)), part_of(w, (columns, step))) for step in steps)
     with np.errstate(all="ignore"):
-        total = multiply(*next(parts))
-        for a, w in parts:
-            total += multiply(a, w)
-        if bias is not None:
-            total += bias
-        if call.out_scale is not None:
-            total /= call.out_scale.item()
-    return torch.from_numpy(nearest(total, NUMBERS[call.dtype])).to(call.dtype)
+        total = next(parts)
+        for part in parts:
+            total += part
+        if call.bias is not None:
+            total += _entry(call.bias.detach(), group)[columns].double().numpy()
+    return total
+
+
+def _finished(call: Matmul, values: np.ndarray, group: int, chunk: Chunk) -> Tensor:
+    """Runs the epilogue in float64, and rounds once."""
+    if expression := call.fusion.expression:
+        inputs = {}
+        for name, given in zip(expression.inputs, call.fusion.inputs.values(), strict=True):
+            whole = _entry(given.tensor.detach(), group).expand(call.shape[1:])
+            inputs[name] = whole[chunk].double().numpy()
+        values = evaluate(expression, product_parts(values, expression, call.fusion.interleaved), inputs)
+    if call.out_scale is not None:
+        with np.errstate(all="ignore"):
+            values = values / call.out_scale.item()
+    return torch.from_numpy(nearest(values, NUMBERS[call.dtype])).to(call.dtype)
 
 
 def _row_by_row(a: Quantized, w: Quantized) -> np.ndarray:

@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import Format, get_format
-from mxgen.operand import PLANES, Operand
-from mxgen.ops.gemm.call import Arguments, MatmulOperator
-from mxgen.ops.gemm.checks import (
-    OUTPUT_DTYPES,
-    Matmul,
-    check_dtype,
-    check_groups,
-    check_holds,
-    checked_matmul,
-    has_shape,
-    shaped,
-    swizzled_scales,
-)
-from mxgen.ops.planes import global_scale_plane, operand_of
+from mxgen.formats import FormatLike
+from mxgen.ops.gemm.arguments import BIAS_AND_SCALE, OPERANDS, OPTIONS, describe_gemm, describe_grouped
+from mxgen.ops.gemm.call import MatmulOperator
+from mxgen.ops.gemm.fused import call_fused
 from mxgen.ops.qtensor import QTensor
-from mxgen.ops.storage import FORMATS, NUMBERS
+from mxgen.ops.storage import FORMATS
 from mxgen.ops.swizzle import unswizzle_scales
 
 TileLike = tuple[int, int, int] | list[int] | None
@@ -45,18 +33,36 @@ def gemm(
     precision: str = "exact",
     batch_invariant: bool = False,
     tile: TileLike = None,
-) -> Tensor:
+    epilogue: str | None = None,
+    inputs: Mapping[str, Tensor] | None = None,
+    interleaved: bool = False,
+    out_format: FormatLike | None = None,
+    out_scale_layout: str = "plain",
+    out_global_scale: Tensor | float | None = None,
+) -> Any:
     """Computes `(a @ w.T + bias) / out_scale` for `a` of shape (..., K) and `w` of shape (N, K).
 
     Each operand is a QTensor, or a bf16 or fp16 tensor. `w` may also have the leading axes of `a`. The result has
     `out_dtype`, else the dtype of `out`, else that of an unscaled operand, else bf16. With `batch_invariant`, a
     row's bits do not depend on the other rows. `tile` is an explicit M, N and K for the kernel.
+
+    Args:
+        epilogue: A preset such as "swiglu", or an expression such as "gelu(y) + skip", that follows the bias.
+        inputs: The tensors that it names: one value, (..., M, 1), (N,) or the result's shape. One may be `out`.
+        interleaved: `gate` and `up` are the even and odd columns of the product, and not its halves.
+        out_format: Casts the fp32 values as `quantize` would, and returns a QTensor.
+        out_scale_layout: For those scales: "plain" or "swizzled".
+        out_global_scale: For e4m3 scales: one value. None derives it, which takes further passes.
     """
     a_data, a_scale, a_global, a_format, a_layout, a_k = _unpacked(a)
     w_data, w_scale, w_global, w_format, w_layout, w_k = _unpacked(w)
     sizes = tuple(tile) if type(tile) is list else tile
     options = a_format, a_layout, a_k, w_format, w_layout, w_k, out_dtype, precision, batch_invariant, sizes
-    return _GEMM.call((a_data, a_scale, a_global, w_data, w_scale, w_global, bias, out_scale, out), options)
+    fusion = epilogue, inputs, interleaved, out_format, out_scale_layout, out_global_scale
+    if _is_plain(*fusion):
+        return _GEMM.call((a_data, a_scale, a_global, w_data, w_scale, w_global, bias, out_scale, out), options)
+    tensors = a_data, a_scale, a_global, w_data, w_scale, w_global, None, bias, out_scale
+    return call_fused(tensors, options, False, out, *fusion)
 
 
 def grouped_gemm(
@@ -71,7 +77,13 @@ def grouped_gemm(
     precision: str = "exact",
     batch_invariant: bool = False,
     tile: TileLike = None,
-) -> Tensor:
+    epilogue: str | None = None,
+    inputs: Mapping[str, Tensor] | None = None,
+    interleaved: bool = False,
+    out_format: FormatLike | None = None,
+    out_scale_layout: str = "plain",
+    out_global_scale: Tensor | float | None = None,
+) -> Any:
     """Multiplies each group of the rows of `a` (M, K) by its own matrix of `w` (G, N, K), in one launch.
 
     `offs` is int32 (G,) and holds the row at which each group ends. Rows after the last group are not written.
@@ -82,7 +94,17 @@ def grouped_gemm(
     w_data, w_scale, w_global, w_format, w_layout, w_k = _unpacked(_cuttable(w))
     sizes = tuple(tile) if type(tile) is list else tile
     options = a_format, a_layout, a_k, w_format, w_layout, w_k, out_dtype, precision, batch_invariant, sizes
-    return _GROUPED.call((a_data, a_scale, a_global, w_data, w_scale, w_global, offs, bias, out_scale, out), options)
+    tensors = a_data, a_scale, a_global, w_data, w_scale, w_global, offs, bias, out_scale
+    fusion = epilogue, inputs, interleaved, out_format, out_scale_layout, out_global_scale
+    if _is_plain(*fusion):
+        return _GROUPED.call((*tensors, out), options)
+    return call_fused(tensors, options, True, out, *fusion)
+
+
+def _is_plain(epilogue: Any, inputs: Any, interleaved: Any, format: Any, scale_layout: Any, global_scale: Any) -> bool:
+    if epilogue is not None or inputs is not None or format is not None or global_scale is not None:
+        return False
+    return interleaved is False and scale_layout == "plain"
 
 
 def _unpacked(x: Any) -> tuple[Tensor, Tensor | None, Tensor | None, str | None, str, int]:
@@ -101,83 +123,5 @@ def _cuttable(x: QTensor | Tensor) -> QTensor | Tensor:
     return QTensor._wrap(x.data, scale, x.format, x.global_scale, "plain", x.k)
 
 
-def _operand(name: str, given: Arguments, cut_layout: str | None = None) -> Operand[Tensor]:
-    """Checks the parts of a QTensor, which an operator may also be given loose. A vector becomes one row."""
-    data, scale, global_scale = (given[name + suffix] for suffix in PLANES.values())
-    format_name, scale_layout, k = given[f"{name}_format"], given[f"{name}_layout"], given[f"{name}_k"]
-    if data.dim() == 0:
-        raise ArgumentError(f"{name}: got a scalar, expected at least one axis")
-    vector, data = data.dim() == 1, torch.atleast_2d(data)
-    if format_name is None:
-        if data.dtype not in (torch.bfloat16, torch.float16):
-            raise ArgumentTypeError(f"{name}: got {data.dtype}, expected a QTensor, or a bf16 or fp16 tensor")
-        if scale is not None or global_scale is not None:
-            raise ArgumentError(f"{name}_format: got None, expected the format that goes with the scales")
-        return operand_of(Format(NUMBERS[data.dtype]), data.shape[-1], data)
-
-    format = get_format(format_name, f"{name}_format")
-    if format.scale is None or scale is None:
-        raise ArgumentError(f"{name}_format: got {format_name!r}, expected a format with scales, and those scales")
-    check_holds(name, data, format.element)
-    check_holds(f"{name}.scale", scale, format.scale)
-    *leading, rows, stored = data.shape
-    if format.element.bytes_for(k) != stored:
-        raise ArgumentError(f"{name}: got rows of {stored} bytes, expected {k} codes of {format.element.name}")
-    if scale_layout == "plain":
-        shape = format.scale_shape(rows, k)
-        scale = shaped(f"{name}.scale", scale, (*leading, *shape), *([shape[1:]] if vector else []))
-    elif scale_layout == (cut_layout or "swizzled"):
-        scale = swizzled_scales(f"{name}.scale", scale, format, data, k, cut=cut_layout is not None)
-    else:
-        raise ArgumentError(f"{name}: got {scale_layout} scales, expected plain or {cut_layout or 'swizzled'} ones")
-    if global_scale is not None:
-        check_dtype(f"{name}.global_scale", global_scale.dtype, (torch.float32,))
-        if global_scale.numel() != 1 and not has_shape(global_scale, tuple(leading)):
-            global_scale = shaped(f"{name}.global_scale", global_scale, (*leading, rows, 1))
-        global_scale = global_scale_plane(global_scale, data)
-    return operand_of(format, k, data, scale, global_scale, "plain" if scale_layout == "plain" else "swizzled")
-
-
-def _describe(a: Operand[Tensor], w: Operand[Tensor], given: Arguments) -> Matmul:
-    dtype, out = given["out_dtype"], given["out"]
-    if dtype is None and out is not None:
-        check_dtype("out", dtype := out.dtype, OUTPUT_DTYPES)
-    elif dtype is None:
-        dtype = next((side.data.dtype for side in (a, w) if side.scale is None), torch.bfloat16)
-    check_dtype("out_dtype", dtype, OUTPUT_DTYPES)
-    return checked_matmul(
-        a,
-        w,
-        dtype,
-        offs=given.get("offs"),
-        bias=given["bias"],
-        out_scale=given["out_scale"],
-        precision=given["precision"],
-        batch_invariant=given["batch_invariant"],
-        tile=given["tile"],
-    )
-
-
-def _describe_gemm(given: Arguments) -> Matmul:
-    if given["w"].dim() < 2:
-        raise ArgumentError(f"w: got {given['w'].dim()} axes, expected a matrix of shape (N, K)")
-    call = _describe(_operand("a", given), _operand("w", given), given)
-    return replace(call, shape=(call.w.rows,)) if given["a"].dim() == 1 else call
-
-
-def _describe_grouped(given: Arguments) -> Matmul:
-    check_groups("offs", given["offs"], a=given["a"], w=given["w"])
-    cuts_a, cuts_w = given["a"].dim() == 2, given["w"].dim() == 2
-    layout = "grouped_k" if cuts_a and cuts_w else "grouped_rows"
-    a, w = _operand("a", given, layout if cuts_a else None), _operand("w", given, layout if cuts_w else None)
-    return _describe(a, w, given)
-
-
-_OPERANDS = {name: name.rstrip("?") for name in ("a", "a_scale?", "a_global?", "w", "w_scale?", "w_global?")}
-_EPILOGUE = {"bias?": "bias", "out_scale?": "out_scale"}
-_OPTIONS = (
-    "str? a_format, str a_layout, SymInt a_k, str? w_format, str w_layout, SymInt w_k, "
-    "ScalarType? out_dtype, str precision, bool batch_invariant, int[]? tile"
-)
-_GEMM = MatmulOperator("gemm", _OPERANDS | _EPILOGUE, _OPTIONS, _describe_gemm)
-_GROUPED = MatmulOperator("grouped_gemm", _OPERANDS | {"offs": "offs"} | _EPILOGUE, _OPTIONS, _describe_grouped)
+_GEMM = MatmulOperator("gemm", OPERANDS | BIAS_AND_SCALE, OPTIONS, describe_gemm)
+_GROUPED = MatmulOperator("grouped_gemm", OPERANDS | {"offs": "offs"} | BIAS_AND_SCALE, OPTIONS, describe_grouped)

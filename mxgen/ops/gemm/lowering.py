@@ -12,6 +12,7 @@ from mxgen.formats import round_up
 from mxgen.operand import Operand
 from mxgen.ops.dispatch import pointer_to
 from mxgen.ops.gemm.checks import Matmul, fills_bytes
+from mxgen.ops.gemm.fusion import InputTensor
 from mxgen.ops.planes import (
     as_bytes,
     has_contiguous_rows,
@@ -24,7 +25,8 @@ from mxgen.ops.planes import (
 )
 from mxgen.ops.storage import NUMBERS
 from mxgen.ops.swizzle import swizzle_scales, unswizzle_scales
-from mxgen.plan.gemm.problem import Bias, Output, Problem
+from mxgen.plan.gemm.problem import QUANTIZED, Bias, Input, Output, Problem
+from mxgen.plan.placement import View
 
 
 def arranged(call: Matmul, *, for_kernels: bool) -> Matmul:
@@ -35,7 +37,7 @@ def arranged(call: Matmul, *, for_kernels: bool) -> Matmul:
     a, groups = call.a, call.groups
     if call.grouping == "batch" and a.leading and not call.w.leading and _can_fold(a):
         a, groups = _folded(a), 1
-    shape = (groups if call.grouping in ("batch", "k") else 1, a.rows, call.w.rows)
+    shape = (groups if call.grouping in ("batch", "k") else 1, a.rows, call.shape[-1])
     bias = None if call.bias is None else with_contiguous_rows(stack(call.bias, 1))
     offs = None if call.offs is None else call.offs.contiguous()
     a, w = stacked(a), stacked(call.w)
@@ -43,7 +45,14 @@ def arranged(call: Matmul, *, for_kernels: bool) -> Matmul:
         a, w = _padded(a), _padded(w)
     if for_kernels and not a.k:
         a, w = _with_zero_scales(a), _with_zero_scales(w)
-    return replace(call, a=a, w=w, shape=shape, groups=groups, bias=bias, offs=offs)
+    fusion = replace(call.fusion, inputs={slot: _arranged_input(x, shape) for slot, x in call.fusion.inputs.items()})
+    return replace(call, a=a, w=w, shape=shape, groups=groups, bias=bias, offs=offs, fusion=fusion)
+
+
+def _arranged_input(given: InputTensor, shape: tuple[int, int, int]) -> InputTensor:
+    """With three axes, each of which has the result's size or 1."""
+    sizes = {"scalar": (1, 1, 1), "row": (*shape[:2], 1), "column": (1, 1, shape[2]), "matrix": shape}[given.kind]
+    return replace(given, tensor=with_contiguous_rows(given.tensor.reshape(sizes)))
 
 
 def _padded(operand: Operand[Tensor]) -> Operand[Tensor]:
@@ -97,21 +106,30 @@ def writable_view(out: Tensor, call: Matmul) -> Tensor | None:
 def inputs(call: Matmul) -> dict[str, Tensor]:
     """The tensors that `call` reads, by the names of their buffers."""
     others = {"bias": call.bias, "offs": call.offs, "out_scale": call.out_scale}
+    others |= {slot: given.tensor for slot, given in call.fusion.inputs.items()}
+    others["out_global"] = call.fusion.cast.global_scale if call.fusion.cast else None
     present = {name: tensor for name, tensor in others.items() if tensor is not None}
     return call.a.buffers("a") | call.w.buffers("w") | present
 
 
-def problem_for(call: Matmul, out: Tensor) -> Problem:
-    """Describes an arranged call that writes to `out`, a `writable_view`."""
+def problem_for(call: Matmul, out: Tensor | None, *, in_place: bool = False) -> Problem:
+    """Describes an arranged call that writes to `out`, a `writable_view`, or to a quantised result, once added."""
     batch = call.groups if call.grouping == "batch" else None
     bias = Bias()
     if call.bias is not None:
         bias = Bias(pointer_to("bias", call.bias), NUMBERS[call.bias.dtype], steps(call.bias)[0])
-    row_stride = out.stride(1) if out.shape[1] > 1 else out.shape[2]
+    output = QUANTIZED
+    if out is not None:
+        row_stride = out.stride(1) if out.shape[1] > 1 else out.shape[2]
+        output = Output(NUMBERS[call.dtype], pointer_to("out", out), row_stride, steps(out)[0])
+    epilogue_inputs = (
+        Input(given.kind, NUMBERS[given.tensor.dtype], View(pointer_to(slot, given.tensor), *steps(given.tensor)))
+        for slot, given in call.fusion.inputs.items()
+    )
     return Problem(
         a=placed("a", call.a, batch),
         w=placed("w", call.w, batch),
-        out=Output(NUMBERS[call.dtype], pointer_to("out", out), row_stride, steps(out)[0]),
+        out=output,
         bias=bias,
         out_divisor=pointer_to("out_scale", call.out_scale),
         grouping=call.grouping,
@@ -120,4 +138,8 @@ def problem_for(call: Matmul, out: Tensor) -> Problem:
         precision=call.precision,
         batch_invariant=call.batch_invariant,
         tile=call.tile,
+        expression=call.fusion.expression,
+        interleaved=call.fusion.interleaved,
+        inputs=tuple(epilogue_inputs),
+        in_place=in_place,
     )

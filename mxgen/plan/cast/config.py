@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from mxgen.formats import BF16, E4M3, E8M0, WHOLE, Format, Number
-from mxgen.plan.cast.problem import RUN
 from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import NARROW_TYPES
 
@@ -108,12 +107,6 @@ class CastConfig:
     def min_blocks(self) -> int | None:
         """For each SM, in the launch bounds."""
         return None if self.tuned else 2
-
-    @property
-    def store_bytes(self) -> int:
-        """The widest store that a run of codes is a whole number of."""
-        nbytes = self.format.element.bytes_for(RUN)
-        return nbytes & -nbytes
 
     def name(self, *kernel: str | bool) -> str:
         optional_cvt = self.rounding == "cvt" and self.format.element in NARROW_TYPES  # portable kernels go without

@@ -49,6 +49,13 @@ def plan_quantize(cast: Cast, machine: Machine) -> Program:
     return program
 
 
+def add_portable_quantize(program: Program, cast: Cast) -> None:
+    """Appends a cast to another op's launches. It uses no instruction that must pass a check on first use."""
+    portable = replace(program, machine=replace(program.machine, portable=True))  # the list of launches is shared
+    _add_cast(portable, _as_one_matrix(cast))
+    program.workspace_bytes = portable.workspace_bytes
+
+
 def _as_one_matrix(cast: Cast) -> Cast:
     """Joins a stack into one tall matrix where nothing tells the two apart, so that short matrices fill blocks."""
     x, matrix = cast.x, cast.result.matrix

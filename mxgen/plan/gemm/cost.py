@@ -66,6 +66,4 @@ def cycles(problem: Problem, machine: Machine, config: Config, cost: Cost) -> fl
     total = cost.start_cycles + main_loop + fixup + ceil_div(waves, cost.blocks_per_sm) * cost.tile_cycles
     total += CLUSTER_CYCLES * (config.cluster > 1)
     total += cost.passes * LAUNCH_CYCLES + cost.pass_bytes / dram
-    if config.split_k > 1:
-        total += LAUNCH_CYCLES + 8 * config.split_k * problem.m * problem.n / dram
     return total

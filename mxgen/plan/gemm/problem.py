@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from mxgen.formats import BF16, Number
-from mxgen.plan.placement import PlacedOperand
+from mxgen.epilogue import Expression, InputKind
+from mxgen.formats import BF16, FP32, Number
+from mxgen.plan.cast.problem import Result
+from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import NULL, Pointer
 
 Grouping = Literal["batch", "m", "n", "k"]
@@ -36,6 +38,19 @@ class Output:
     partial: bool = False  # split-K's partials, which are not finished: they get no bias
 
 
+QUANTIZED = Output(FP32, NULL, 0)
+"""Stands for fp32 values that go into `Problem.quantized`."""
+
+
+@dataclass(frozen=True)
+class Input:
+    """A tensor of bf16, fp16 or fp32 that the expression reads, with the output's axes. Its rows are contiguous."""
+
+    kind: InputKind
+    number: Number
+    view: View
+
+
 @dataclass(frozen=True)
 class Bias:
     """N contiguous values of bf16, fp16 or fp32 for each group."""
@@ -47,7 +62,7 @@ class Bias:
 
 @dataclass(frozen=True)
 class Problem:
-    """out = (a @ w.T + bias) / out_divisor, with M and N at least 1. K may be 0."""
+    """out = expression(a @ w.T + bias) / out_divisor, with M and N at least 1. K may be 0."""
 
     a: PlacedOperand
     w: PlacedOperand
@@ -60,6 +75,11 @@ class Problem:
     precision: str = "exact"
     batch_invariant: bool = False
     tile: tuple[int, int, int] | None = None  # M, N and K of a spec's explicit tile
+    expression: Expression | None = None  # one that is gated halves the output's columns; not for groups along N
+    interleaved: bool = False  # gate and up are the even and odd rows of W, and not its halves
+    inputs: tuple[Input, ...] = ()  # of the expression, in its order
+    in_place: bool = False  # a matrix among them is the output itself
+    quantized: Result | None = None  # its rows are those of all output matrices, though its stack may be cut otherwise
 
     @property
     def operands(self) -> dict[str, PlacedOperand]:
@@ -76,3 +96,15 @@ class Problem:
     @property
     def k(self) -> int:
         return self.a.k
+
+    @property
+    def gated(self) -> bool:
+        return self.expression is not None and self.expression.gated
+
+    @property
+    def out_columns(self) -> int:
+        return self.n // 2 if self.gated else self.n
+
+    @property
+    def out_matrices(self) -> int:
+        return self.groups if self.grouping in ("batch", "k") else 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import Cost, cycles
 from mxgen.plan.gemm.families import FAMILIES, FEW_ROWS, NATIVE, PORTABLE
 from mxgen.plan.gemm.families.interface import Family
-from mxgen.plan.gemm.passes.split_k import add_reduction, to_partials
+from mxgen.plan.gemm.passes.finish import Fused, add_later_passes, later_passes, matmul_part, ways_to_fuse
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.program import Program
@@ -38,9 +39,28 @@ def _tiers(problem: Problem, machine: Machine) -> list[Tier]:
     return [tier + serving(FEW_ROWS) for tier in tiers if tier]
 
 
+def fusion(problem: Problem, machine: Machine, config: Config) -> tuple[Fused, Problem] | None:
+    """The most of the epilogue that fits in this config's kernel, and what it then computes. None if nothing fits."""
+    for fused in ways_to_fuse(problem, config.split_k):
+        part = matmul_part(Program(machine), problem, fused, config.split_k)
+        if not FAMILIES[config.family].misfit(part, machine, config):
+            return fused, part
+    return None
+
+
+def estimate(problem: Problem, machine: Machine, config: Config) -> Cost | None:
+    """Of the matmul and all its passes. None if the config does not fit, or is not meant for these sizes."""
+    found = fusion(problem, machine, config)
+    cost = found and FAMILIES[config.family].cost(found[1], machine, config)
+    if not (found and cost):
+        return None
+    launches, nbytes = later_passes(problem, found[0], config.split_k)
+    return replace(cost, passes=cost.passes + launches, pass_bytes=cost.pass_bytes + nbytes)
+
+
 def _fitting(problem: Problem, machine: Machine, tier: Tier, wide: bool) -> list[Config]:
     def fit(configs: Iterable[Config]) -> list[Config]:
-        return [config for config in configs if not FAMILIES[config.family].misfit(problem, machine, config)]
+        return [config for config in configs if fusion(problem, machine, replace(config, split_k=1))]
 
     def offered(wide: bool) -> list[Config]:
         configs = (config for family in tier for config in family.configs(problem, machine, wide))
@@ -55,7 +75,9 @@ def _refusal(problem: Problem, machine: Machine, tier: Tier, tile: tuple[int, in
     fitting = {each.tile: each for each in _fitting(replace(problem, tile=None), machine, tier, wide=True)[::-1]}
     nearest = sorted(fitting, key=lambda t: (sum(abs(math.log(a / b)) for a, b in zip(t, tile, strict=True)), t))
     family = FAMILIES[fitting[nearest[0]].family] if nearest else tier[0]
-    reason = family.misfit(problem, machine, family.config_type(family.name, *tile))
+    *_, least = ways_to_fuse(problem, 1)
+    part = matmul_part(Program(machine), problem, least, 1)
+    reason = family.misfit(part, machine, family.config_type(family.name, *tile))
     return ArgumentError(
         f"tile: got {list(tile)}, which cannot be built for {machine.target.name}: {reason}. "
         f"The nearest tiles that fit are {', '.join(str(list(t)) for t in nearest[:3])}"
@@ -66,7 +88,7 @@ def _may_split(problem: Problem, machine: Machine, config: Config) -> bool:
     """Partials are fp32, which may need more shared memory than the caller's output type."""
     if config.split_k == 1 or problem.groups > 1 or problem.grouping != "batch":
         return False
-    return not FAMILIES[config.family].misfit(to_partials(Program(machine), problem, config.split_k), machine, config)
+    return fusion(problem, machine, config) is not None
 
 
 def _in_one_order(configs: list[Config]) -> list[Config]:
@@ -100,6 +122,20 @@ def _with_splits(problem: Problem, machine: Machine, config: Config, cost: Cost)
                 yield replace(config, split_k=splits)
 
 
+def _with_reduction(problem: Problem, machine: Machine, config: Config, split_k: int) -> Cost:
+    cost = _bare_cost(replace(problem, expression=None, interleaved=False, inputs=(), quantized=None), machine, config)
+    launches, nbytes = later_passes(problem, "factors", split_k)
+    return replace(cost, passes=cost.passes + launches, pass_bytes=cost.pass_bytes + nbytes)
+
+
+@functools.lru_cache(maxsize=16)
+def _bare_cost(problem: Problem, machine: Machine, config: Config) -> Cost:
+    """It is the same for any number of splits."""
+    cost = FAMILIES[config.family].cost(problem, machine, config)
+    assert cost is not None
+    return cost
+
+
 def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> list[Config]:
     """The configs for this call, the likely fastest first. `wide` adds those worth a search."""
     small = problem.m <= SMALL_M * (problem.groups if problem.grouping == "m" else 1)
@@ -107,10 +143,11 @@ def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> lis
     for configs in possible_configs(problem, machine, wide=wide):
         timed = {}
         for config in configs:
-            cost = FAMILIES[config.family].cost(problem, machine, config)
+            cost = estimate(problem, machine, replace(config, split_k=1))
             if cost and not (keep_packed and cost.copies_weights):
-                for split in _with_splits(problem, machine, config, cost):
-                    timed[split] = cycles(problem, machine, split, cost)
+                for each in _with_splits(problem, machine, config, cost):
+                    own = cost if each.split_k == 1 else _with_reduction(problem, machine, config, each.split_k)
+                    timed[each] = cycles(problem, machine, each, own)
         # The next tier has the families for few rows too, and something to weigh them against.
         if any(problem.tile or FAMILIES[config.family] not in FEW_ROWS for config in timed):
             return sorted(timed, key=timed.__getitem__)
@@ -122,20 +159,22 @@ def choose(problem: Problem, machine: Machine) -> Config:
     """A measured choice if there is one that still applies, else the cost model's."""
     ranked = candidates(problem, machine)
     measured = tuned.lookup(problem, machine)
-    if measured is not None and (measured in ranked or measured in candidates(problem, machine, wide=True)):
-        return measured
-    return ranked[0]
+    if measured is None or not (measured in ranked or measured in candidates(problem, machine, wide=True)):
+        return ranked[0]
+    # Choices are measured with no epilogue. One that would now need a further pass is weighed like any other.
+    whole = (fusion(problem, machine, replace(config, split_k=1)) for config in (measured, ranked[0]))
+    return measured if len({found and found[0] for found in whole}) == 1 else ranked[0]
 
 
 def plan_gemm(problem: Problem, machine: Machine, config: Config | None = None) -> Program:
     if problem.out_divisor and problem.out.number.bits != 8:
         raise ArgumentError(f"output scale: got one with {problem.out.number.name} output, expected FP8 output")
     config = config or choose(problem, machine)
-    program, family = Program(machine), FAMILIES[config.family]
-    if config.split_k == 1:
-        family.emit(program, problem, config)
-    else:
-        split = to_partials(program, problem, config.split_k)
-        family.emit(program, split, config)
-        add_reduction(program, problem, split.out, config.split_k)
+    if (found := fusion(problem, machine, config)) is None:
+        raise ArgumentError(f"config: got {config}, which cannot be built for this call on {machine.target.name}")
+    fused, _ = found
+    program = Program(machine)
+    part = matmul_part(program, problem, fused, config.split_k)
+    FAMILIES[config.family].emit(program, part, config)
+    add_later_passes(program, problem, fused, config.split_k, part.out)
     return program

@@ -95,8 +95,7 @@ class Signature:
         """Of the kernel that follows the passes which `decodes` ask for."""
         a, w = (KernelOperand.of(problem, name, decodes[name].in_kernel) for name in ROW_AXES)
         deferred = a.decode.deferred_exponent + w.decode.deferred_exponent
-        epilogue = Epilogue(problem.out.number, finishes=not problem.out.partial, deferred_exponent=deferred)
-        return cls(a, w, epilogue, problem.grouping)
+        return cls(a, w, Epilogue.of(problem, deferred_exponent=deferred), problem.grouping)
 
     @property
     def operands(self) -> tuple[KernelOperand, KernelOperand]:
@@ -105,7 +104,7 @@ class Signature:
     @property
     def label(self) -> str:
         operands = self.a.label if self.a.label == self.w.label else f"{self.a.label}_by_{self.w.label}"
-        return f"{operands}_to_{self.epilogue.label}{grouping_label(self.grouping)}"
+        return f"{operands}_{self.epilogue.label}{grouping_label(self.grouping)}"
 
     def args(self, problem: Problem, config: Config) -> dict[str, Argument]:
         """For gemm/scheduler, the operands' scales and the epilogue: everything but the operands' data."""

@@ -51,7 +51,7 @@ class TuningFileError(MxgenError, ValueError):
 def _sizeless_key(problem: Problem, machine: Machine) -> str:
     chip = f"{machine.target.name} sms={machine.sms}{' portable' * machine.portable}"
     operands = f"{problem.a.format.name} by {problem.w.format.name}"
-    return f"{chip} {operands} {problem.precision} out={problem.out.number.bits}"
+    return f"{chip} {operands} {problem.precision} out={16 if problem.quantized else problem.out.number.bits}"
 
 
 def key_for(problem: Problem, machine: Machine) -> str:

@@ -55,7 +55,7 @@ EMU_ROUNDED(rd)
 float __saturatef(float), __fdiv_rn(float, float), __frcp_rn(float), __fsqrt_rn(float), __frsqrt_rn(float);
 int __float2int_rn(float), __float2int_rz(float);
 float sqrtf(float), expf(float), exp2f(float), log2f(float), tanhf(float), rintf(float), floorf(float), ceilf(float);
-float truncf(float), copysignf(float, float), ldexpf(float, int);
+float erff(float), truncf(float), copysignf(float, float), ldexpf(float, int);
 }
 
 #define __float_as_uint(...) __builtin_bit_cast(unsigned, (float)(__VA_ARGS__))

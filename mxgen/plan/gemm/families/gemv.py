@@ -115,6 +115,8 @@ class GemvFamily:
 
     def misfit(self, problem: Problem, machine: Machine, config: GemvConfig) -> str | None:
         kernel, (m, n, k) = _kernel(problem, machine, config), config.tile
+        if problem.expression or problem.quantized:
+            return "it has no epilogue"
         if m not in (1, 2, 4) or m * k != kernel.threads * kernel.lane_k:
             return f"its M must be 1, 2 or 4, and its M times K must be {kernel.threads * kernel.lane_k}"
         if n not in (4 * m, 8 * m) or m * n > kernel.threads:

@@ -189,6 +189,8 @@ class Tcgen05Family:
     def misfit(self, problem: Problem, machine: Machine, config: Config) -> str | None:
         kernel = self._kernel(problem, machine, config)
         step, most = LANES if kernel.kind.block else 32, 128 if kernel.promotes else 256
+        if kernel.signature.epilogue.adjacent_columns > 1:
+            return "its epilogue takes one column at a time"
         if config.m != LANES:
             return f"M must be {LANES}, the height of tensor memory"
         if config.n % step or config.n > most:

@@ -88,7 +88,7 @@ class MmaFamily:
         passes = rewrites(problem, self._route(problem, machine, config).decodes, aligns=False)
         return Cost(
             iteration_cycles=1.9 * multiplies + 0.24 * others + 350 / kernel.blocks_per_sm**2,  # fitted on an H200
-            tile_cycles=2500 + m * n / 8,
+            tile_cycles=2500 + m * n * (1 / 8 + kernel.signature.epilogue.work / 128),
             a_bits=kernel.a.bits,
             w_bits=kernel.w.bits,
             blocks_per_sm=kernel.blocks_per_sm,
@@ -148,8 +148,10 @@ def redo_marked(program: Program, problem: Problem, marks: Mapping[str, Pointer]
     """
     machine = program.machine
     route = portable_route(problem, machine.target)
-    config = MmaConfig(MMA.name, 64, 128, max(128, least_k(route)))
-    kernel = plan_kernel(Signature.of(problem, route.decodes), route, config.tile, machine.target, "".join(marks))
+    signature = Signature.of(problem, route.decodes)
+    n = max(128, signature.epilogue.adjacent_columns)
+    config = MmaConfig(MMA.name, 64 * 128 // n, n, max(128, least_k(route)))
+    kernel = plan_kernel(signature, route, config.tile, machine.target, "".join(marks))
     args: dict[str, Argument] = {}
     for name in sorted(marks):
         operand = problem.operands[name]

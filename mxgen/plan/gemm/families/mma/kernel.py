@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mxgen.formats import ceil_div
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.decode import Decode
 from mxgen.plan.gemm.families.mma.panel import Panel, power_of_two_above
@@ -64,8 +65,9 @@ class MmaKernel:
 
     @property
     def store_lanes(self) -> int:
-        """Threads set to each row of the output, to write four values each."""
-        return power_of_two_above(self.config.n // 4)
+        """Threads set to each row of the output, to write one run each."""
+        epilogue = self.signature.epilogue
+        return power_of_two_above(ceil_div(self.config.n, epilogue.run * epilogue.columns_per_output))
 
     @property
     def stage_bytes(self) -> int:
@@ -115,9 +117,12 @@ class MmaKernel:
             return f"its accumulator takes {registers} registers a thread, and the limit is {MAX_ACCUMULATORS}"
         if (nbytes := self.shared.nbytes) > self.shared_limit:
             return f"it takes {nbytes} bytes of shared memory, and the limit is {self.shared_limit}"
-        if max(self.store_lanes, self.a.copy_lanes, self.w.copy_lanes) > self.threads:
+        if max(self.store_lanes, self.a.copy_lanes, self.w.copy_lanes * (1 + self.w.in_halves)) > self.threads:
             return f"its rows are too long for the {self.threads} threads that it divides among"
-        return None
+        epilogue, n = self.signature.epilogue, self.config.n
+        if epilogue.cast and n & (n - 1):
+            return "its N must be a power of two for a quantised output"
+        return epilogue.misfit(n, self.signature.grouping)
 
 
 def least_k(route: Route) -> int:
@@ -149,13 +154,15 @@ def plan_kernel(
     m, n, k = tile
     marked_operands = tuple(each for each in signature.operands if each.name in marked)
 
+    in_halves = signature.epilogue.gate == "halves"
+
     def merit(warps: tuple[int, int]) -> tuple[int, float]:
         return warps[0] * warps[1], -(m / warps[0] * fragment_work(route.a) + n / warps[1] * fragment_work(route.w))
 
     def arranged(most: int) -> MmaKernel:
         grids = [(down, across) for down in (1, 2, 4, 8) for across in (1, 2, 4, 8) if down * across <= most]
         down, across = max((g for g in grids if m % (FRAGMENT * g[0]) == n % (FRAGMENT * g[1]) == 0), key=merit)
-        a, w = Panel(signature.a, route, m, k, down), Panel(signature.w, route, n, k, across)
+        a, w = Panel(signature.a, route, m, k, down), Panel(signature.w, route, n, k, across, in_halves)
         return MmaKernel(signature, route, Config("", *tile), a, w, target.shared_bytes, marked_operands)
 
     # Two blocks of four full warps are better still: one multiplies while the other waits at its barrier.

@@ -24,6 +24,7 @@ class Panel:
     rows: int
     k: int
     warps: int  # that share out the rows
+    in_halves: bool = False  # its rows come in turn from the two halves of the operand, as gate and up
 
     @property
     def bits(self) -> int:
@@ -97,7 +98,7 @@ class Panel:
     @property
     def shares_scales(self) -> bool:
         """Whether all rows of any tile have the same scales."""
-        return self.operand.format.group_rows % self.rows == 0 and self.operand.cut != "rows"
+        return self.operand.format.group_rows % self.rows == 0 and self.operand.cut != "rows" and not self.in_halves
 
     @property
     def lanes_share_scale(self) -> bool:

@@ -122,6 +122,8 @@ class WgmmaKernel:
     def misfit(self) -> str | None:
         config, loop, consumers = self.config, self.loop, self.consumers
         left, right = self.stage.operands
+        if self.signature.epilogue.expression or self.signature.epilogue.cast:
+            return "it has no epilogue"
         if left.rows not in (64, 128, 192, 256):
             return f"its {left.operand.axis.upper()} must be 64, 128, 192 or 256"
         least = 8 if self.stage.swap_ab else 16

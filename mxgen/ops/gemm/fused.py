@@ -1,0 +1,178 @@
+"""The operators of `gemm` and `grouped_gemm` for calls with an epilogue expression or a quantised result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxgen.epilogue import INPUT_KINDS, MAX_INPUTS, InputKind, parse
+from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.formats import E4M3, FormatLike, get_format
+from mxgen.ops.arguments import check_scale_layout, check_tensor
+from mxgen.ops.cast.quantize_arguments import derives_global_scale
+from mxgen.ops.gemm.arguments import BIAS_AND_SCALE, OPERANDS, OPTIONS, describe_gemm, describe_grouped
+from mxgen.ops.gemm.call import Arguments, MatmulOperator
+from mxgen.ops.gemm.checks import Matmul, check_dtype, has_shape
+from mxgen.ops.gemm.fusion import CastRequest, Fusion, InputTensor
+from mxgen.ops.gemm.quantizing import QuantizingMatmulOperator
+from mxgen.ops.prepared import Options, Tensors
+from mxgen.ops.qtensor import QTensor
+from mxgen.ops.storage import FORMATS, WIDE_DTYPES, format_name
+
+_SLOTS = tuple(f"input{index}" for index in range(MAX_INPUTS))
+_NO_INPUTS = (None,) * MAX_INPUTS
+
+
+class DeclaredInputs(dict[str, Tensor]):
+    """Inputs whose kinds a spec declares. Shapes alone leave them open where the output has one row or one column."""
+
+    kinds: tuple[InputKind, ...]
+
+
+def call_fused(
+    tensors: Tensors,
+    options: Options,
+    grouped: bool,
+    out: Tensor | None,
+    epilogue: str | None,
+    inputs: Mapping[str, Tensor] | None,
+    interleaved: bool,
+    out_format: FormatLike | None,
+    out_scale_layout: str,
+    out_global_scale: Tensor | float | None,
+) -> Tensor | QTensor:
+    """`tensors` and `options` are those of the plain grouped operator, without the output."""
+    names, kinds, slots = "", "", _NO_INPUTS
+    if inputs is not None:
+        names, slots = _slots(inputs)
+        kinds = ",".join(inputs.kinds) if isinstance(inputs, DeclaredInputs) else ""
+    if epilogue is not None and not isinstance(epilogue, str):
+        raise ArgumentTypeError(f"epilogue: got {type(epilogue).__name__}, expected a string such as 'gelu(y) + skip'")
+    options = (*options, grouped, epilogue, names, kinds, interleaved)
+    if out_format is None:
+        if out_scale_layout != "plain" or out_global_scale is not None:
+            raise ArgumentError("out_format: got None, expected a format with out_scale_layout or out_global_scale")
+        return _DENSE.call((*tensors, *slots, out), options)
+
+    if out is not None:
+        raise ArgumentError("out: got a tensor, expected None with out_format, which returns a new QTensor")
+    a, _, _, w, *_ = tensors
+    format, global_scale = _format_name(out_format), _global_scale(out_global_scale, a)
+    data, scale, *derived = _QUANTIZING.call((*tensors, *slots, global_scale), (*options, format, out_scale_layout))
+    n = w.shape[-2] // 2 if _is_gated(epilogue, names) else w.shape[-2]
+    global_scale = derived[0] if derives_global_scale(format, global_scale) else global_scale
+    return QTensor._wrap(data, scale, format, global_scale, out_scale_layout, n)
+
+
+def _slots(inputs: Mapping[str, Tensor]) -> tuple[str, tuple[Any, ...]]:
+    """The names, as one string, and the tensors in the operator's places for them."""
+    if not isinstance(inputs, Mapping):
+        raise ArgumentTypeError(f"inputs: got {type(inputs).__name__}, expected a mapping from names to tensors")
+    if len(inputs) > MAX_INPUTS:
+        raise ArgumentError(f"inputs: got {len(inputs)}, expected at most {MAX_INPUTS}")
+    for name, tensor in inputs.items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ArgumentError(f"inputs: got the name {name!r}, expected one of letters, digits and '_'")
+        if not isinstance(tensor, Tensor):
+            check_tensor(f"inputs[{name!r}]", tensor)
+    return ",".join(inputs), (*inputs.values(), *_NO_INPUTS[len(inputs) :])
+
+
+def _format_name(format: FormatLike) -> str:
+    if not (isinstance(format, str) and format in FORMATS) and get_format(format, "out_format").scale is None:
+        raise ArgumentError(f"out_format: got {format!r}, expected a format with scales; out_dtype takes the others")
+    return format_name(format)
+
+
+def _global_scale(value: Tensor | float | None, a: Tensor) -> Tensor | None:
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not (isinstance(value, int | float) and 0 < value < 3.4e38):
+        raise ArgumentError(f"out_global_scale: got {value!r}, expected a positive number, a tensor or None")
+    check_tensor("a", a)
+    return torch.full((), value, dtype=torch.float32, device=a.device)
+
+
+@torch.compiler.assume_constant_result
+def _is_gated(epilogue: str | None, names: str) -> bool:
+    return epilogue is not None and parse(epilogue, _split(names)).gated
+
+
+def _split(words: str) -> list[str]:
+    return words.split(",") if words else []
+
+
+def _describe(given: Arguments) -> Matmul:
+    if given["offs"] is not None and not given["grouped"]:
+        raise ArgumentError("offs: got a tensor, expected None for a matmul that is not grouped")
+    call = (describe_grouped if given["grouped"] else describe_gemm)(given)
+    names, interleaved = _split(given["input_names"]), given["interleaved"]
+    if given["epilogue"] is None and names:
+        raise ArgumentError(f"inputs: got {', '.join(names)}, expected them only with an epilogue")
+    expression = None if given["epilogue"] is None else parse(given["epilogue"], names)
+    fusion, shape = Fusion(expression, interleaved), call.shape
+    if not isinstance(interleaved, bool):
+        raise ArgumentTypeError(f"interleaved: got {interleaved!r}, expected True or False")
+    if fusion.gated:
+        if call.grouping == "n":
+            raise ArgumentError("epilogue: got gate and up, expected y alone when the offsets cut N")
+        if shape[-1] % 2:
+            raise ArgumentError(f"w: got N = {shape[-1]} rows, expected an even number: half for gate and half for up")
+        shape = (*shape[:-1], shape[-1] // 2)
+    elif interleaved:
+        raise ArgumentError("interleaved: got True, expected False unless the epilogue uses gate and up")
+    if [given[slot] is not None for slot in _SLOTS] != [index < len(names) for index in range(MAX_INPUTS)]:
+        raise ArgumentError(f"input_names: got {names}, expected one name for each input")
+
+    declared, inputs = _split(given["input_kinds"]), {}
+    for name in expression.inputs if expression else ():
+        index = names.index(name)
+        tensor = given[_SLOTS[index]]
+        inputs[_SLOTS[index]] = _checked_input(name, tensor, shape, declared[index] if declared else None)
+    return replace(call, shape=shape, fusion=replace(fusion, inputs=inputs))
+
+
+def _checked_input(name: str, tensor: Tensor, out: tuple[int, ...], declared: str | None) -> InputTensor:
+    check_dtype(f"inputs[{name!r}]", tensor.dtype, WIDE_DTYPES)
+    shapes: dict[InputKind, tuple[tuple[int, ...], ...]] = {
+        "matrix": (out,),
+        "column": (out[-1:], (1, out[-1])),
+        "row": ((*out[:-1], 1),),
+        "scalar": ((), (1,), (1, 1)),
+    }
+    for kind, allowed in shapes.items():
+        if declared in (None, kind) and has_shape(tensor, *allowed):
+            return InputTensor(kind, tensor)
+    expected = ", ".join(f"{shapes[kind][0]} for a {kind}" for kind in INPUT_KINDS if declared in (None, kind))
+    raise ArgumentError(f"inputs[{name!r}]: got shape {tuple(tensor.shape)}, expected {expected}")
+
+
+def _describe_quantizing(given: Arguments) -> Matmul:
+    for name in ("out_dtype", "out_scale"):
+        if given[name] is not None:
+            raise ArgumentError(f"{name}: got one, expected None with out_format")
+    call, name, global_scale = _describe(given), _format_name(given["out_format"]), given["out_global_scale"]
+    check_scale_layout(given["out_scale_layout"], name, "out_scale_layout")
+    if global_scale is not None:
+        if FORMATS[name].scale != E4M3:
+            raise ArgumentError(f"out_global_scale: got a value, expected None: {name} has no e4m3 scales")
+        check_dtype("out_global_scale", global_scale.dtype, (torch.float32,))
+        if global_scale.numel() != 1:
+            raise ArgumentError(f"out_global_scale: got shape {tuple(global_scale.shape)}, expected one value")
+    cast = CastRequest(FORMATS[name], given["out_scale_layout"], global_scale)
+    return replace(call, dtype=torch.float32, fusion=replace(call.fusion, cast=cast))
+
+
+_TENSORS = OPERANDS | {"offs?": "offs"} | BIAS_AND_SCALE | {f"{slot}?": slot for slot in _SLOTS}
+_OPTIONS = f"{OPTIONS}, bool grouped, str? epilogue, str input_names, str input_kinds, bool interleaved"
+_DENSE = MatmulOperator("gemm_epilogue", _TENSORS, _OPTIONS, _describe)
+_QUANTIZING = QuantizingMatmulOperator(
+    "gemm_quantize",
+    _TENSORS | {"out_global_scale?": "out_global"},
+    f"{_OPTIONS}, str out_format, str out_scale_layout",
+    _describe_quantizing,
+)

@@ -1,0 +1,104 @@
+"""The operator of a matmul whose result is quantised, and what it prepares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mxgen.operand import PLANES, Operand
+from mxgen.ops.cast.quantize_arguments import Allocation, QuantizeInputs, QuantizeOptions, allocation_for
+from mxgen.ops.cast.quantize_call import QUANTIZE
+from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
+from mxgen.ops.gemm.call import Arguments, CheckedOperator, load
+from mxgen.ops.gemm.checks import Matmul
+from mxgen.ops.gemm.cpu import run_reference
+from mxgen.ops.gemm.fusion import CastRequest
+from mxgen.ops.gemm.lowering import arranged, inputs, problem_for
+from mxgen.ops.prepared import Options, Prepared, Tensors, launching_several
+from mxgen.plan.cast.problem import Result
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.placement import PlacedOperand, View
+from mxgen.plan.program import Buffer, Pointer
+
+
+class QuantizingMatmulOperator(CheckedOperator):
+    """It returns the planes of a QTensor. The global scale is among them only if it is derived."""
+
+    def __init__(
+        self, name: str, inputs: Mapping[str, str], options: str, describe: Callable[[Arguments], Matmul]
+    ) -> None:
+        super().__init__(name, inputs, options, describe, "Tensor[]")
+
+    def prepare(self, tensors: Tensors, options: Options) -> Prepared:
+        return PreparedQuantizingMatmul(self, options).run
+
+    def fake(self, tensors: Tensors, options: Options) -> list[Tensor]:
+        call = self.described(tensors, options)
+        return [call.a.data.new_empty(shape, dtype=dtype) for shape, dtype in _allocation(call).planes().values()]
+
+
+class PreparedQuantizingMatmul:
+    """As `PreparedMatmul`, with results that are always new."""
+
+    __slots__ = ("_in_place", "_operator", "_options", "_runners")
+
+    def __init__(self, operator: QuantizingMatmulOperator, options: Options) -> None:
+        self._operator, self._options = operator, options
+        self._in_place: Prepared | None = None
+        self._runners: dict[Problem, Runner] = {}
+
+    def run(self, tensors: Tensors, addresses: list[int]) -> list[Tensor]:
+        if self._in_place is not None:
+            return self._in_place(tensors, addresses)
+        described = self._operator.described(tensors, self._options)
+        place, made = described.a.data.device, _allocation(described)
+        device = device_for(place)
+        if device is None or not (math.prod(described.shape) and described.groups):
+            return _in_two_steps(described)
+
+        call, outputs, given = (
+            arranged(described, for_kernels=True),
+            made.buffers("out"),
+            self._operator.given_buffers(tensors),
+        )
+        problem = replace(problem_for(call, None), quantized=_result(made, _request(call)))
+        if (runner := self._runners.get(problem)) is None:
+            runner = self._runners[problem] = load(device, place, problem, (*given, *outputs))
+        run = launching_several(runner, [allocator(place, shape, dtype) for shape, dtype in outputs.values()])
+        read = inputs(call)
+        read_addresses = [read[name].data_ptr() for name in given]
+        if read_addresses == addresses:
+            self._in_place = run
+        return run(tensors, read_addresses)
+
+
+def _request(call: Matmul) -> CastRequest:
+    assert call.fusion.cast is not None
+    return call.fusion.cast
+
+
+def _allocation(call: Matmul) -> Operand[Allocation]:
+    cast = _request(call)
+    return allocation_for(cast.format.name, call.shape, cast.scale_layout, cast.global_scale)
+
+
+def _result(made: Operand[Allocation], cast: CastRequest) -> Result:
+    batch = math.prod(made.leading)
+    placed = PlacedOperand.dense("out", made.format, made.rows, made.k, batch=batch, scale_layout=made.scale_layout)
+    derive, buffer = made.global_scale is not None, "out" + PLANES["global_scale"]
+    global_scale = Pointer(Buffer(buffer, 4)) if derive else pointer_to(buffer, cast.global_scale)
+    return Result(replace(placed, global_scale=View(global_scale)), derive)
+
+
+def _in_two_steps(call: Matmul) -> list[Tensor]:
+    """For CPU tensors, and for calls with nothing to multiply: the fp32 values, and then their cast."""
+    cast, values = _request(call), call.a.data.new_zeros(call.shape, dtype=torch.float32)
+    if values.numel() and call.groups:
+        on_host = arranged(call, for_kernels=False)
+        run_reference(on_host, values.view(on_host.shape))
+    options = QuantizeOptions(cast.format.name, None, cast.scale_layout, False, None, False, None, 0.0, 0, False)
+    return QUANTIZE.real(QuantizeInputs(values, None, cast.global_scale, None, None), options)
