@@ -9,6 +9,10 @@ import mxgen
 from mxgen import reference
 from mxgen.epilogue import parse
 from mxgen.formats import E4M3, get_format
+from mxgen.ops.dispatch import device_for
+from mxgen.ops.storage import NUMBERS
+from mxgen.plan.gemm.examples import example_problem
+from mxgen.plan.gemm.select import candidates, fusion
 from tests.support.multiplying import (
     Guarded,
     assert_exact,
@@ -136,3 +140,22 @@ def check_integers_fused(device, a_name, w_name, m, n, k, fused, **options):
     stack = (len(options["ends"]),) if options.get("ends") else ()
     w = integers(w_name, *stack, n * (2 if fused.gated else 1), k, seed=1)
     check_fused(device, integers(a_name, m, k), w, fused, **options)
+
+
+def fusing_configs(device, a_name, w_name, m, n, k, fused):
+    """The candidates whose kernel does the whole epilogue, best first."""
+    problem = example_problem(
+        get_format(a_name),
+        get_format(w_name),
+        m,
+        n,
+        k,
+        out=NUMBERS[fused.dtype],
+        expression=fused.epilogue and parse(fused.epilogue, fused.inputs),
+        interleaved=fused.interleaved,
+        input_kinds=[kind for kind, _ in fused.inputs.values()],
+        out_format=fused.out_format and get_format(fused.out_format),
+        out_scale_layout=fused.scale_layout,
+    )
+    machine = device_for(device).machine
+    return [config for config in candidates(problem, machine) if fusion(problem, machine, config)[0] == "all"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mxgen.formats import round_up
-from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.problem import Output, Problem
 from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import NULL, TensorMap
 
@@ -28,16 +28,15 @@ def operand_map(operand: PlacedOperand, box_bytes: int, box_rows: int) -> Tensor
     )
 
 
-def output_map(problem: Problem, splits: int, box_columns: int, box_rows: int) -> TensorMap:
-    """The output, in elements. The base is null if its rows do not start and end on 16 bytes, as TMA needs."""
-    out, size = problem.out, problem.out.number.bits // 8
-    matrices = problem.groups * splits if problem.grouping in ("batch", "k") else 1
-    row_stride = size * (out.row_stride if problem.m > 1 else problem.n)
+def output_map(problem: Problem, out: Output, splits: int, box_columns: int, box_rows: int) -> TensorMap:
+    """A tensor of the output's shape, in elements. The base is null unless its rows start and end on 16 bytes."""
+    size, matrices, columns = out.number.bits // 8, problem.out_matrices * splits, problem.out_columns
+    row_stride = size * (out.row_stride if problem.m > 1 else columns)
     batch_stride = size * out.batch_stride if matrices > 1 else row_stride
     return TensorMap(
-        out.data if out.data.aligned(16, row_stride, batch_stride, size * problem.n) else NULL,
+        out.data if out.data.aligned(16, row_stride, batch_stride, size * columns) else NULL,
         f"u{8 * size}",
-        (problem.n, problem.m, matrices),
+        (columns, problem.m, matrices),
         (row_stride, batch_stride),
         (box_columns, box_rows, 1),
         swizzle_for(box_columns * size),

@@ -11,8 +11,10 @@ from mxgen.formats import E8M0, Format, ceil_div, round_up
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.decode import folds_into, wide_type, widened
+from mxgen.plan.gemm.epilogue import Epilogue
 from mxgen.plan.gemm.passes.align import align_operands
 from mxgen.plan.gemm.passes.convert import convert, rewrites
+from mxgen.plan.gemm.passes.finish import ways_to_fuse
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Decodes, Signature, group_args
 from mxgen.plan.program import MAX_GRID, Program
@@ -20,6 +22,7 @@ from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import Machine, Target
 
 MAX_ROWS = 8  # each tile's rows decode the weights again, so beyond this the other families win
+MAX_WARPS = 16
 MAX_BLOCKS_PER_SM = 16  # that every target allows
 
 # Fitted to races on an H200.
@@ -31,7 +34,8 @@ START_CYCLES = 1200
 
 @dataclass(frozen=True, kw_only=True)
 class GemvConfig(Config):
-    k_slices: int = 1  # one warp takes each
+    k_slices: int = 1
+    n_slices: int = 1  # each warp takes one slice of K and one of N
 
 
 def _lane_k(format: Format) -> int:
@@ -59,26 +63,34 @@ class GemvKernel:
 
     @property
     def threads(self) -> int:
-        return 32 * self.config.k_slices
+        return 32 * self.config.k_slices * self.config.n_slices
 
     @property
     def shared(self) -> SharedMemory:
-        nbytes = 4 * 8 * self.config.k_slices * (self.config.n + 1)
-        return SharedMemory.of([Region("partials", nbytes, "each warp's accumulators, on their way to the epilogue")])
+        config, epilogue = self.config, self.signature.epilogue
+        partials = 4 * 8 * config.k_slices * (config.n + 1)
+        outputs = 4 * config.m * config.n // epilogue.columns_per_output if epilogue.cast else 0
+        return SharedMemory.of(
+            [
+                Region("partials", partials, "each warp's accumulators, on their way to the epilogue"),
+                Region("outputs", outputs, "finished values, on their way to the cast"),
+            ]
+        )
 
     @property
     def caps_registers(self) -> bool:
-        """A cap gains a block on each SM. It fits Hopper and a short decode; anywhere else it would make spills."""
+        """A cap gains a block on each SM. It fits Hopper, a short decode and no expression; all else would spill."""
         element = self.signature.w.format.element
-        return self.target.measured and (element.specials == "none" or self.target.converts(element))
+        short = element.specials == "none" or self.target.converts(element)
+        return self.target.measured and short and not self.signature.epilogue.work
 
     @property
     def blocks_per_sm(self) -> int:
         scales = ceil_div(self.lane_k, self.signature.w.format.group_k)
-        loads = self.config.n // self.config.m
+        loads = self.config.n // self.config.n_slices // self.config.m
         registers = round_up(loads * (6 + scales) + self.lane_k // 2 + 24, 8)
         warps = 4 * (16384 // (32 * registers))  # each of an SM's four schedulers has its own registers
-        return min(warps // self.config.k_slices, MAX_BLOCKS_PER_SM)
+        return min(max(1, 32 * warps // self.threads), MAX_BLOCKS_PER_SM)
 
 
 def _decodes(problem: Problem) -> Decodes:
@@ -110,17 +122,25 @@ class GemvFamily:
     def configs(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[GemvConfig]:
         lane_k = _lane_k(problem.w.format)
         shapes = [(1, 8, 4), (2, 8, 4), (4, 8, 8), (4, 4, 4)]
+        together = Epilogue.of(problem).adjacent_columns if "all" in ways_to_fuse(problem, 1) else 1
         for rows, loads, warps in itertools.product((1, 2, 4), (4, 8), (2, 4, 8)) if wide else shapes:
             yield GemvConfig(self.name, rows, rows * loads, 32 // rows * lane_k * warps, k_slices=warps)
+            # A block that casts its outputs needs whole groups of them.
+            if 1 < (across := together // (rows * loads)) <= MAX_WARPS:
+                deep = min(warps, MAX_WARPS // across)
+                yield GemvConfig(self.name, rows, together, 32 // rows * lane_k * deep, k_slices=deep, n_slices=across)
 
     def misfit(self, problem: Problem, machine: Machine, config: GemvConfig) -> str | None:
         kernel, (m, n, k) = _kernel(problem, machine, config), config.tile
-        if problem.expression or problem.quantized:
-            return "it has no epilogue"
-        if m not in (1, 2, 4) or m * k != kernel.threads * kernel.lane_k:
-            return f"its M must be 1, 2 or 4, and its M times K must be {kernel.threads * kernel.lane_k}"
-        if n not in (4 * m, 8 * m) or m * n > kernel.threads:
+        epilogue, row_elements = kernel.signature.epilogue, 32 * config.k_slices * kernel.lane_k
+        if m not in (1, 2, 4) or m * k != row_elements:
+            return f"its M must be 1, 2 or 4, and its M times K must be {row_elements}"
+        if n // config.n_slices not in (4 * m, 8 * m) or m * n > kernel.threads * epilogue.columns_per_output:
             return f"its N must be 4 or 8 times its M, and its M times N at most {kernel.threads}"
+        if epilogue.gate == "halves" and m == 1:
+            return "gate and up take turns among the rows of one load, so its M must be 2 or 4"
+        if reason := epilogue.misfit(n, problem.grouping):
+            return reason
         if k % (4 * problem.w.format.group_k):
             return "its K must hold a multiple of four groups"
         if max(ceil_div(problem.m, m), problem.groups) > MAX_GRID:

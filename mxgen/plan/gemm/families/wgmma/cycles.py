@@ -39,6 +39,7 @@ def tile_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
     """For which the tensor cores wait between tiles."""
     m, n, k = kernel.config.tile
     cycles = 700 + m * n / 20 + 5 * max(0, kernel.stage.right.rows - 128) * (not kernel.loop.left_in_registers)
+    cycles += m * n * (kernel.signature.epilogue.work / 128 + kernel.loads_matrices / 4)
     if kernel.config.ping_pong:  # it takes longer alone, but only what outlasts the other consumer's tile counts
         return max(100, 1.5 * cycles - iteration_cycles(problem, kernel) * problem.k / k)
     return cycles

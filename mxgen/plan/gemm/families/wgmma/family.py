@@ -7,17 +7,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from mxgen.plan.gemm.cost import Cost
+from mxgen.plan.gemm.decode import Shift
 from mxgen.plan.gemm.families.mma.family import redo_marked
 from mxgen.plan.gemm.families.wgmma import overlap, routes
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.cycles import iteration_cycles, tile_cycles
 from mxgen.plan.gemm.families.wgmma.kernel import WgmmaKernel, plan_kernel
+from mxgen.plan.gemm.families.wgmma.output import OutputChunks
 from mxgen.plan.gemm.passes.align import align_operands
 from mxgen.plan.gemm.passes.convert import Converted, convert, counter_bytes, rewrites
-from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.problem import Output, Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
 from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.gemm.tensor_maps import operand_map, output_map
+from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import Program
 from mxgen.targets import Machine
 
@@ -42,7 +45,15 @@ class WgmmaFamily:
             yield from (replace(config, split_k=1) for config in offered if config.stream_k)
 
     def misfit(self, problem: Problem, machine: Machine, config: WgmmaConfig) -> str | None:
-        return self._kernel(problem, machine, config).misfit
+        kernel = self._kernel(problem, machine, config)
+        scales = kernel.stage.w.scales
+        if scales and scales.gate == "halves" and problem.out_columns % scales.rows_per_scale:
+            return "the rows of up must start with a block of scales"
+        if problem.in_place and any(
+            isinstance(each, Shift) and each.marks_rows for each in self._decodes(problem).values()
+        ):
+            return "marked rows are computed again, and would find their input overwritten"
+        return kernel.misfit
 
     def cost(self, problem: Problem, machine: Machine, config: WgmmaConfig) -> Cost | None:
         if config.overlap and not overlap.keeps_pace(problem, machine, config):
@@ -85,7 +96,29 @@ class WgmmaFamily:
         signature = Signature.of(problem, self._decodes(problem))
         fast_accum = problem.precision != "exact" and signature.a.decode.to.bits == 8
         # Families may arrive at the same kernel, and so may any number of splits.
-        return plan_kernel(signature, replace(config, family="", split_k=1), fast_accum, machine.target.shared_bytes)
+        shape, staged = replace(config, family="", split_k=1), next(iter(_stageable_inputs(problem, signature)), "")
+        return plan_kernel(signature, shape, fast_accum, machine.target.shared_bytes, staged)
+
+
+def _stageable_inputs(problem: Problem, signature: Signature) -> dict[str, Output]:
+    """The epilogue's inputs that TMA can read as it writes the output. In place, it must not read another group's."""
+    if problem.quantized or problem.grouping == "n" or (problem.in_place and problem.grouping == "m"):
+        return {}
+    found = {}
+    for seen, given in zip(signature.epilogue.inputs, problem.inputs, strict=False):
+        view = given.view
+        repeats = (problem.m > 1 and not view.row_stride) or (problem.out_matrices > 1 and not view.batch_stride)
+        like_output = Output(given.number, view.pointer, view.row_stride, view.batch_stride)
+        if seen.kind == "matrix" and given.number == problem.out.number and not repeats:
+            found[seen.name] = like_output
+    return {name: each for name, each in found.items() if output_map(problem, each, 1, 0, 0).base}
+
+
+def _gate_and_up(w: PlacedOperand, interleaved: bool) -> tuple[PlacedOperand, PlacedOperand]:
+    """Only their data means anything."""
+    rows, stride = w.rows // 2, w.data.row_stride
+    gate = replace(w, shape=(w.batch, rows, w.k), data=replace(w.data, row_stride=stride * (2 if interleaved else 1)))
+    return gate, replace(gate, data=gate.data + stride * (1 if interleaved else rows))
 
 
 def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config: WgmmaConfig) -> None:
@@ -93,13 +126,20 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
     args = kernel.signature.args(problem, config) | dict(converted.rest_args)
     for staged in kernel.stage.operands:
         name, placed = staged.operand.name, problem.operands[staged.operand.name]
+        if staged.gated:
+            placed, up = _gate_and_up(placed, problem.interleaved)
+            args["w_up_map"] = operand_map(up, staged.span, staged.box_rows)
         has_whole_box = placed.rows >= staged.box_rows or not staged.has_edge
         args[f"{name}_map"] = operand_map(placed, staged.span, staged.box_rows if has_whole_box else 0)
         if staged.has_edge:
             args[f"{name}_edge_map"] = operand_map(placed, staged.span, placed.rows % staged.box_rows)
-    box_columns = kernel.output.span * 8 // problem.out.number.bits
-    args["out_map"] = out_map = output_map(problem, config.split_k, box_columns, kernel.output.m)
-    args["out_has_map"] = int(bool(out_map.base))
+    if isinstance(kernel.output, OutputChunks):
+        box = kernel.output.span * 8 // problem.out.number.bits, kernel.output.m
+        args["out_map"] = out_map = output_map(problem, problem.out, config.split_k, *box)
+        args["out_has_map"] = int(bool(out_map.base))
+        if kernel.staged_input:
+            staged_input = _stageable_inputs(problem, kernel.signature)[kernel.staged_input]
+            args["input_map"] = output_map(problem, staged_input, 1, *box)
     args["prefetch_k"] = PREFETCH_K if problem.m <= 64 and config.split_k == 1 else 0
     clusters = min(config.work_items(problem), max(1, program.machine.sms // config.cluster))
     if config.stream_k:

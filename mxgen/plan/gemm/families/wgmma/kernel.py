@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.main_loop import Consumers, MainLoop, suits_mma_sync
-from mxgen.plan.gemm.families.wgmma.output import OutputChunks, buffers_whole_tile
+from mxgen.plan.gemm.families.wgmma.output import OutputChunks, OutputRuns, buffers_whole_tile
 from mxgen.plan.gemm.families.wgmma.stage import Stage
 from mxgen.plan.gemm.passes.convert import Conversion
 from mxgen.plan.gemm.signature import Signature
@@ -35,8 +35,9 @@ class WgmmaKernel:
     stage: Stage
     consumers: Consumers
     loop: MainLoop
-    output: OutputChunks
+    output: OutputChunks | OutputRuns
     shared_limit: int
+    staged_input: str = ""  # the epilogue's input that TMA brings to the output's buffers
     overlapped: Conversion | None = None  # what the producer warpgroup's spare warps do
 
     @property
@@ -44,7 +45,14 @@ class WgmmaKernel:
         instruction = "tma" if self.config.mma_sync else "wgmma"
         stored = [f"{each.name}_{each.label}" for each in self.overlapped.operands] if self.overlapped else []
         parts = ["gemm", self.signature.label, instruction, self.config.label, *stored]
-        return "_".join(parts) + "_fast_accum" * self.fast_accum
+        return (
+            "_".join(parts) + "_fast_accum" * self.fast_accum + f"_staged_{self.staged_input}" * bool(self.staged_input)
+        )
+
+    @property
+    def loads_matrices(self) -> bool:
+        """Whether consumers read a matrix input straight from global memory."""
+        return any(name != self.staged_input for name in self.signature.epilogue.inputs_of("matrix"))
 
     # Warps and registers.
 
@@ -69,7 +77,8 @@ class WgmmaKernel:
     def registers(self) -> tuple[int, int]:
         """For each producer thread and each consumer thread."""
         even, consumers = min(self.launch_registers, 248), self.consumers.count
-        margin = 48 if self.signature.epilogue.divides else 24  # FP8 outputs are also stored one by one
+        epilogue = self.signature.epilogue
+        margin = 48 if epilogue.divides or epilogue.work else 24
         if self.loop.registers + margin <= even or consumers == 1:
             return even, even
         producer = PRODUCER_REGISTERS[consumers]
@@ -87,43 +96,43 @@ class WgmmaKernel:
 
     # Shared memory.
 
-    def _shared(self, stages: int, chunk_bytes: int) -> SharedMemory:
-        """With this much for each consumer's chunks."""
+    def _shared(self, stages: int, output_bytes: int) -> SharedMemory:
         config, epilogue, tiles = self.config, self.signature.epilogue, self.consumers.concurrent_tiles
-        terms = len(epilogue.row_terms) * config.m + len(epilogue.column_terms) * config.n
+        terms = len(epilogue.row_terms + epilogue.inputs_of("row")) * config.m + len(epilogue.column_terms) * config.n
+        terms += len(epilogue.inputs_of("column")) * config.n // epilogue.columns_per_output
+        staged = self.output.consumers * self.output.buffers if isinstance(self.output, OutputChunks) else 0
         order = ", and the order of ping-pong" * config.ping_pong
         return SharedMemory.of(
             [
                 Region(
                     "stages", stages * self.stage.box_bytes, f"{stages} stages of both operands, as TMA writes them"
                 ),
-                Region("chunks", self.consumers.per_k_slice * chunk_bytes, "outputs on their way to TMA"),
+                Region("outputs", output_bytes, f"outputs on their way to {'the cast' if epilogue.cast else 'TMA'}"),
                 Region("partials", 4 * (config.k_slices - 1) * config.m * config.n, "accumulators of the K slices"),
                 Region("scales", stages * self.stage.scale_bytes, "each stage's decoded scales"),
                 Region("terms", 4 * terms * tiles, "what the epilogue needs for each row and column"),
                 Region("tile_barriers", TILE_BARRIER_BYTES * tiles, f"full and empty for the terms{order}"),
+                Region("input_barriers", 8 * staged * bool(self.staged_input), "full for each buffer of outputs"),
                 Region("barriers", STAGE_BARRIER_BYTES * stages, "full and empty for each stage"),
             ]
         )
 
-    def stages_beside(self, chunk_bytes: int) -> int:
-        room = self.shared_limit - self._shared(0, chunk_bytes).nbytes
+    def stages_beside(self, output_bytes: int) -> int:
+        room = self.shared_limit - self._shared(0, output_bytes).nbytes
         return min(MAX_STAGES, room // (self.stage.box_bytes + self.stage.scale_bytes + STAGE_BARRIER_BYTES))
 
     @functools.cached_property
     def stages(self) -> int:
-        return self.stages_beside(self.output.buffers * self.output.buffer_bytes)
+        return self.stages_beside(self.output.nbytes)
 
     @functools.cached_property
     def shared(self) -> SharedMemory:
-        return self._shared(self.stages, self.output.buffers * self.output.buffer_bytes)
+        return self._shared(self.stages, self.output.nbytes)
 
     @functools.cached_property
     def misfit(self) -> str | None:
         config, loop, consumers = self.config, self.loop, self.consumers
         left, right = self.stage.operands
-        if self.signature.epilogue.expression or self.signature.epilogue.cast:
-            return "it has no epilogue"
         if left.rows not in (64, 128, 192, 256):
             return f"its {left.operand.axis.upper()} must be 64, 128, 192 or 256"
         least = 8 if self.stage.swap_ab else 16
@@ -139,6 +148,10 @@ class WgmmaKernel:
             return "mma.sync serves plain bf16 by e2m1, with at most 128 rows of weights in a warpgroup"
         if config.overlap and not (in_place and consumers.count == 2):
             return "only an accumulator that stays in the tensor cores leaves the time and the registers to convert"
+        if self.stage.w.gated and (config.n % 32 or config.overlap or (left.gated and not loop.left_in_registers)):
+            return "a gate needs N in multiples of 32, no overlap, and W on the right or in registers"
+        if reason := self.signature.epilogue.misfit(config.n, self.signature.grouping):
+            return reason
         if consumers.count > 4:
             return "it needs more than four consumer warpgroups"
         if any(each.rows % (8 * each.sharers) for each in (left, right)):
@@ -153,15 +166,20 @@ class WgmmaKernel:
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_kernel(signature: Signature, config: WgmmaConfig, fast_accum: bool, shared_limit: int) -> WgmmaKernel:
+def plan_kernel(
+    signature: Signature, config: WgmmaConfig, fast_accum: bool, shared_limit: int, staged_input: str
+) -> WgmmaKernel:
     """It may not fit: see `misfit`."""
-    stage, number = Stage.of(signature, config), signature.epilogue.out
+    stage, number, cast = Stage.of(signature, config), signature.epilogue.out, signature.epilogue.cast
     consumers, loop = Consumers.of(stage, config), MainLoop.of(signature, config, stage, fast_accum)
-    output = OutputChunks.of(number, stage, consumers, loop)
-    kernel = WgmmaKernel(signature, config, fast_accum, stage, consumers, loop, output, shared_limit)
+    chunks = OutputChunks.of(number, stage, consumers, loop)
+    kernel = WgmmaKernel(signature, config, fast_accum, stage, consumers, loop, chunks, shared_limit, staged_input)
+    if cast:
+        return replace(kernel, output=OutputRuns.of(cast.format, stage, consumers))
 
     # Half-size chunks may make room for a stage that a short pipeline needs.
-    tight = kernel.stages_beside(2 * output.values_bytes) < min(kernel.stages_beside(output.values_bytes), 5)
+    one_each = chunks.consumers * chunks.chunk_bytes
+    tight = kernel.stages_beside(2 * one_each) < min(kernel.stages_beside(one_each), 5)
     if tight and not buffers_whole_tile(number, stage, loop):
         return replace(kernel, output=OutputChunks.of(number, stage, consumers, loop, halved=True))
     return kernel

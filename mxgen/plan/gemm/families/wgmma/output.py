@@ -1,39 +1,50 @@
-"""How outputs leave: each consumer sends one chunk at a time through shared memory, for TMA to store."""
+"""How outputs leave a Hopper matmul, by way of shared memory."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-from mxgen.formats import Number, round_up
+from mxgen.formats import Format, Number, round_up
 from mxgen.plan.gemm.families.wgmma.main_loop import MMA_M, Consumers, MainLoop
-from mxgen.plan.gemm.families.wgmma.stage import Stage
+from mxgen.plan.gemm.families.wgmma.stage import Stage, StagedOperand
+
+
+def _outputs(staged: StagedOperand, rows: int) -> int:
+    return rows // 2 if staged.gated else rows
 
 
 @dataclass(frozen=True)
 class OutputChunks:
+    """Each consumer sends one chunk at a time, for TMA to store."""
+
     number: Number
     swap_ab: bool
-    right_rows: int  # in a chunk, which has 64 left rows
+    left_rows: int  # of outputs in a chunk: those of one wgmma
+    right_rows: int
     count: int  # for each consumer and tile
     buffers: int  # for each consumer
+    consumers: int
 
     @classmethod
     def of(
         cls, number: Number, stage: Stage, consumers: Consumers, loop: MainLoop, *, halved: bool = False
     ) -> OutputChunks:
-        right_rows = math.gcd(loop.mma_n, min(64, 1024 // number.bits) // (2 if halved else 1))
-        count = consumers.mmas_m * stage.right.rows // right_rows
+        across = _outputs(stage.right, stage.right.rows)
+        right_rows = math.gcd(loop.mma_n, across, min(64, 1024 // number.bits) // (2 if halved else 1))
+        count = consumers.mmas_m * across // right_rows
         buffers = count if buffers_whole_tile(number, stage, loop) else min(count, 2 // consumers.concurrent_tiles)
-        return cls(number, stage.swap_ab, right_rows, count, buffers)
+        return cls(
+            number, stage.swap_ab, _outputs(stage.left, MMA_M), right_rows, count, buffers, consumers.per_k_slice
+        )
 
     @property
     def m(self) -> int:
-        return self.right_rows if self.swap_ab else MMA_M
+        return self.right_rows if self.swap_ab else self.left_rows
 
     @property
     def n(self) -> int:
-        return MMA_M if self.swap_ab else self.right_rows
+        return self.left_rows if self.swap_ab else self.right_rows
 
     @property
     def span(self) -> int:
@@ -41,21 +52,44 @@ class OutputChunks:
         return min(128, self.number.bytes_for(self.n))
 
     @property
-    def values_bytes(self) -> int:
+    def chunk_bytes(self) -> int:
         return self.number.bytes_for(self.m * self.n)
 
     @property
-    def buffer_bytes(self) -> int:
-        return round_up(self.values_bytes, 1024)
+    def nbytes(self) -> int:
+        return self.consumers * self.buffers * round_up(self.chunk_bytes, 1024)
 
     @property
     def uses_stmatrix(self) -> bool:
-        return self.number.bits == 16 and self.right_rows % 16 == 0
+        return self.number.bits == 16 and self.right_rows % 16 == 0 and self.left_rows == MMA_M
 
     @property
     def stored_together(self) -> bool:
         """Whether the stores start only once all chunks are in their buffers."""
         return self.buffers == self.count
+
+
+@dataclass(frozen=True)
+class OutputRuns:
+    """For a quantised result: `m` by `n` values at a time wait in fp32, and threads cast and store runs of them.
+
+    With A on the left, each warp has whole rows, and a staging area of its own. Otherwise the consumers share one.
+    """
+
+    m: int
+    n: int
+    areas: int
+
+    @classmethod
+    def of(cls, format: Format, stage: Stage, consumers: Consumers) -> OutputRuns:
+        columns = _outputs(stage.w, stage.w.rows)
+        if stage.swap_ab:
+            return cls(math.gcd(stage.right.rows, 32), columns, 1)
+        return cls(8, math.gcd(columns, max(64, format.group_k)), 4 * consumers.per_k_slice)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.areas * self.m * round_up(self.n, 32)
 
 
 def buffers_whole_tile(number: Number, stage: Stage, loop: MainLoop) -> bool:

@@ -21,6 +21,7 @@ class StagedScales:
     columns: int
     rows_per_scale: int  # of the operand
     advances: bool  # each K tile starts a new column
+    gate: str  # where gate and up lie among the operand's rows, if it has them
 
     @property
     def folded(self) -> bool:
@@ -58,7 +59,8 @@ class StagedScales:
     @property
     def strided(self) -> bool:
         """Whether a lane's loads lie a constant distance apart, within a stage and from one stage to the next."""
-        by_rows = self.lane_loads == 1 or self.operand.format.group_rows == 1
+        halves_are_loads = not self.gate or self.rows * self.row_loads % 64 == 0
+        by_rows = self.lane_loads == 1 or (self.operand.format.group_rows == 1 and halves_are_loads)
         return not self.operand.swizzled and 32 % self.row_loads == 0 and by_rows and self.advances
 
     @property
@@ -76,6 +78,7 @@ class StagedOperand:
     tile_k: int
     sharers: int  # blocks of the cluster that need the same rows, and each multicast a share of them
     scales: StagedScales | None
+    gated: bool  # its first half of rows are gate, and the second up. Each comes in boxes of its own
 
     @property
     def bits(self) -> int:
@@ -95,12 +98,12 @@ class StagedOperand:
 
     @property
     def box_rows(self) -> int:
-        return self.rows // self.sharers
+        return self.rows // max(self.sharers, 2 if self.gated else 1)
 
     @property
     def has_edge(self) -> bool:
         """Whether the matrix's last rows come in a shorter box. Tiles of groups start anywhere, so theirs cannot."""
-        return self.operand.cut != "rows"
+        return self.operand.cut != "rows" and not self.gated
 
     @property
     def nbytes(self) -> int:
@@ -117,9 +120,10 @@ class Stage:
     @classmethod
     def of(cls, signature: Signature, config: WgmmaConfig) -> Stage:
         """A is on the left, unless it has few rows or W decodes in registers."""
-        a, w = (signature.a, config.m, config.cluster_n), (signature.w, config.n, config.cluster_m)
-        left, right = (w, a) if config.swap_ab or signature.w.decode.site == "registers" else (a, w)
-        return cls(_staged("left", *left, config.k), _staged("right", *right, config.k))
+        swap_ab = config.swap_ab or signature.w.decode.site == "registers"
+        a = _staged(signature.a, not swap_ab, config.m, config.k, config.cluster_n, "")
+        w = _staged(signature.w, swap_ab, config.n, config.k, config.cluster_m, signature.epilogue.gate)
+        return cls(w, a) if swap_ab else cls(a, w)
 
     @property
     def operands(self) -> tuple[StagedOperand, StagedOperand]:
@@ -171,11 +175,12 @@ class Stage:
         return sum(each.nbytes for each in self.scales)
 
 
-def _staged(side: Literal["left", "right"], operand: KernelOperand, rows: int, sharers: int, k: int) -> StagedOperand:
+def _staged(operand: KernelOperand, is_left: bool, rows: int, k: int, sharers: int, gate: str) -> StagedOperand:
     format, scales = operand.format, None
     if format.scaled_along_k:
         # Tiles start at multiples of their size, unless offsets cut them.
-        alike = math.gcd(format.group_rows or 1, rows)
-        alike = alike if side == "right" and alike >= 8 and not operand.cut else 1
-        scales = StagedScales(operand, rows // alike, max(1, k // format.group_k), alike, format.group_k <= k)
-    return StagedOperand(operand, side, rows, k, sharers, scales)
+        neighbours = format.group_rows // 2 if gate == "interleaved" else format.group_rows
+        alike = math.gcd(neighbours or 1, rows // 2 if gate else rows)
+        alike = alike if not is_left and alike >= 8 and not operand.cut else 1
+        scales = StagedScales(operand, rows // alike, max(1, k // format.group_k), alike, format.group_k <= k, gate)
+    return StagedOperand(operand, "left" if is_left else "right", rows, k, sharers, scales, bool(gate))
