@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from mxgen.bench import casts, humming_peer, matmuls, read_rate
+from mxgen.bench import casts, humming_peer, matmuls, mlps, read_rate
 from mxgen.bench.operands import Entry
-from mxgen.bench.suites import CastContender, Contender, Read, Shape
+from mxgen.bench.suites import CastContender, Contender, MlpContender, Read, Shape
 from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.errors import DeviceError
@@ -52,6 +52,8 @@ def enter(contender: Contender, shape: Shape, place: torch.device) -> Entry:
         return read_rate.enter(shape, place)
     if isinstance(contender, CastContender):
         return casts.enter(contender, shape, place)
+    if isinstance(contender, MlpContender):
+        return mlps.enter(contender, shape, place)
     return (humming_peer if contender.by == "humming" else matmuls).enter(contender, shape, place)
 
 

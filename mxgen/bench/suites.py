@@ -81,6 +81,25 @@ class CastContender:
 
 
 @dataclass(frozen=True)
+class MlpContender:
+    """A SwiGLU MLP with a residual. Its shape is that of the second matmul: M, the hidden size and the inner size."""
+
+    a: str
+    w: str
+    kind: Literal["fused", "unfused", "bare"] = "fused"
+
+    ours = True
+
+    @property
+    def name(self) -> str:
+        return "bare matmuls" if self.kind == "bare" else f"{self.a} by {self.w}, {self.kind}"
+
+    def amount(self, shape: Shape) -> int:
+        """Floating-point operations of the two matmuls."""
+        return 6 * shape.m * shape.n * shape.k
+
+
+@dataclass(frozen=True)
 class Read:
     """Reads a bf16 matrix and writes nothing."""
 
@@ -91,14 +110,14 @@ class Read:
         return 2 * shape.m * shape.k
 
 
-Contender = MatmulContender | CastContender | Read
+Contender = MatmulContender | CastContender | MlpContender | Read
 
 
 @dataclass(frozen=True)
 class Comparison:
     """mxgen beside one peer, at each of some shapes."""
 
-    ours: MatmulContender | CastContender
+    ours: MatmulContender | CastContender | MlpContender
     peer: Contender
     shapes: tuple[Shape, ...]
 
@@ -111,6 +130,7 @@ class Suite:
     clock: Literal["gpu", "host", "compiler"] = "gpu"
     portable: bool = False
     tuned: bool = True  # whether the shipped tile choices are measured on its shapes
+    overhead: bool = False  # whether its table gives our time over the peer's, and not our speed
 
     def heats(self) -> dict[Shape, list[Contender]]:
         """The contenders that are timed together at each shape."""
@@ -142,6 +162,11 @@ def _beside_humming(weights: str, shapes: tuple[Shape, ...]) -> Comparison:
     return Comparison(MatmulContender("bf16", weights), MatmulContender("bf16", weights, by="humming"), shapes)
 
 
+def _beside_bare_matmuls(a: str, w: str, shapes: tuple[Shape, ...]) -> tuple[Comparison, ...]:
+    bare = MlpContender(a, w, "bare")
+    return Comparison(MlpContender(a, w), bare, shapes), Comparison(MlpContender(a, w, "unfused"), bare, shapes)
+
+
 def _beside_torchao(ours: CastContender) -> Comparison:
     return Comparison(ours, replace(ours, by="torchao"), CAST)
 
@@ -157,6 +182,8 @@ LLAMA_8B = _shapes((2048, 6144, 4096), (2048, 28672, 4096), (2048, 4096, 14336),
 DEEPSEEK_V3 = _shapes((4096, 2112, 7168), (4096, 24576, 1536), (4096, 7168, 2048), (128, 576, 7168), (128, 7168, 2048))
 LLAMA_TOKEN = _shapes((1, 6144, 4096), (1, 4096, 4096), (1, 28672, 4096), (1, 4096, 14336), (1, 128256, 4096))
 OTHER = RAGGED + SHORT_K + LLAMA_8B + DEEPSEEK_V3
+FP8_MLPS = _shapes((4096, 4096, 14336), (16384, 2048, 768), (8192, 1024, 4096))
+PACKED_MLPS = _shapes(*((m, 4096, 14336) for m in (1, 32, 4096)))
 CAST = _shapes((16384, 0, 16384))
 TINY = _shapes((16, 256, 256))
 
@@ -238,6 +265,16 @@ _SUITES = (
             Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, _shapes((16, 4096, 7168, 32))),
             _beside_torch(FP8_ROW, _shapes((512, 4096, 7168, 32))),
         ),
+    ),
+    Suite(
+        "epilogues",
+        "A gated MLP block beside its two matmuls",
+        (
+            *_beside_bare_matmuls("fp8_1x128", "fp8_128x128", FP8_MLPS),
+            *_beside_bare_matmuls("bf16", "mxfp4", PACKED_MLPS),
+        ),
+        tuned=False,
+        overhead=True,
     ),
     Suite(
         "sweep",

@@ -22,13 +22,14 @@ def suite_report(results: Results, suite: str) -> str:
     series = results.series(suite)
     rows = [row for found in series.values() for row in found]
     shapes = list(dict.fromkeys(row.shape for row in rows))
-    as_rate = bool(rows[0].unit) and min(row.m for row in rows) >= RATE_FROM_M
     has_peers = any(row.peer for row in rows)
-    has_means = has_peers and len(shapes) > 1
+    overhead = suite in SUITES and SUITES[suite].overhead
+    has_means = has_peers and len(shapes) > 1 and not overhead
+    as_rate = bool(rows[0].unit) and min(row.m for row in rows) >= RATE_FROM_M and not overhead
 
     table = [["mxgen", *["peer"] * has_peers, *shapes, *["geometric mean"] * has_means]]
     for (work, peer), found in series.items():
-        cells = {row.shape: _cell(row, as_rate) for row in found}
+        cells = {row.shape: _cell(row, as_rate, overhead) for row in found}
         mean = [_times(geometric_mean(found))] * has_means
         table.append([work, *[peer] * has_peers, *(cells.get(shape, "") for shape in shapes), *mean])
     if len(shapes) > MAX_SHAPE_COLUMNS:
@@ -36,16 +37,17 @@ def suite_report(results: Results, suite: str) -> str:
 
     unit = rows[0].unit if as_rate else "microseconds"
     lines = [f"### {SUITES[suite].title if suite in SUITES else suite}", ""]
-    legend = f"mxgen / peer in {unit}, and mxgen's speed over the peer's" if has_peers else f"in {unit}"
+    measure = "time" if overhead else "speed"
+    legend = f"mxgen / peer in {unit}, and mxgen's {measure} over the peer's" if has_peers else f"in {unit}"
     lines += [f"`mxgen bench {suite}`: {legend}.", "", *_lines(table)]
     return "\n".join([*lines, "", *_notes(rows)]).rstrip()
 
 
-def _cell(row: Row, as_rate: bool) -> str:
+def _cell(row: Row, as_rate: bool, overhead: bool) -> str:
     if not row.peer:
         return _figure(row.ours, as_rate)
     figures = f"{_figure(row.ours, as_rate)} / {_figure(row.theirs, as_rate)}"
-    return f"{figures} ({_times(row.ratio)})" if row.ratio else figures
+    return f"{figures} ({_times(1 / row.ratio if overhead else row.ratio)})" if row.ratio else figures
 
 
 def _figure(timing: Timing, as_rate: bool) -> str:

@@ -14,7 +14,17 @@ from mxgen import reference
 from mxgen.bench import compile_time, contenders, plots, read_rate, results, runner, tables, timer
 from mxgen.bench.operands import operand, rotation, sample
 from mxgen.bench.results import Results, Row, Timing
-from mxgen.bench.suites import FP8_ROW, SUITES, TORCH_BF16, CastContender, Comparison, MatmulContender, Shape, Suite
+from mxgen.bench.suites import (
+    FP8_ROW,
+    SUITES,
+    TORCH_BF16,
+    CastContender,
+    Comparison,
+    MatmulContender,
+    MlpContender,
+    Shape,
+    Suite,
+)
 from mxgen.bench.supervisor import Watch
 from mxgen.cli import main
 from mxgen.ops import dispatch
@@ -104,6 +114,27 @@ def test_a_wrong_matmul_is_not_timed(stand_in_clock, monkeypatch, spoil, message
     monkeypatch.setattr(mxgen, "gemm", lambda *arguments, **options: spoil(gemm(*arguments, **options)))
     (row,) = heat(Comparison(MatmulContender("bf16", "mxfp4"), TORCH_BF16, (Shape(8, 32, 64),)))
     assert row.ours.microseconds is None and message in row.ours.error and row.theirs.microseconds
+
+
+@pytest.mark.parametrize("formats", [("fp8_1x128", "fp8_128x128"), ("bf16", "mxfp4")])
+def test_a_fused_block_passes_its_check_on_generated_kernels(device, formats):
+    assert contenders.enter(MlpContender(*formats), Shape(4, 128, 128), device).check() is None
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "which"), [("swiglu", "geglu", "first"), ("y + skip", "y - skip", "second")]
+)
+def test_a_wrong_epilogue_fails_its_check(monkeypatch, right, wrong, which):
+    def gemm(*operands, epilogue=None, original=mxgen.gemm, **options):
+        return original(*operands, epilogue=wrong if epilogue == right else epilogue, **options)
+
+    monkeypatch.setattr(mxgen, "gemm", gemm)
+    assert which in contenders.enter(MlpContender("fp8_1x128", "fp8_128x128"), Shape(8, 128, 128), CPU).check()
+
+
+def test_a_block_is_reported_by_its_time_over_that_of_its_matmuls():
+    text = tables.report(made_up("epilogues", ours=22.0))
+    assert text.count("22.0 / 20.0 (1.10x)") == 12 and "time over" in text and "mean" not in text
 
 
 def test_a_wrong_cast_fails_its_check(monkeypatch):
