@@ -1,5 +1,7 @@
 """Epilogues in every family: each step happens exactly once, on finished accumulators, fused or in a pass."""
 
+from dataclasses import replace
+
 import pytest
 
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
@@ -37,7 +39,7 @@ HOPPER_KERNELS = {
     "in place": ("bf16", "mxfp4", WgmmaConfig("wgmma_decoded", 128, 256, 64, cluster_m=2)),
     "packed": ("bf16", "nvfp4", WgmmaConfig("wgmma_packed", 64, 256, 128, stream_k=True)),
     "packed, promoted": ("bf16", "fp8_128x128", WgmmaConfig("wgmma_packed", 16, 256, 128, k_slices=2)),
-    "mma.sync": ("bf16", "mxfp4", WgmmaConfig("wgmma_packed", 32, 256, 128, k_slices=2, mma_sync=True)),
+    "mma.sync": ("bf16", "mxfp4", WgmmaConfig("wgmma_packed", 32, 128, 256, k_slices=2, mma_sync=True)),
 }
 FUSABLE = {name: fused for name, fused in EXACT.items() if fused.out_format != "fp8_row"}
 
@@ -46,6 +48,8 @@ FUSABLE = {name: fused for name, fused in EXACT.items() if fused.out_format != "
 @pytest.mark.parametrize(("a", "w", "config"), HOPPER_KERNELS.values(), ids=HOPPER_KERNELS)
 def test_hopper_fuses(hopper, a, w, config, fused):
     """Blocks take several tiles, and the last are cut short both ways."""
+    if config.n < 256 and fused.out_format == "fp8_1x128":
+        fused = replace(fused, out_format="e4m3_fp32_64")  # a tile must hold whole groups
     n = 384 if w == "fp8_128x128" and fused.gated else 328
     machine = Machine(TARGETS["sm_90"], 2 * config.cluster)
     with posing_as(machine, on_gpu=hopper.type == "cuda"), running(config) as launches:
