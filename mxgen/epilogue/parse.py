@@ -20,6 +20,26 @@ MAX_INPUTS = 6
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
 _ALLOWED = f"numbers, names, + - * /, brackets and the functions {', '.join(FUNCTIONS)}"
+_NUMBER_THEN_KEYWORD = r"(?<![\w.])[\d.][\w.+-]*?(?<=[\da-fA-FjJ.])(and|else|for|if|in|is|not|or)\b"
+
+
+class ExpressionError(ArgumentError):
+    """A fault at one place. `offset` counts the characters before it, but for white space."""
+
+    offset: int
+    unplaced: str  # the message, for a caller that names the place itself
+
+
+class InputNameError(ArgumentError):
+    """A fault of the input `name`."""
+
+    name: str
+
+
+def _input_error(name: str, got: str, expected: str) -> InputNameError:
+    error = InputNameError(f"inputs: got {got}, expected {expected}")
+    error.name = name
+    return error
 
 
 def parse(text: str, inputs: Iterable[str] = ()) -> Expression:
@@ -30,10 +50,10 @@ def parse(text: str, inputs: Iterable[str] = ()) -> Expression:
     for name in names:
         is_name = isinstance(name, str) and name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
         if not is_name or name in (*PRODUCT_NAMES, *FUNCTIONS, *PRESETS):
-            raise ArgumentError(
-                f"inputs: got the name {name!r}, expected one of letters, digits and '_' that is not y, gate, up, "
-                "a function, a preset or a Python keyword"
+            expected = (
+                "one of letters, digits and '_' that is not y, gate, up, a function, a preset or a Python keyword"
             )
+            raise _input_error(name, f"the name {name!r:.60}", expected)
     if len(names) > MAX_INPUTS:
         raise ArgumentError(f"inputs: got {len(names)}, expected at most {MAX_INPUTS}")
     return _parsed(text, names)
@@ -53,33 +73,38 @@ class _Reader:
         self._steps: dict[tuple[Step, float], int] = {}  # with the sign of its value, since 0.0 == -0.0
         self._used: list[str] = []
         self._products: set[str] = set()
+        self._depth = 0
 
     def read(self) -> Expression:
         if stray := re.search(r"[^\w .,+\-*/()]", self._text, re.ASCII):
             raise self._error(*stray.span(), f"the character {stray[0]!r}", _ALLOWED)
+        if joined := re.search(_NUMBER_THEN_KEYWORD, self._text):  # Python would warn of it
+            raise self._error(*joined.span(1), repr(joined[1]), _ALLOWED)
         try:
             tree = ast.parse(self._text, mode="eval")
         except SyntaxError as error:
             at = error.offset - 1 if error.offset else len(self._text)
             raise self._error(at, at + 1, f"bad syntax ({error.msg})", f"a preset, or {_ALLOWED}") from None
+        except (MemoryError, RecursionError):
+            raise self._error(0, len(self._text), "too deep a nesting", f"at most {MAX_OPERATIONS} levels") from None
         self._visit(tree.body)
         if not self._products:
             raise self._error_at(tree.body, "no use of the product", "y, or gate and up")
         if unused := [name for name in self._given if name not in self._used]:
-            raise ArgumentError(f"inputs: got {', '.join(unused)}, expected only names that {self._text!r} uses")
+            raise _input_error(unused[0], f"{', '.join(unused):.200}", f"only names that {self._text!r} uses")
         return Expression(tuple(step for step, _ in self._steps), tuple(self._used))
 
     def _visit(self, node: ast.expr) -> int:
         """The index of the step that gives `node`."""
+        while isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.UAdd):
+            node = node.operand
         match node:
             case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
                 return self._number(node, value)
-            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as value)) if value is not True:
-                return self._number(node, -value)
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as n)) if type(n) is not bool:
+                return self._number(node, -n)
             case ast.UnaryOp(op=ast.USub()):
                 return self._operation(node, "negate", [node.operand])
-            case ast.UnaryOp(op=ast.UAdd()):
-                return self._visit(node.operand)
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 return self._operation(node, _OPERATORS[type(node.op)], [node.left, node.right])
             case ast.Name():
@@ -102,7 +127,11 @@ class _Reader:
         return self._add(Step("number", value=rounded))
 
     def _operation(self, node: ast.expr, op: str, arguments: list[ast.expr]) -> int:
+        self._depth += 1
+        if self._depth > MAX_OPERATIONS:  # before the recursion can run out of stack
+            raise self._error_at(node, f"operation number {MAX_OPERATIONS + 1}", f"at most {MAX_OPERATIONS}")
         index = self._add(Step(op, tuple([self._visit(argument) for argument in arguments])))
+        self._depth -= 1
         if sum(bool(step.arguments) for step, _ in self._steps) > MAX_OPERATIONS:
             raise self._error_at(node, f"operation number {MAX_OPERATIONS + 1}", f"at most {MAX_OPERATIONS}")
         return index
@@ -114,6 +143,10 @@ class _Reader:
             if "y" in self._products and len(self._products) > 1:
                 raise self._error_at(node, "y together with gate or up", "either y, or gate and up")
             return self._add(Step(name))
+        if name in FUNCTIONS and name != self._text:
+            raise self._error_at(node, f"the function {name} with no arguments", f"a call such as {name}(...)")
+        if name in PRESETS:
+            raise self._error_at(node, f"the preset {name} inside an expression", f"it written out: {PRESETS[name]}")
         if name not in self._given:
             alone = name == self._text
             known = [*PRESETS] if alone else [*PRODUCT_NAMES, *self._given]
@@ -129,7 +162,10 @@ class _Reader:
     def _error(self, start: int, end: int, got: str, expected: str) -> ArgumentError:
         shown = "".join(each if each.isprintable() else "?" for each in self._text)
         pointer = " " * start + "^" * (end - start)
-        return ArgumentError(f"epilogue: got {got} at column {start + 1}, expected {expected}\n  {shown}\n  {pointer}")
+        rest = f", expected {expected}\n  {shown}\n  {pointer}"
+        error = ExpressionError(f"epilogue: got {got} at column {start + 1}{rest}")
+        error.offset, error.unplaced = len(self._text[:start].replace(" ", "")), f"got {got}{rest}"
+        return error
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
