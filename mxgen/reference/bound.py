@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mxgen.epilogue import Expression
 from mxgen.formats import BF16, FP16, FP32, Number, ceil_div, checked_precision, round_up
 from mxgen.reference.codes import nearest
+from mxgen.reference.epilogue import check_inputs, checked_expression, evaluate, product_parts
+from mxgen.reference.intervals import Interval, carry
 from mxgen.reference.quantized import Quantized, bias_values, matmul
 from mxgen.reference.tensor_core import PROMOTION, TensorCoreOperand
 
@@ -15,38 +20,95 @@ FP8_SUM_BITS = 13
 
 
 def error_bound(
-    a: Quantized, w: Quantized, bias: ArrayLike | None = None, *, out: Number, precision: str = "exact"
+    a: Quantized,
+    w: Quantized,
+    bias: ArrayLike | None = None,
+    *,
+    out: Number,
+    precision: str = "exact",
+    epilogue: str | None = None,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    interleaved: bool = False,
 ) -> np.ndarray:
-    """The most that |output - matmul(a, w, bias)| may be. Inf where the output may overflow; 0 at NaN and Inf."""
-    product = _ProductBound(a, w, bias, precision)
-    low, high = product.limits(out, product.may_use_fp8)
+    """The most that |output - matmul(a, w, bias)| may be. Inf where the output may overflow; 0 at NaN and Inf.
+
+    With an `epilogue`, the distance is from `apply_epilogue` of that product.
+    """
+    bound = OutputBound(a, w, bias, precision, epilogue, inputs, interleaved)
+    limits, exact = bound.limits(out), bound.exact
     with np.errstate(invalid="ignore"):
-        bound = np.maximum(np.abs(high - product.exact), np.abs(product.exact - low))
-    return np.where(np.isfinite(product.exact), bound, 0)
+        distance = np.maximum(np.abs(limits.high - exact), np.abs(exact - limits.low))
+    if epilogue is not None:
+        distance = np.where(limits.nan, np.inf, distance)
+    return np.where(np.isfinite(exact), distance, 0)
 
 
 def check_matmul(
-    got: ArrayLike, a: Quantized, w: Quantized, bias: ArrayLike | None = None, *, out: Number, precision: str = "exact"
+    got: ArrayLike,
+    a: Quantized,
+    w: Quantized,
+    bias: ArrayLike | None = None,
+    *,
+    out: Number,
+    precision: str = "exact",
+    epilogue: str | None = None,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    interleaved: bool = False,
 ) -> str | None:
     """Describes the first element of `got` that no correct kernel could give, or returns None.
 
-    NaN must stand exactly where the exact product has it, and Inf must keep its sign (FP8 outputs saturate).
+    NaN must stand exactly where the exact product has it, and Inf must keep its sign (FP8 outputs saturate). Where
+    rounding decides whether a step of the `epilogue` is finite, either outcome passes.
     """
-    product = _ProductBound(a, w, bias, precision)
-    exact, values = product.exact, np.asarray(got).astype(np.float64)
-    if values.shape != exact.shape:
-        return f"got shape {values.shape}, expected {exact.shape}"
-    # The 16-bit route's limits are the narrower and much the cheaper, so they go first.
-    for on_fp8 in (False, True) if product.may_use_fp8 else (False,):
-        low, high, anything = *product.limits(out, on_fp8), product.overflows & np.isfinite(exact)
-        wrong = ~np.where(np.isnan(exact), np.isnan(values), ((low <= values) & (values <= high)) | anything)
-        if not wrong.any():
-            return None
-    at = tuple(int(index) for index in np.argwhere(wrong)[0])
-    return (
-        f"{wrong.sum()} of {wrong.size} elements are wrong; the first is at {at}: got {values[at]:.9g}, "
-        f"expected {exact[at]:.9g} (from {low[at]:.9g} to {high[at]:.9g} in {out.name})"
-    )
+    return OutputBound(a, w, bias, precision, epilogue, inputs, interleaved).check(got, out)
+
+
+class OutputBound:
+    """A matmul's exact output, after its epilogue if it has one, and the values that a correct kernel may give."""
+
+    def __init__(
+        self,
+        a: Quantized,
+        w: Quantized,
+        bias: ArrayLike | None,
+        precision: str,
+        epilogue: str | Expression | None,
+        inputs: Mapping[str, ArrayLike] | None,
+        interleaved: bool,
+    ) -> None:
+        self._product = _ProductBound(a, w, bias, precision)
+        self._inputs, self._interleaved = inputs or {}, interleaved
+        self.exact, self.may_use_fp8 = self._product.exact, self._product.may_use_fp8
+        self._expression = checked_expression(epilogue, self._inputs, interleaved)
+        if self._expression is not None:
+            parts = product_parts(self.exact, self._expression, interleaved)
+            check_inputs(parts, self._inputs)
+            self.exact = evaluate(self._expression, parts, self._inputs)
+
+    def limits(self, out: Number, *, allow_fp8: bool = True) -> Interval:
+        product, exact = self._product, self._product.exact
+        on_fp8, nan = allow_fp8 and self.may_use_fp8, np.isnan(exact) | (product.overflows & np.isfinite(exact))
+        if self._expression is None:
+            return Interval(*product.limits(out, on_fp8), nan)
+        low, high = product.limits(FP32, on_fp8)
+        y = Interval(np.minimum(low, exact), np.maximum(high, exact), nan)
+        return carry(self._expression, y, self._inputs, interleaved=self._interleaved).rounded(out)
+
+    def check(self, got: ArrayLike, out: Number) -> str | None:
+        exact, values = self.exact, np.asarray(got).astype(np.float64)
+        if values.shape != exact.shape:
+            return f"got shape {values.shape}, expected {exact.shape}"
+        # The 16-bit route's limits are the narrower and much the cheaper, so they go first.
+        for allow_fp8 in (False, True) if self.may_use_fp8 else (False,):
+            limits = self.limits(out, allow_fp8=allow_fp8)
+            wrong = ~limits.holds(values)
+            if not wrong.any():
+                return None
+        at = tuple(int(index) for index in np.argwhere(wrong)[0])
+        return (
+            f"{wrong.sum()} of {wrong.size} elements are wrong; the first is at {at}: got {values[at]:.9g}, "
+            f"expected {exact[at]:.9g} (from {limits.low[at]:.9g} to {limits.high[at]:.9g} in {out.name})"
+        )
 
 
 class _ProductBound:

@@ -42,8 +42,32 @@ def apply_epilogue(
     y: ArrayLike, epilogue: str, inputs: Mapping[str, ArrayLike] | None = None, *, interleaved: bool = False
 ) -> np.ndarray:
     """The expression or preset `epilogue` on the product `y`, before any rounding. `inputs` broadcast to the result."""
-    expression = parse(epilogue, inputs or ())
-    return evaluate(expression, product_parts(np.asarray(y, np.float64), expression, interleaved), inputs or {})
+    expression, inputs = parse(epilogue, inputs or ()), inputs or {}
+    checked_expression(expression, inputs, interleaved)
+    parts = product_parts(np.asarray(y, np.float64), expression, interleaved)
+    check_inputs(parts, inputs)
+    return evaluate(expression, parts, inputs)
+
+
+def checked_expression(
+    epilogue: str | Expression | None, inputs: Mapping[str, ArrayLike], interleaved: bool
+) -> Expression | None:
+    if epilogue is None and inputs:
+        raise ArgumentError(f"inputs: got {', '.join(map(str, inputs))}, expected them only with an epilogue")
+    expression = epilogue if epilogue is None or isinstance(epilogue, Expression) else parse(epilogue, inputs)
+    if interleaved and not (expression and expression.gated):
+        raise ArgumentError("interleaved: got True, expected False unless the epilogue uses gate and up")
+    return expression
+
+
+def check_inputs(parts: Mapping[str, np.ndarray], inputs: Mapping[str, ArrayLike]) -> None:
+    shape = next(iter(parts.values())).shape
+    for name, value in inputs.items():
+        try:
+            np.broadcast_to(value, shape)
+        except ValueError:
+            message = f"inputs[{name!r}]: got shape {np.shape(value)}, expected one that broadcasts to {shape}"
+            raise ArgumentError(message) from None
 
 
 def product_parts(y: np.ndarray, expression: Expression, interleaved: bool) -> dict[str, np.ndarray]:
