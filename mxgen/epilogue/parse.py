@@ -20,7 +20,8 @@ MAX_INPUTS = 6
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
 _ALLOWED = f"numbers, names, + - * /, brackets and the functions {', '.join(FUNCTIONS)}"
-_NUMBER_THEN_KEYWORD = r"(?<![\w.])[\d.][\w.+-]*?(?<=[\da-fA-FjJ.])(and|else|for|if|in|is|not|or)\b"
+_NUMBER = r"0[xX][\da-fA-F_]+|0[bBoO][\d_]+|(?:\d[\d_]*\.?|\.\d)[\d_]*(?:[eE][+-]?[\d_]+)?[jJ]?"
+_NUMBER_THEN_KEYWORD = re.compile(rf"(?<![\w.])(?:{_NUMBER})(and|else|for|if|in|is|not|or)")
 
 
 class ExpressionError(ArgumentError):
@@ -78,7 +79,7 @@ class _Reader:
     def read(self) -> Expression:
         if stray := re.search(r"[^\w .,+\-*/()]", self._text, re.ASCII):
             raise self._error(*stray.span(), f"the character {stray[0]!r}", _ALLOWED)
-        if joined := re.search(_NUMBER_THEN_KEYWORD, self._text):  # Python would warn of it
+        if joined := _NUMBER_THEN_KEYWORD.search(self._text):  # Python would warn of it
             raise self._error(*joined.span(1), repr(joined[1]), _ALLOWED)
         try:
             tree = ast.parse(self._text, mode="eval")

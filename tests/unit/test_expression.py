@@ -77,6 +77,7 @@ def test_the_limits():
 
 def test_inputs():
     assert parse("y * b + a * b", ["a", "b"]).inputs == ("b", "a")
+    assert parse("y+1-gain*2+w1in", ["gain", "w1in"]).inputs == ("gain", "w1in")
     assert "inputs: got b, expected only names that 'y + a' uses" in refusal("y + a", ["a", "b"])
     for name in ("y", "gelu", "swiglu", "if", "é", "a b", "", 3):
         assert f"inputs: got the name {name!r}" in refusal("y", [name])
