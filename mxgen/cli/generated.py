@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from mxgen.cli.fusion import fusion_comment
 from mxgen.codegen import render
 from mxgen.compiler.atomic import write_atomically
 from mxgen.errors import ArgumentError
@@ -21,11 +22,12 @@ def file_name(spec: Spec, target: Target) -> str:
 
 def file_text(spec: Spec, target: Target) -> str:
     kernels = spec_kernels(spec, target, main_only=True)
-    operands = f"{spec.a} by {spec.b}, to {spec.out.name}" if spec.is_matmul else spec.a
+    operands = f"{spec.a} by {spec.b}, to {spec.quantized or spec.out.name}" if spec.is_matmul else spec.a
     call = f"an aligned call with M = N = K = {LARGE}" if spec.is_matmul else "a large, aligned call"
     banner = [
         f"{MARK} from the spec {spec.name} for {target.name}. Edits here are lost and have no effect.",
         f"// {spec.op}: {operands}.",
+        *([fusion_comment(spec, target)] if spec.has_epilogue else []),
         "//",
         f"// The kernels of {call}. `mxgen inspect` also prints those for other calls.",
         *(f"//   {kernel.name}" for kernel in kernels),

@@ -9,9 +9,11 @@ import typer
 from mxgen import compiler
 from mxgen.cli.build import compile_all
 from mxgen.cli.common import finish, read_specs
+from mxgen.cli.fusion import fusion_comment
 from mxgen.codegen import render
 from mxgen.errors import ArgumentError
-from mxgen.op import select_kernels
+from mxgen.op import default_target, select_kernels
+from mxgen.spec import get_target
 
 
 def inspect(
@@ -30,6 +32,9 @@ def inspect(
         specs = [each for each in specs if kernel in (k.name for k in select_kernels(each, target))] or specs
     kernels = list(dict.fromkeys(found for each in specs for found in select_kernels(each, target, kernel)))
     compiled = compile_all(kernels) if sass else {}
+    if not names and kernel is None:
+        for each in (each for each in specs if each.has_epilogue):
+            print(fusion_comment(each, default_target(each) if target is None else get_target(target)), end="\n\n")
     for index, found in enumerate(kernels):
         if names:
             print(found.name)

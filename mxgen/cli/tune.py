@@ -68,6 +68,9 @@ def _tasks(specs: Sequence[str], shapes: Sequence[str], suites: Sequence[str]) -
     tasks = [task for spec in found for task in spec_tasks(spec, sizes)] + suite_tasks(choose(suites))
     if not tasks:
         raise ArgumentError(f"--suite: got {', '.join(suites)}, expected a suite with matmuls that are tuned")
+    for spec in (spec for spec in found if spec.has_epilogue):
+        note = "; N counts the rows of W, gate and up together" if spec.gated else ""
+        typer.echo(f"{spec.name}: tuning the bare matmul, whose choices serve calls with any epilogue{note}")
     return tasks
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from mxgen.formats import Number
 from mxgen.ops import cast
 from mxgen.ops import gemm as matmul
 from mxgen.ops.dispatch import device_for
+from mxgen.ops.gemm.fused import DeclaredInputs
 from mxgen.ops.qtensor import QTensor
 from mxgen.ops.storage import DTYPES
 from mxgen.spec import OperandSpec, Spec
@@ -66,15 +67,47 @@ def _tile(spec: Spec, place: torch.device) -> Tile | None:
     return None
 
 
-def _matmul_options(spec: Spec, a: MatmulInput, w: MatmulInput) -> dict[str, Any]:
+def _declared_inputs(spec: Spec, inputs: Mapping[str, Tensor] | None) -> DeclaredInputs:
+    given = {} if inputs is None else inputs
+    if not isinstance(given, Mapping):
+        raise ArgumentTypeError(f"inputs: got {type(given).__name__}, expected a mapping from names to tensors")
+    if len(given) != len(spec.epilogue_inputs) or any(name not in given for name, _ in spec.epilogue_inputs):
+        expected = ", ".join(f"{name} (a {kind})" for name, kind in spec.epilogue_inputs) or "none"
+        got = ", ".join(map(str, given)) or "none"
+        raise ArgumentError(f"inputs: got {got}, expected {expected} for spec {spec.name}")
+    declared = DeclaredInputs()
+    for name, _ in spec.epilogue_inputs:
+        declared[name] = given[name]
+    declared.kinds = tuple([kind for _, kind in spec.epilogue_inputs])
+    return declared
+
+
+def _matmul_options(
+    spec: Spec,
+    a: MatmulInput,
+    w: MatmulInput,
+    inputs: Mapping[str, Tensor] | None,
+    out_global_scale: Tensor | float | None,
+) -> dict[str, Any]:
     _check_operand(spec, "a", a, spec.a)
     _check_operand(spec, "w", w, spec.b)
-    return {
-        "out_dtype": DTYPES[spec.out.name],
+    options: dict[str, Any] = {
         "precision": spec.precision,
         "batch_invariant": spec.batch_invariant,
         "tile": _tile(spec, a.device),
     }
+    if spec.epilogue is not None:
+        options["epilogue"], options["interleaved"] = spec.epilogue, spec.interleaved
+    if spec.epilogue_inputs or inputs is not None:
+        options["inputs"] = _declared_inputs(spec, inputs)
+    if spec.quantized is not None:
+        options["out_format"], options["out_scale_layout"] = spec.quantized.format_name, spec.quantized.scale_layout
+        options["out_global_scale"] = out_global_scale
+    elif out_global_scale is not None:
+        raise ArgumentError(f"out_global_scale: got a value, expected None: spec {spec.name} has no out_format")
+    else:
+        options["out_dtype"] = DTYPES[spec.out.name]
+    return options
 
 
 def gemm(
@@ -85,8 +118,11 @@ def gemm(
     bias: Tensor | None = None,
     out: Tensor | None = None,
     out_scale: Tensor | None = None,
-) -> Tensor:
-    return matmul.gemm(a, w, bias=bias, out=out, out_scale=out_scale, **_matmul_options(spec, a, w))
+    inputs: Mapping[str, Tensor] | None = None,
+    out_global_scale: Tensor | float | None = None,
+) -> Tensor | QTensor:
+    options = _matmul_options(spec, a, w, inputs, out_global_scale)
+    return matmul.gemm(a, w, bias=bias, out=out, out_scale=out_scale, **options)
 
 
 def grouped_gemm(
@@ -98,8 +134,10 @@ def grouped_gemm(
     bias: Tensor | None = None,
     out: Tensor | None = None,
     out_scale: Tensor | None = None,
-) -> Tensor:
-    options = _matmul_options(spec, a, w)
+    inputs: Mapping[str, Tensor] | None = None,
+    out_global_scale: Tensor | float | None = None,
+) -> Tensor | QTensor:
+    options = _matmul_options(spec, a, w, inputs, out_global_scale)
     if (a.ndim, w.ndim) != _AXES[spec.grouping]:
         raise ArgumentError(
             f"a, w: got {a.ndim} and {w.ndim} axes, expected {' and '.join(map(str, _AXES[spec.grouping]))} "

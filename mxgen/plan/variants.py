@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError, SpecError
@@ -14,7 +14,15 @@ from mxgen.plan.cast.quantize import plan_quantize
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.config import Config
-from mxgen.plan.gemm.examples import example_problem
+from mxgen.plan.gemm.examples import (
+    accumulating,
+    example_input,
+    example_problem,
+    output_is_aligned,
+    resized,
+    with_output_rows,
+    with_quantized_result,
+)
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm, possible_configs
 from mxgen.plan.placement import PlacedOperand, View
@@ -28,8 +36,88 @@ _SIZE = 1024
 _ANYWHERE = Pointer(Buffer("x", 8 * _SIZE * _SIZE))
 
 
+def _other_widths(problem: Problem) -> Iterator[Problem]:
+    """N is not aligned; or it is, but the halves of a gate part inside a group of W's rows."""
+    spans_rows = problem.gated and problem.w.format.group_rows > 1
+    for extra in (1, 32) if spans_rows else (1,):
+        yield resized(problem, problem.m, problem.n + extra * (2 if problem.gated else 1), problem.k)
+
+
+def _stacks(problem: Problem) -> Iterator[Problem]:
+    """Both operands are stacks; or only A was, so that a quantised result is cut into matrices."""
+    if problem.grouping != "batch":
+        return
+    if problem.quantized is not None:
+        q = problem.quantized.matrix
+        yield (problem := with_quantized_result(problem, q.format, q.scale_layout, stack=2))
+    yield resized(replace(problem, groups=2), problem.m, problem.n, problem.k)
+
+
+def _derived_global_scale(problem: Problem) -> Iterator[Problem]:
+    if problem.quantized and problem.quantized.matrix.format.scale == E4M3:
+        yield replace(problem, quantized=replace(problem.quantized, derive=True))
+
+
+def _other_output_rows(problem: Problem) -> Iterator[Problem]:
+    """A dense output's rows start on 16 bytes or do not, whatever N is."""
+    if problem.quantized is None:
+        yield with_output_rows(problem, aligned=not output_is_aligned(problem))
+
+
+def _matrices_like_the_output(problem: Problem) -> list[int]:
+    dense = problem.quantized is None
+    inputs = enumerate(problem.inputs)
+    return [index for index, each in inputs if dense and each.kind == "matrix" and each.number == problem.out.number]
+
+
+def _other_staged_inputs(problem: Problem) -> Iterator[Problem]:
+    """A kernel may stage the first matrix input that has the output's type and aligned rows: any of them, or none."""
+    inputs = list(problem.inputs)
+    for index in _matrices_like_the_output(problem):
+        inputs[index] = example_input(problem, index, "matrix", problem.out.number, aligned=False)
+        yield replace(problem, inputs=tuple(inputs))
+
+
+def _in_place(problem: Problem) -> Iterator[Problem]:
+    yield from (accumulating(problem, index) for index in _matrices_like_the_output(problem))
+
+
+EPILOGUE_VARIANTS: tuple[Callable[[Problem], Iterator[Problem]], ...] = (
+    _other_widths,
+    _stacks,
+    _derived_global_scale,
+    _other_output_rows,
+    _other_staged_inputs,
+    _in_place,
+)
+"""All that a spec leaves to the call, and that the kernels of an epilogue may depend on. Each gives the calls that
+differ in one way, from every call that those before it gave. Split-K comes with the configs."""
+
+
+def call_variants(problem: Problem) -> list[Problem]:
+    """An aligned `example_problem`, and if it has an epilogue, a call for each combination of `EPILOGUE_VARIANTS`."""
+    calls = [problem]
+    for others in EPILOGUE_VARIANTS if problem.expression or problem.quantized else ():
+        calls += [other for call in calls for other in others(call)]
+    return list(dict.fromkeys(calls))
+
+
 def selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Config]]:
-    """Every config that this matmul may use at some size, each with the aligned or unaligned call that may take it."""
+    """Every config that this matmul may use at some size, with the calls that may take it.
+
+    Of an epilogue's variants, it leaves out those that launch the same kernels as an earlier one.
+    """
+    first, *others = call_variants(problem)
+    yield from (found := list(_selectable(first, machine)))
+    seen = {tuple(plan_gemm(call, machine, config).kernels) for call, config in found} if others else set()
+    for call, config in (each for other in others for each in _selectable(other, machine)):
+        if (kernels := tuple(plan_gemm(call, machine, config).kernels)) not in seen:
+            seen.add(kernels)
+            yield call, config
+
+
+def _selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Config]]:
+    """With aligned operands and with unaligned ones."""
     unaligned = replace(
         problem, a=replace(problem.a, data=problem.a.data + 2), w=replace(problem.w, data=problem.w.data + 2)
     )
@@ -48,7 +136,8 @@ def selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Co
 
 def gemm_kernels(problem: Problem, machine: Machine) -> list[Kernel]:
     """Every kernel that this matmul may launch, at any size and alignment."""
-    programs = (plan_gemm(call, machine, config) for call, config in selectable(problem, machine))
+    calls = (each for variant in call_variants(problem) for each in _selectable(variant, machine))
+    programs = (plan_gemm(call, machine, config) for call, config in calls)
     return list(dict.fromkeys(kernel for program in programs for kernel in program.kernels))
 
 
@@ -99,6 +188,11 @@ def large_problem(spec: Spec, target: Target) -> Problem:
         groups=GROUPS if spec.op == "grouped_gemm" else 1,
         batch_invariant=spec.batch_invariant,
         tile=spec.tile_for(target),
+        expression=spec.expression,
+        interleaved=spec.interleaved,
+        input_kinds=[kind for _, kind in spec.epilogue_inputs],
+        out_format=spec.quantized.format if spec.quantized else None,
+        out_scale_layout=spec.quantized.scale_layout if spec.quantized else "plain",
     )
 
 

@@ -1,4 +1,4 @@
-"""YAML specs to frozen dataclasses. A spec is data: each value picks from a table, and none reaches a template."""
+"""YAML specs to frozen dataclasses. A spec is data: its values are parsed, and no text reaches a template."""
 
 from mxgen.spec.finding import find_specs, load_spec
 from mxgen.spec.model import OperandSpec, Spec

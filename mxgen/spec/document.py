@@ -9,8 +9,9 @@ from __future__ import annotations
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import yaml
@@ -23,11 +24,43 @@ MAX_BYTES = 128 * 1024
 MAX_DEPTH = 8
 MAX_VALUES = 20_000  # in one file, keys included, counting an alias as all that it stands for
 MAX_INTEGER_BITS = 512  # writing out a longer one takes time that grows with the square of its length
+MAX_SEARCHED = 1000  # characters of a scalar, for the place of a fault in it
 
+_VISIBLE = re.compile(r"\S")
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\u00ad\x1a"))
 _QUOTES = str.maketrans("“”„‘’", '"""\'\'')
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where a value stands among the `lines` of its file. Lines and columns count from 0."""
+
+    file: str
+    lines: Sequence[str]
+    start: tuple[int, int]
+    end: tuple[int, int]
+
+    def place(self, text: str, offset: int | None) -> str:
+        """`file:line:column` of the start, or of what follows `offset` characters of `text` that are not white space.
+
+        YAML may fold and indent a scalar, but keeps its other characters unless they are escaped.
+        """
+        line, column = self.start
+        if offset is not None and len(places := list(islice(self._characters(), MAX_SEARCHED))) < MAX_SEARCHED:
+            wanted = "".join(text.split())
+            found = "".join(self.lines[row][at] for row, at in places).rfind(wanted)
+            if found >= 0:
+                line, column = places[found + min(offset, len(wanted) - 1)]
+                column += offset >= len(wanted)
+        return f"{self.file}:{line + 1}:{column + 1}"
+
+    def _characters(self) -> Iterator[tuple[int, int]]:
+        for row in range(self.start[0], min(self.end[0] + 1, self.start[0] + MAX_SEARCHED, len(self.lines))):
+            first = self.start[1] if row == self.start[0] else 0
+            last = self.end[1] if row == self.end[0] else len(self.lines[row])
+            yield from ((row, each.start()) for each in _VISIBLE.finditer(self.lines[row], first, last))
 
 
 @dataclass(frozen=True)
@@ -42,6 +75,7 @@ class Node:
     items: tuple[Node, ...] | None = None
     pairs: tuple[tuple[Node, Node], ...] | None = None
     readings: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
+    span: Span | None = field(default=None, compare=False, repr=False)
 
     def shown(self) -> str:
         """A short form that is safe to print."""
@@ -105,6 +139,7 @@ def _decode(data: bytes) -> str:
 class _Composer:
     def __init__(self, file: str, text: str) -> None:
         self.file = file
+        self.lines = re.split("[\n\u2028\u2029]", text)  # as YAML counts them
         self.events: Iterator[Any] = yaml.parse(text, Loader=_PARSER)
         self.budget = _Budget()
         self.anchors: dict[str, tuple[Node, int, int]] = {}  # the node, its values and its height
@@ -130,17 +165,19 @@ class _Composer:
             raise SpecError(f"{where}: got the YAML tag {event.tag[:80]!r}, expected plain values: a spec is only data")
         before, outer_deepest, self.deepest = self.budget.values, self.deepest, depth
         self.budget.spend(where, depth)
+        start, end = ((mark.line, mark.column) for mark in (event.start_mark, event.end_mark))
+        span = Span(self.file, self.lines, start, end)
         if isinstance(event, yaml.ScalarEvent):
             is_null = not event.style and event.value.lower() in ("~", "null")
-            node = Node(where, "" if is_null else event.value.strip())
+            node = Node(where, "" if is_null else event.value.strip(), span=span)
         else:
             children = []
             while not isinstance(child := next(self.events), yaml.CollectionEndEvent):
                 children.append(self.node(child, depth + 1))
             if isinstance(event, yaml.SequenceStartEvent):
-                node = Node(where, items=tuple(children))
+                node = Node(where, items=tuple(children), span=span)
             else:
-                node = Node(where, pairs=tuple(zip(children[::2], children[1::2], strict=True)))
+                node = Node(where, pairs=tuple(zip(children[::2], children[1::2], strict=True)), span=span)
         if event.anchor:
             self.anchors[event.anchor] = node, self.budget.values - before, self.deepest - depth
         self.deepest = max(self.deepest, outer_deepest)

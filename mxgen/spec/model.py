@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from mxgen.epilogue import Expression, InputKind, parse
 from mxgen.formats import BF16, Format, Number
 from mxgen.targets import TARGETS, Target
 
@@ -66,6 +67,12 @@ class Spec:
     origin: str = field(default="spec", compare=False)
     tile_origin: str = field(default="spec: tile", compare=False)
 
+    # The epilogue of gemm and grouped_gemm. Pickles from 0.1.0 lack these, and get the defaults from the class.
+    epilogue: str | None = None  # a preset's name or an expression, which parses
+    epilogue_inputs: tuple[tuple[str, InputKind], ...] = ()  # in the expression's order
+    interleaved: bool = False
+    quantized: OperandSpec | None = None  # `out` is then fp32, the type of the values that are cast
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickled target has the capability flags of the version that wrote it, so only its name counts."""
         vars(self).update(state, targets=tuple(TARGETS.get(target.name, target) for target in state["targets"]))
@@ -73,6 +80,18 @@ class Spec:
     @property
     def is_matmul(self) -> bool:
         return self.op in ("gemm", "grouped_gemm")
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.epilogue is not None or self.quantized is not None
+
+    @property
+    def expression(self) -> Expression | None:
+        return None if self.epilogue is None else parse(self.epilogue, dict(self.epilogue_inputs))
+
+    @property
+    def gated(self) -> bool:
+        return (expression := self.expression) is not None and expression.gated
 
     def tile_for(self, target: Target) -> Tile | None:
         return dict(self.tiles).get(target.name)

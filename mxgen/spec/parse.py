@@ -23,6 +23,7 @@ from mxgen.formats import (
     Format,
 )
 from mxgen.spec.document import Node
+from mxgen.spec.epilogue import EPILOGUE_KEYS, with_epilogue_keys
 from mxgen.spec.model import OperandSpec, Spec, Tile
 from mxgen.spec.values import Field
 from mxgen.targets import TARGETS
@@ -32,7 +33,7 @@ MAX_NAME = 100
 
 _OPERAND_KEYS = ("format", "dtype", "scale_format", "group_size", "scale_layout")
 _COMMON_KEYS = ("version", "name", "op", "target", *_OPERAND_KEYS)
-_MATMUL_KEYS = ("a", "b", "out_dtype", "tile", "precision", "batch_invariant")
+_MATMUL_KEYS = ("a", "b", "out_dtype", "tile", "precision", "batch_invariant", *EPILOGUE_KEYS)
 _OP_KEYS = {
     "gemm": _MATMUL_KEYS,
     "grouped_gemm": (*_MATMUL_KEYS, "grouping"),
@@ -63,7 +64,7 @@ def parse(document: Node, stem: str | None = None) -> Spec:
     targets = fields["target"].targets() if "target" in fields else ()
     spec = Spec(name, op, a, b, targets, origin=document.where)
     if spec.is_matmul:
-        return _with_matmul_keys(spec, fields)
+        return with_epilogue_keys(_with_matmul_keys(spec, fields), fields)
     if a.format.scale is None:
         raise shared["dtype"][1].error(f"a format with scales for op {op}; in_dtype or out_dtype is the wide side")
     if op == "quantize":

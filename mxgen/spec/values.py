@@ -98,14 +98,23 @@ class Field:
     def origin(self) -> str:
         return ": ".join(filter(None, (self.node.where, self.key)))
 
+    def exact_origin(self, offset: int | None = None) -> str:
+        """With the column: that of the value, or of the character that `offset` gives as in `Span.place`."""
+        span = self.node.span
+        return f"{span.place(self.single_spaced(), offset)}: {self.key}" if span else self.origin
+
+    @_once
+    def single_spaced(self) -> str:
+        return " ".join((self.node.text or "").split())
+
     @property
     @_once
     def word(self) -> str:
         return _squash(self.node.text or "")
 
-    def error(self, expected: str, near: Iterable[str] = ()) -> SpecError:
-        hint = _suggestion(self.node.text, near)
-        return SpecError(f"{self.origin}: got {self.node.shown()}{hint}, expected {expected}")
+    def error(self, expected: str, near: Iterable[str] = (), *, exact: bool = False) -> SpecError:
+        origin, hint = self.exact_origin() if exact else self.origin, _suggestion(self.node.text, near)
+        return SpecError(f"{origin}: got {self.node.shown()}{hint}, expected {expected}")
 
     def _one_of(self, names: Iterable[str]) -> SpecError:
         return self.error(f"one of {', '.join(names)}", names)
@@ -147,6 +156,11 @@ class Field:
                 return name
         raise self._one_of([str(name) for name in names])
 
+    def spelled(self, names: Iterable[str]) -> str | None:
+        """The one of `names` that the value spells, in a place where a leading or trailing '-' would be a sign."""
+        found = _by_word(tuple(names)).get(self.word)
+        return found if found and re.fullmatch(r"\w(.*\w)?", self.single_spaced()) else None
+
     def flag(self) -> bool:
         if self.word not in _FLAGS:
             raise self.error("true or false")
@@ -162,9 +176,12 @@ class Field:
     def wide_numbers(self) -> tuple[Number, ...]:
         return tuple(dict.fromkeys(field.number(WIDE) for field in self.several()))
 
-    def format(self) -> Format:
+    def spelled_format(self) -> Format | None:
         unscaled = _NUMBERS.get(self.word.removeprefix("torch."))
-        found = _FORMATS.get(unscaled.name if unscaled else self.word)
+        return _FORMATS.get(unscaled.name if unscaled else self.word)
+
+    def format(self) -> Format:
+        found = self.spelled_format()
         if found is None:
             others = "or in its place dtype, scale_format and group_size"
             raise self.error(f"one of {', '.join(PRESETS)}, bf16, fp16; {others}", PRESETS)

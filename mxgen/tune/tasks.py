@@ -71,13 +71,15 @@ def parse_shape(text: str) -> Shape:
 
 
 def spec_tasks(spec: Spec, shapes: Iterable[Shape]) -> list[Task]:
+    """Of the bare matmul: choices are measured with no epilogue, and serve calls with any."""
     grouped = spec.op == "grouped_gemm"
     if spec.op != "gemm" and not (grouped and spec.grouping == "m"):
         raise ArgumentError(f"{spec.name}: got op {spec.op}, expected gemm, or grouped_gemm with groups of rows")
     if spec.batch_invariant or spec.tiles:
         raise ArgumentError(f"{spec.name}: a spec with batch_invariant or an explicit tile never uses a tuned choice")
     swizzled = (spec.a.swizzled, spec.b.swizzled)
-    matmul = MatmulContender(spec.a.format.name, spec.b.format.name, spec.precision, "gemm", swizzled, spec.out.name)
+    out = "bf16" if spec.quantized else spec.out.name  # a quantised result takes the choices for 16 bits
+    matmul = MatmulContender(spec.a.format.name, spec.b.format.name, spec.precision, "gemm", swizzled, out)
     tasks = [Task(matmul, shape) for shape in shapes]
     for task in tasks:
         if bool(task.shape.groups) != grouped:

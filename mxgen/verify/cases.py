@@ -8,20 +8,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mxgen import reference
-from mxgen.formats import E4M3, Format, Number
+from mxgen.formats import E4M3, FP32, Format, Number, round_up
 from mxgen.plan.cast.problem import Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
 from mxgen.plan.gemm.config import Config
-from mxgen.plan.gemm.examples import resized
+from mxgen.plan.gemm.examples import output_is_aligned, resized, with_output_rows, with_quantized_result
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Pointer, Program
 from mxgen.reference import Quantized
+from mxgen.reference.bound import OutputBound
 from mxgen.targets import Machine
+from mxgen.verify.cast_limits import check_cast
 from mxgen.verify.samples import first_difference, varied_values
 
 CAST_ROWS, CAST_K = 130, 272
+OUT_GLOBAL_SCALE = 2.0**-6
 
 Judge = Callable[[Mapping[str, np.ndarray]], str | None]
 """Takes the buffers after a run, and describes the first wrong value if there is one."""
@@ -69,21 +72,85 @@ def _poisoned(expected: Mapping[str, bytes]) -> tuple[dict[str, bytes], Judge]:
     return {name: (~right).tobytes() for name, right in wanted.items()}, judge
 
 
-def gemm_trial(problem: Problem, machine: Machine, config: Config) -> Trial:
-    """The kernel that `config` gives for `problem`, on six ragged tiles. One block takes all if it is persistent."""
+def _elements(data: np.ndarray, number: Number, view: View, shape: tuple[int, int]) -> np.ndarray:
+    """The bytes of each element of one matrix in its buffer, as a view."""
+    size = number.bytes_for(1)
+    strides = size * view.row_stride, size, 1
+    return np.lib.stride_tricks.as_strided(data[view.pointer.offset :], (*shape, size), strides)
+
+
+def _blank(pointer: Pointer) -> np.ndarray:
+    """A whole buffer of NaN."""
+    return np.full(pointer.offset + pointer.reach, 0xFF, np.uint8)
+
+
+def _epilogue_buffers(problem: Problem) -> tuple[dict[str, bytes], dict[str, np.ndarray]]:
+    """The buffers of the output and of the expression's inputs, and the inputs' values by their names."""
+    m, columns, q = problem.m, problem.out_columns, problem.quantized.matrix if problem.quantized else None
+    outputs = [problem.out.data] if q is None else [q.data.pointer, q.scale.pointer]
+    pointers = outputs + [each.view.pointer for each in problem.inputs]
+    buffers = {pointer.buffer.name: _blank(pointer) for pointer in pointers if pointer.buffer}
+    values, names = {}, problem.expression.inputs if problem.expression else ()
+    for seed, (name, given) in enumerate(zip(names, problem.inputs, strict=True), start=2):
+        assert given.view.pointer.buffer is not None
+        shape = m if given.kind in ("row", "matrix") else 1, columns if given.kind in ("column", "matrix") else 1
+        data = np.frombuffer(_bytes_of(_values(seed, *shape), given.number), np.uint8).reshape(*shape, -1)
+        _elements(buffers[given.view.pointer.buffer.name], given.number, given.view, shape)[...] = data
+        values[name] = _values_in(data, given.number, *shape)
+    contents = {name: data.tobytes() for name, data in buffers.items()}
+    if q is not None and q.global_scale.pointer:
+        contents["out_global"] = np.float32(OUT_GLOBAL_SCALE).tobytes()
+    return contents, values
+
+
+def _quantized_in(memory: Mapping[str, np.ndarray], q: PlacedOperand) -> Quantized:
+    rows, columns = q.format.scale_shape(q.rows, q.k)
+    scale: np.ndarray = memory["out_scale"].reshape(q.batch, -1)
+    if q.swizzled:
+        scale = reference.unswizzle_scales(scale, rows, columns)
+    scale = (scale.view(np.float32) if q.format.scale == FP32 else scale).reshape(q.batch, rows, columns)
+    global_scale = memory["out_global"].view(np.float32).reshape(()) if q.global_scale.pointer else None
+    return Quantized(memory["out"].reshape(q.batch, q.rows, -1), scale, q.format, q.k, global_scale)
+
+
+def _small_call(problem: Problem, config: Config) -> Problem:
+    """The call on a few tiles. It keeps all that the kernels of an epilogue depend on: see `plan.variants`."""
     m, n, k = config.m + 9, 2 * config.n + 24, 4 * config.k + 64
-    a, w, out = problem.a, problem.w, problem.out.number
-    small = resized(replace(problem, groups=1, tile=None), m, n, k)
+    single = replace(problem, groups=1, tile=None)
+    if problem.expression is None and problem.quantized is None:
+        return resized(single, m, n, k)
+    if problem.quantized is not None:
+        stack = problem.quantized.matrix.batch > problem.out_matrices
+        q, derive = problem.quantized.matrix, problem.quantized.derive
+        m = round_up(m, 1 + stack)
+        single = with_quantized_result(single, q.format, q.scale_layout, derive=derive, stack=1 + stack)
+    per_output = 2 if problem.gated else 1
+    whole_groups = problem.gated and problem.w.format.group_rows > 1 and problem.out_columns % 128 == 0
+    last_columns = 0 if whole_groups else 32 + problem.out_columns % 32
+    n = per_output * (round_up(2 * config.n // per_output, 128) + last_columns)
+    small = resized(single, m, n, k)
+    return small if problem.quantized else with_output_rows(small, aligned=output_is_aligned(problem))
+
+
+def gemm_trial(problem: Problem, machine: Machine, config: Config) -> Trial:
+    """The kernel that `config` gives for `problem`, on a few ragged tiles. One block takes all if it is persistent."""
+    small = _small_call(problem, config)
+    m, n, k, a, w, out = small.m, small.n, small.k, small.a, small.w, small.out
 
     def setup() -> tuple[dict[str, bytes], Judge]:
         qa, qw = _quantized(_values(0, m, k), a.format), _quantized(_values(1, n, k), w.format)
-        contents = _stored("a", qa, a.scale_layout) | _stored("w", qw, w.scale_layout)
-        contents["out"] = b"\xff" * out.bytes_for(m * n)
+        contents, inputs = _epilogue_buffers(small)
+        contents |= _stored("a", qa, a.scale_layout) | _stored("w", qw, w.scale_layout)
         contents["offsets"] = np.int32({"m": m, "n": n}.get(problem.grouping, k)).tobytes()
+        bound = OutputBound(qa, qw, None, small.precision, small.expression, inputs, small.interleaved)
 
         def judge(memory: Mapping[str, np.ndarray]) -> str | None:
-            got = _values_in(memory["out"], out, m, n)
-            return reference.check_matmul(got, qa, qw, out=out, precision=problem.precision)
+            if small.quantized is not None:
+                got = _quantized_in(memory, small.quantized.matrix)
+                return check_cast(got, bound.limits(FP32).reshaped(got.shape), derived=small.quantized.derive)
+            shape = m, small.out_columns
+            data = _elements(memory["out"], out.number, View(out.data, 0, out.row_stride), shape)
+            return bound.check(_values_in(data, out.number, *shape), out.number)
 
         return contents, judge
 

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from mxgen import reference
 from mxgen.errors import DeviceError
-from mxgen.formats import BF16, Number
+from mxgen.formats import BF16, E4M3, FP16, FP32, Number
 from mxgen.op import Op
 from mxgen.operand import PLANES
 from mxgen.ops import cast
 from mxgen.ops.dispatch import device_for
+from mxgen.ops.gemm.call import forced
 from mxgen.ops.qtensor import TORCH_DTYPES, QTensor, from_reference, to_reference
+from mxgen.plan.gemm.config import Config
+from mxgen.plan.gemm.examples import resized
+from mxgen.plan.gemm.select import candidates, fusion
+from mxgen.plan.variants import large_problem
 from mxgen.reference import Quantized
+from mxgen.reference.bound import OutputBound
 from mxgen.reference.codes import nearest
 from mxgen.runtime import driver
-from mxgen.spec import OperandSpec
+from mxgen.spec import OperandSpec, Spec
 from mxgen.targets import Target
 from mxgen.verify.samples import first_difference, varied_values
 
 # Few rows and many rows take different kernels, and so do rows that start off 16-byte boundaries.
 MATMUL_SHAPES = ((3, 136, 256), (70, 72, 204), (260, 136, 352))
+EPILOGUE_SHAPES = (*MATMUL_SHAPES, (19, 37, 128), (270, 128, 128))  # with N as the output's columns
+IN_PLACE_TURN = 2
 CAST_SHAPES = ((128, 256), (67, 204))
 
 Outcomes = Iterator[str | None]
@@ -69,12 +79,7 @@ def _quantizes(op: Op, place: torch.device, rng: np.random.Generator) -> Outcome
                 inputs.append(_random(rng, (k,) if spec.prologue == "rmsnorm" else (rows, k), number))
             values = getattr(reference, spec.prologue)(*map(_floats, inputs)) if spec.prologue else _floats(x)
             expected = reference.quantize(values, spec.a.format, scale_rounding=spec.scale_rounding)
-            got = to_reference(op(*(tensor.to(place) for tensor in inputs)))
-            differences = (
-                first_difference(part, np.ravel(getattr(got, part)), np.ravel(getattr(expected, part)))
-                for part in reversed(PLANES)  # wrong scales explain wrong codes
-            )
-            wrong = next(filter(None, differences), None)
+            wrong = _cast_difference(op(*(tensor.to(place) for tensor in inputs)), expected)
             yield wrong and f"{number.name} of shape {tuple(x.shape)}: {wrong}"
 
 
@@ -108,9 +113,51 @@ def _one_for_each_group(q: Quantized, inside: np.ndarray) -> Quantized:
     return replace(q, data=reference.pack(np.where(inside, codes, 0).astype(codes.dtype), number), scale=scale)
 
 
+def _inputs(spec: Spec, rng: np.random.Generator, shape: tuple[int, ...], turn: int) -> dict[str, torch.Tensor]:
+    """On even turns they have the output's type, where an input can. On odd ones they have another."""
+    shapes = {"scalar": (1,), "row": (*shape[:-1], 1), "column": shape[-1:], "matrix": shape}
+    own = spec.out if spec.out.bits > 8 else BF16
+    number = own if turn % 2 == 0 else FP16 if own == FP32 else FP32
+    return {name: _random(rng, shapes[kind], number) for name, kind in spec.epilogue_inputs}
+
+
+def _cast_difference(got: QTensor, expected: Quantized) -> str | None:
+    stored = to_reference(got)
+    differences = (
+        first_difference(part, np.ravel(getattr(stored, part)), np.ravel(getattr(expected, part)))
+        for part in reversed(PLANES)  # wrong scales explain wrong codes
+    )
+    return next(filter(None, differences), None)
+
+
+def _one_config(specs: list[Spec], place: torch.device, sizes: tuple[int, int, int], groups: int) -> Config | None:
+    """The likeliest config for the first spec that serves the others too, so that all get the same accumulators."""
+    if (device := device_for(place)) is None:
+        return None
+    machine = device.machine
+    first, *others = (resized(replace(large_problem(spec, machine.target), groups=groups), *sizes) for spec in specs)
+    return next(c for c in candidates(first, machine) if all(fusion(other, machine, c) for other in others))
+
+
+def _values_and_cast(
+    op: Op, operands: list[Any], options: dict[str, Any], config_for: Callable[[list[Spec]], Config | None], turn: int
+) -> tuple[np.ndarray, str | None]:
+    """The fp32 values of a call with a quantised result, and how that differs from their cast."""
+    spec, unquantized = op.spec, replace(op.spec, quantized=None)
+    assert spec.quantized is not None
+    format = spec.quantized.format
+    given = 0.75 if format.scale == E4M3 and turn % 2 else None
+    with forced(config_for([spec, unquantized])):
+        values = _floats(Op(unquantized)(*operands, **options))
+        got = op(*operands, out_global_scale=given, **options)
+    expected = reference.quantize(values, format, global_scale=None if given is None else np.float32(given))
+    return values, _cast_difference(got, expected)
+
+
 def _matmuls(op: Op, place: torch.device, rng: np.random.Generator) -> Outcomes:
     spec, cut = op.spec, op.spec.grouping
-    for m, n, k in MATMUL_SHAPES:
+    for turn, (m, columns, k) in enumerate(EPILOGUE_SHAPES if spec.has_epilogue else MATMUL_SHAPES):
+        n = 2 * columns if spec.gated else columns
         k = k if cut != "k" else 384  # groups along K end where scale groups do
         extent = {"m": m, "n": n, "k": k}.get(cut, 0)
         ends = np.array([128, 128, 384] if cut == "k" else [extent // 3, extent // 3, extent], np.int32)
@@ -118,18 +165,33 @@ def _matmuls(op: Op, place: torch.device, rng: np.random.Generator) -> Outcomes:
         a_shape, w_shape = (len(ends), m, k) if cut == "n" else (m, k), (len(ends), n, k) if cut == "m" else (n, k)
         a, a_stored = _operand(_random(rng, a_shape), spec.a, place, offs, int(cut == "k"))
         w, w_stored = _operand(_random(rng, w_shape), spec.b, place, offs, int(cut == "k"))
-        if offs is None:
-            bias = _random(rng, (n,))
-            got, bias_values = _floats(op(a, w, bias=bias.to(place))), _floats(bias)
+        operands = [a, w] if offs is None else [a, w, offs]
+        bias = _random(rng, (n,)) if offs is None or spec.has_epilogue else None
+        inputs = _inputs(spec, rng, (len(ends), m, columns) if cut == "k" else (m, columns), turn)
+        placed = {name: tensor.to(place, copy=True) for name, tensor in inputs.items()}
+        options = {"bias": None if bias is None else bias.to(place), "inputs": placed or None}
+
+        wrong = None
+        if spec.quantized is not None:
+            config_for = partial(_one_config, place=place, sizes=(m, n, k), groups=len(ends) if extent else 1)
+            got, wrong = _values_and_cast(op, operands, options, config_for, turn)
         else:
-            got, bias_values = _floats(op(a, w, offs)), None
+            matrices = [placed[name] for name, kind in spec.epilogue_inputs if kind == "matrix"]
+            in_place = turn == IN_PLACE_TURN and matrices and matrices[0].dtype == TORCH_DTYPES[spec.out]
+            got = _floats(op(*operands, out=matrices[0] if in_place else None, **options))
+
+        own = np.asarray(True)  # the outputs that each group gives
+        if offs is not None:
             inside = np.searchsorted(ends, np.arange(extent), side="right") == np.arange(len(ends))[:, None]
-            rows, columns = inside[:, :, None], inside[:, None, :]
+            by_row, by_column = inside[:, :, None], inside[:, None, :]
             if cut != "n":
-                a_stored = _one_for_each_group(a_stored, rows if cut == "m" else columns)
+                a_stored = _one_for_each_group(a_stored, by_row if cut == "m" else by_column)
             if cut != "m":
-                w_stored = _one_for_each_group(w_stored, rows if cut == "n" else columns)
-            if cut != "k":
-                got = np.where(rows if cut == "m" else columns, got, 0)
-        wrong = reference.check_matmul(got, a_stored, w_stored, bias_values, out=spec.out, precision=spec.precision)
+                w_stored = _one_for_each_group(w_stored, by_row if cut == "n" else by_column)
+            own = {"m": by_row, "n": by_column}.get(cut, own)
+        bias_values, values = None if bias is None else _floats(bias), {name: _floats(x) for name, x in inputs.items()}
+        bound = OutputBound(a_stored, w_stored, bias_values, spec.precision, spec.epilogue, values, spec.interleaved)
+        if own.ndim:
+            got = np.where(own, got, nearest(bound.exact, spec.out))
+        wrong = bound.check(got, spec.out) or wrong
         yield wrong and f"M = {m}, N = {n}, K = {k}: {wrong}"

@@ -203,6 +203,14 @@ def test_inspect_prints_source_ptx_and_machine_code(cli):
     assert "STG" in cli(*command, "--sass").out
 
 
+def test_inspect_says_what_an_epilogue_fuses(cli):
+    command = ("inspect", "mx_fp8_geglu_mxfp8", "--target", "sm_80")
+    line, _, source = cli(*command).out.partition("\n\n")
+    assert line.endswith("the matmul fuses the bias, the expression and the cast; no pass follows.")
+    assert source == mxgen.load("mx_fp8_geglu_mxfp8").source("sm_80")
+    assert "finish_geglu_to_mxfp8_swizzled" in cli(*command, "--names").out.split()
+
+
 def test_check_passes_right_kernels(cli, device):
     result = cli("check", "dequantize_mxfp4", "swiglu_mxfp8", "fp8_row_bf16")
     assert result.status == 0 and "3 of 3 specs matched" in result.out, result.out

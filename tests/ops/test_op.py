@@ -9,7 +9,7 @@ import mxgen
 from mxgen import resources
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import from_reference, to_reference
-from mxgen.plan.gemm.examples import example_problem
+from mxgen.plan.gemm.examples import resized
 from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.plan.variants import large_problem, spec_kernels
 from mxgen.spec import find_specs, load_spec
@@ -175,11 +175,9 @@ def test_the_listed_kernels_serve_every_size(spec):
     """What `mxgen build` caches is enough for a server, on a chip with any number of SMs."""
     target = TARGETS["sm_90"]
     listed, large = set(spec_kernels(spec, target)), large_problem(spec, target)
-    options = {"a_layout": spec.a.scale_layout, "w_layout": spec.b.scale_layout, "out": spec.out}
-    options |= {"precision": spec.precision, "grouping": spec.grouping, "groups": large.groups}
     for sms, n, k in ((132, 4096, 4096), (132, 8192, 8192), (132, 28672, 8192), (114, 200, 204), (78, 576, 2880)):
         for m in (1, 9, 16, 17, 33, 64, 100, 129, 256, 257, 1000, 2048, 4096, 8192, 16384):
-            problem = example_problem(spec.a.format, spec.b.format, m, n, k, **options)
+            problem = resized(large, m, n, k)
             assert {kernel.name for kernel in set(plan_gemm(problem, Machine(target, sms)).kernels) - listed} == set()
 
 

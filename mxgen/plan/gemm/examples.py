@@ -98,6 +98,22 @@ def with_output_offset(problem: Problem, nbytes: int) -> Problem:
     return replace(problem, out=replace(out, data=Pointer(Buffer("out", nbytes + out.data.reach), nbytes)))
 
 
+def output_is_aligned(problem: Problem) -> bool:
+    """Whether each row of a dense output starts on 16 bytes."""
+    out = problem.out
+    return out.data.aligned(16, *map(out.number.bytes_for, (out.row_stride, out.batch_stride)))
+
+
+def with_output_rows(problem: Problem, *, aligned: bool) -> Problem:
+    """With the rows of a dense output padded to start on 16 bytes, or else moved one element off them."""
+    number = problem.out.number
+    stride = round_up(problem.out_columns, 128 // number.bits) if aligned else problem.out_columns
+    data = Pointer(Buffer("out", number.bytes_for(problem.out_matrices * problem.m * stride)))
+    moved = replace(problem, out=Output(number, data, stride, problem.m * stride))
+    moved = with_output_offset(moved, number.bytes_for(not aligned))
+    return accumulating(moved, _accumulated(problem)) if problem.in_place else moved
+
+
 def accumulating(problem: Problem, index: int) -> Problem:
     """With the matrix input `index` in the output's own buffer."""
     out, inputs = problem.out, list(problem.inputs)
