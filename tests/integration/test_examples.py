@@ -66,6 +66,10 @@ def test_own_format(run):
     assert "within the reference's error bound" in printed and "weight=e2m3_e4m3_16" in printed
 
 
+def test_own_epilogue(run):
+    assert "within the reference's error bound" in run("own_epilogue.py")
+
+
 @pytest.mark.parametrize("options", [[], ["--activations"]])
 def test_perplexity_is_within_one_percent_of_torchao(run, model, options):
     pytest.importorskip("torchao")
