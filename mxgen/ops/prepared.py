@@ -40,6 +40,10 @@ class Operator:
         """What serves this call and all like it. Between them, the two do all the checks."""
         raise NotImplementedError
 
+    def settled(self, prepared: Prepared, tensors: Tensors) -> Prepared:
+        """What serves later calls, once `prepared` has served the first."""
+        return prepared
+
     def fake(self, tensors: Tensors, options: Options) -> Any:
         """Only allocates the result."""
         raise NotImplementedError
@@ -84,7 +88,7 @@ class Operator:
             return self.dispatch(tensors, options)
         prepared = self.prepare(tensors, options)
         result = prepared(tensors, addresses)
-        remember(key, prepared)
+        remember(key, self.settled(prepared, tensors))
         return result
 
     def dispatch(self, tensors: Tensors, options: Options) -> Any:

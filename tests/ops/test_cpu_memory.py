@@ -72,6 +72,7 @@ CALLS = {
         gemm, ones(128 * MIB, 1), codes("mxfp4", 1, 1), out_dtype=torch.float8_e4m3fn
     ),
     "batch_invariant": lambda: partial(gemm, ones(2, SIDE), codes("mxfp4", SIDE, SIDE), batch_invariant=True),
+    "huge_quantised_output": lambda: partial(gemm, ones(9216, 2), ones(9216, 2), out_format="mxfp4"),
     "batched": lambda: partial(gemm, ones(2, 1, SIDE), codes("mxfp4", 2, SIDE, SIDE)),
     "grouped_m": lambda: partial(grouped_gemm, ones(2, SIDE), codes("mxfp4", 2, SIDE, SIDE), ends(0, 2)),
     "grouped_n": lambda: partial(grouped_gemm, ones(2, 1, SIDE), codes("mxfp4", SIDE, SIDE), ends(5, SIDE)),

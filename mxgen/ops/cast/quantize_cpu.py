@@ -40,12 +40,18 @@ def run_reference(options: QuantizeOptions, results: Results, inputs: QuantizeIn
         read_unrotated = readers[rotated]
         readers[rotated] = lambda chunk: reference.hadamard_transform(read_unrotated(chunk), signs)
 
-    made: list[torch.Tensor] = []
-    for name, result in results.items():
-        q = _laid_out(_quantize(options, inputs, result.shape, readers[name]), options, inputs, result)
-        for plane, (shape, dtype) in result.planes().items():
-            made.append(torch.tensor(np.reshape(getattr(q, plane), shape), device=x.device).contiguous().view(dtype))
-    return made
+    return [plane for name, result in results.items() for plane in cast_from(readers[name], options, result, inputs)]
+
+
+def cast_from(
+    read: Reader, options: QuantizeOptions, result: Operand[Allocation], inputs: QuantizeInputs
+) -> list[torch.Tensor]:
+    """The planes of `result`. The values come from `read`, and not from `inputs.x`."""
+    q = _laid_out(_quantize(options, inputs, result.shape, read), options, inputs, result)
+    return [
+        torch.tensor(np.reshape(getattr(q, plane), shape), device=inputs.x.device).contiguous().view(dtype)
+        for plane, (shape, dtype) in result.planes().items()
+    ]
 
 
 def _floats(tensor: torch.Tensor, chunk: Chunk) -> np.ndarray:

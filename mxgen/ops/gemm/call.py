@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch._C import _increment_version
 from torch.compiler import is_dynamo_compiling
 
 from mxgen.errors import ArgumentError
@@ -18,7 +18,7 @@ from mxgen.ops.arguments import check_tensor
 from mxgen.ops.dispatch import PREPARED, Runner, allocator, contiguous_strides, device_for, span_of
 from mxgen.ops.gemm.checks import Matmul, check_out
 from mxgen.ops.gemm.cpu import run_reference
-from mxgen.ops.gemm.fusion import InputTensor
+from mxgen.ops.gemm.fusion import INPUT_SLOTS, InputTensor
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for, writable_view
 from mxgen.ops.operators import is_traced
 from mxgen.ops.planes import steps
@@ -93,11 +93,12 @@ class CheckedOperator(Operator):
 
     def described(self, tensors: Tensors, options: Options) -> Matmul:
         """The call, after all its checks."""
-        self._check_types(tensors)
+        names = self.spelled(options)
+        self._check_types(names, tensors)
         given = dict(zip((*self._keys, *self.option_names), (*tensors, *options), strict=True))
         first = next(iter(self.buffers))
         place = given[first].device
-        for name, tensor in zip(self._names, tensors, strict=True):
+        for name, tensor in zip(names, tensors, strict=True):
             if tensor is not None and tensor.device != place:
                 raise ArgumentError(f"{name}: got a tensor on {tensor.device}, expected {place}, as {first}")
         call = self._describe(given)
@@ -105,8 +106,16 @@ class CheckedOperator(Operator):
             check_out(self._out_name, given["out"], call)
         return call
 
-    def _check_types(self, tensors: Tensors) -> None:
-        for name, optional, tensor in zip(self._names, self._optional, tensors, strict=True):
+    def spelled(self, options: Options) -> Sequence[str]:
+        """What messages call each tensor. An epilogue's inputs go by the caller's names for them."""
+        if "input_names" not in self.option_names:
+            return self._names
+        given = options[self.option_names.index("input_names")].split(",")
+        own = {slot: f"inputs['{name}']" for slot, name in zip(INPUT_SLOTS, given, strict=False) if name}
+        return [own.get(name, name) for name in self._names]
+
+    def _check_types(self, names: Sequence[str], tensors: Tensors) -> None:
+        for name, optional, tensor in zip(names, self._optional, tensors, strict=True):
             if tensor is not None or not optional:
                 check_tensor(name, tensor)
                 if not is_dynamo_compiling() and (tensor.layout != torch.strided or tensor.is_nested):
@@ -114,7 +123,7 @@ class CheckedOperator(Operator):
 
     def check(self, tensors: Tensors, options: Options) -> None:
         if is_traced():
-            self._check_types(tensors)
+            self._check_types(self.spelled(options), tensors)
         else:
             self.described(tensors, options)
 
@@ -137,6 +146,10 @@ class MatmulOperator(CheckedOperator):
 
     def prepare(self, tensors: Tensors, options: Options) -> Prepared:
         return PreparedMatmul(self, options).run
+
+    def settled(self, prepared: Any, tensors: Tensors) -> Prepared:
+        in_place = prepared.__self__.in_place
+        return in_place.into_new if in_place is not None and tensors[-1] is None else prepared
 
     def fake(self, tensors: Tensors, options: Options) -> Tensor:
         call = self.described(tensors, options)
@@ -170,16 +183,16 @@ class PreparedMatmul:
     If they can, later calls only launch. Otherwise each makes its copies anew, and the plan for those is kept.
     """
 
-    __slots__ = ("_accumulating", "_in_place", "_operator", "_options", "_out_index", "_runners")
+    __slots__ = ("_accumulating", "_operator", "_options", "_out_index", "_runners", "in_place")
 
     def __init__(self, operator: MatmulOperator, options: Options) -> None:
         self._operator, self._options, self._out_index = operator, options, len(operator.buffers)
-        self._in_place: InPlace | None = None
+        self.in_place: InPlace | None = None
         self._accumulating: dict[tuple[bool, ...], InPlace] = {}  # by which tensors are the output itself
         self._runners: dict[Problem, Runner] = {}
 
     def run(self, tensors: Tensors, addresses: list[int]) -> Tensor:
-        in_place, out = self._in_place, tensors[self._out_index]
+        in_place, out = self.in_place, tensors[self._out_index]
         if out is None:
             return self._arrange_and_run(tensors, None) if in_place is None else in_place.into_new(tensors, addresses)
         start = out.data_ptr()
@@ -188,7 +201,7 @@ class PreparedMatmul:
         if in_place is None or _overlaps(start, in_place.out_span, addresses, in_place.input_spans):
             return self._arrange_and_run(tensors, out)
         in_place.runner.run(addresses)
-        increment_version(out)
+        _increment_version((out,))
         return out
 
     def _arrange_and_run(self, tensors: Tensors, out: Tensor | None) -> Tensor:
@@ -228,11 +241,11 @@ class PreparedMatmul:
                     same = [address == result.data_ptr() for address in addresses]
                     self._accumulating[(*same, True)] = in_place
                 else:
-                    self._in_place = in_place
+                    self.in_place = in_place
         if staged:
             result.copy_(target.view(result.shape))
         elif out is not None:
-            increment_version(out)
+            _increment_version((out,))
         return result
 
 

@@ -28,27 +28,72 @@ _Stack = TypeVar("_Stack", Tensor, np.ndarray)
 _K_UNIT = 128
 """Every format's groups and bytes start at the multiples of this."""
 
+_BAND_CHUNKS = 32
+
 
 def run_reference(call: Matmul, out: Tensor) -> None:
     """Computes an arranged call into `out`, a `writable_view`."""
     out = out.detach()
+    for entry, chunk, values in _computed(call, slice(0, math.prod(call.shape[:2])), slice(0, call.shape[2])):
+        out[entry][chunk] = values
+
+
+class ResultReader:
+    """Gives chunks of an arranged call's fp32 result, whose own shape is `shape`. What no group covers is zero.
+
+    It computes a band of rows at a time, so that W is decoded for many rows at once and the whole is never held.
+    """
+
+    def __init__(self, call: Matmul, shape: tuple[int, ...]) -> None:
+        self._call, self._shape = call, shape
+        self._start, self._band = 0, np.empty((0, shape[-1]), np.float32)
+
+    def __call__(self, chunk: Chunk) -> np.ndarray:
+        (*rows, columns), (*stack, n) = chunk, self._shape
+        start, count = int(np.ravel_multi_index([span.start for span in rows], stack)), math.prod(map(length, rows))
+        sizes, height = tuple(map(length, chunk)), _BAND_CHUNKS * chunks.ELEMENTS // n
+        if count > height:
+            return self._window(slice(start, start + count), columns).reshape(sizes)
+        if not self._start <= start <= self._start + len(self._band) - count:
+            band = slice(start, min(start + height, math.prod(stack)))
+            self._start, self._band = start, self._window(band, slice(0, n))
+        return self._band[start - self._start :][:count, columns].reshape(sizes)
+
+    def _window(self, rows: slice, columns: slice) -> np.ndarray:
+        window = np.zeros((length(rows), length(columns)), np.float32)
+        for entry, (part, across), values in _computed(self._call, rows, columns):
+            first = entry * self._call.shape[1] - rows.start
+            window[_shifted(part, first), _shifted(across, -columns.start)] = values.numpy()
+        return window
+
+
+def _computed(call: Matmul, stack_rows: slice, out_columns: slice) -> Iterator[tuple[int, Chunk, Tensor]]:
+    """A window of the result, as chunks with the index of their matrix. `stack_rows` count through all matrices."""
     a = _HostMatrices(call.a_name, call.a, is_cut=call.grouping in ("m", "k"))
     w = _HostMatrices(call.w_name, call.w, is_cut=call.grouping in ("n", "k"))
     for group, (all_rows, all_columns, k) in enumerate(_groups(call)):
         a.unswizzle_group(group, (all_rows, k))
         w.unswizzle_group(group, (all_columns, k))
-        if not (length(all_rows) and length(all_columns)):
+        entry, pair = group if call.shape[0] > 1 else 0, 2 if call.fusion.gated else 1
+        wanted_rows = _common(all_rows, _shifted(stack_rows, -entry * call.shape[1]))
+        wanted_columns = _common(slice(all_columns.start // pair, all_columns.stop // pair), out_columns)
+        if length(wanted_rows) <= 0 or length(wanted_columns) <= 0:
             continue
         left, right = a.matrix(group), w.matrix(group)
         # Square chunks are decoded the fewest times. K and N are cut alike for every M, which batch invariance needs.
         steps = spans(k, min(length(all_columns), math.isqrt(chunks.ELEMENTS)), _K_UNIT)
-        pair = 2 if call.fusion.gated else 1
-        for columns in spans(slice(all_columns.start // pair, all_columns.stop // pair), pair * length(steps[0])):
-            for rows in spans(all_rows, max(length(steps[0]), pair * length(columns))):
+        for columns in spans(wanted_columns, pair * length(steps[0])):
+            for rows in spans(wanted_rows, max(length(steps[0]), pair * length(columns))):
                 products = [_product(call, group, left, right, (rows, each), steps) for each in _w_rows(call, columns)]
-                _entry(out, group)[rows, columns] = _finished(
-                    call, np.concatenate(products, -1), group, (rows, columns)
-                )
+                yield entry, (rows, columns), _finished(call, np.concatenate(products, -1), group, (rows, columns))
+
+
+def _shifted(span: slice, by: int) -> slice:
+    return slice(span.start + by, span.stop + by)
+
+
+def _common(one: slice, other: slice) -> slice:
+    return slice(max(one.start, other.start), min(one.stop, other.stop))
 
 
 def _w_rows(call: Matmul, columns: slice) -> list[slice]:

@@ -54,15 +54,28 @@ def gemm(
         out_scale_layout: For those scales: "plain" or "swizzled".
         out_global_scale: For e4m3 scales: one value. None derives it, which takes further passes.
     """
-    a_data, a_scale, a_global, a_format, a_layout, a_k = _unpacked(a)
-    w_data, w_scale, w_global, w_format, w_layout, w_k = _unpacked(w)
+    # The usual operands are unpacked here, since each call of a function shows in a warm matmul's host time.
+    a_data, a_scale, a_global, a_format, a_layout, a_k = (
+        (a.data, a.scale, a.global_scale, a.format, a.scale_layout, a.k)
+        if type(a) is QTensor and a.offs_axis is None
+        else (a, None, None, None, "plain", 0)
+        if type(a) is Tensor
+        else _unpacked(a)
+    )
+    w_data, w_scale, w_global, w_format, w_layout, w_k = (
+        (w.data, w.scale, w.global_scale, w.format, w.scale_layout, w.k)
+        if type(w) is QTensor and w.offs_axis is None
+        else _unpacked(w)
+    )
     sizes = tuple(tile) if type(tile) is list else tile
     options = a_format, a_layout, a_k, w_format, w_layout, w_k, out_dtype, precision, batch_invariant, sizes
-    fusion = epilogue, inputs, interleaved, out_format, out_scale_layout, out_global_scale
-    if _is_plain(*fusion):
+    plain = epilogue is None and inputs is None and out_format is None and out_global_scale is None
+    if plain and interleaved is False and out_scale_layout == "plain":
         return _GEMM.call((a_data, a_scale, a_global, w_data, w_scale, w_global, bias, out_scale, out), options)
     tensors = a_data, a_scale, a_global, w_data, w_scale, w_global, None, bias, out_scale
-    return call_fused(tensors, options, False, out, *fusion)
+    return call_fused(
+        tensors, options, False, out, epilogue, inputs, interleaved, out_format, out_scale_layout, out_global_scale
+    )
 
 
 def grouped_gemm(
@@ -90,35 +103,36 @@ def grouped_gemm(
     `bias` is (N,) or (G, N). If `w` is (N, K), the offsets cut N when `a` is (G, M, K), and K when it is (M, K).
     The other options are those of `gemm`.
     """
-    a_data, a_scale, a_global, a_format, a_layout, a_k = _unpacked(_cuttable(a))
-    w_data, w_scale, w_global, w_format, w_layout, w_k = _unpacked(_cuttable(w))
+    a_data, a_scale, a_global, a_format, a_layout, a_k = _unpacked(a, True)
+    w_data, w_scale, w_global, w_format, w_layout, w_k = _unpacked(w, True)
     sizes = tuple(tile) if type(tile) is list else tile
     options = a_format, a_layout, a_k, w_format, w_layout, w_k, out_dtype, precision, batch_invariant, sizes
+    plain = epilogue is None and inputs is None and out_format is None and out_global_scale is None
+    if plain and interleaved is False and out_scale_layout == "plain":
+        return _GROUPED.call(
+            (a_data, a_scale, a_global, w_data, w_scale, w_global, offs, bias, out_scale, out), options
+        )
     tensors = a_data, a_scale, a_global, w_data, w_scale, w_global, offs, bias, out_scale
-    fusion = epilogue, inputs, interleaved, out_format, out_scale_layout, out_global_scale
-    if _is_plain(*fusion):
-        return _GROUPED.call((*tensors, out), options)
-    return call_fused(tensors, options, True, out, *fusion)
+    return call_fused(
+        tensors, options, True, out, epilogue, inputs, interleaved, out_format, out_scale_layout, out_global_scale
+    )
 
 
-def _is_plain(epilogue: Any, inputs: Any, interleaved: Any, format: Any, scale_layout: Any, global_scale: Any) -> bool:
-    if epilogue is not None or inputs is not None or format is not None or global_scale is not None:
-        return False
-    return interleaved is False and scale_layout == "plain"
+def _unpacked(x: Any, cut: bool = False) -> tuple[Tensor, Tensor | None, Tensor | None, str | None, str, int]:
+    """An operand as operators take it: its planes, its format, the layout of its scales, and K.
 
-
-def _unpacked(x: Any) -> tuple[Tensor, Tensor | None, Tensor | None, str | None, str, int]:
-    """An operand as operators take it: its planes, its format, the layout of its scales, and K."""
+    `cut` says that offsets may cut it.
+    """
     if isinstance(x, QTensor):
+        if cut and x.scale_layout == "swizzled" and x.ndim == 2:
+            x = _cuttable(x)
         layout = x.scale_layout if x.offs_axis is None else _CUT_LAYOUTS[x.offs_axis]
         return x.data, x.scale, x.global_scale, x.format, layout, x.k
     return x, None, None, None, "plain", 0
 
 
-def _cuttable(x: QTensor | Tensor) -> QTensor | Tensor:
+def _cuttable(x: QTensor) -> QTensor:
     """Groups cut across the tiles of scales that were swizzled as one matrix, so those are made plain first."""
-    if not (isinstance(x, QTensor) and x.scale_layout == "swizzled" and x.ndim == 2):
-        return x
     scale = unswizzle_scales(x.scale.view(-1), *FORMATS[x.format].scale_shape(x.data.shape[0], x.k))
     return QTensor._wrap(x.data, scale, x.format, x.global_scale, "plain", x.k)
 

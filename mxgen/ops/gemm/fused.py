@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,17 +14,15 @@ from mxgen.epilogue import INPUT_KINDS, MAX_INPUTS, InputKind, parse
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FormatLike, get_format
 from mxgen.ops.arguments import check_scale_layout, check_tensor
-from mxgen.ops.cast.quantize_arguments import derives_global_scale
 from mxgen.ops.gemm.arguments import BIAS_AND_SCALE, OPERANDS, OPTIONS, describe_gemm, describe_grouped
 from mxgen.ops.gemm.call import Arguments, MatmulOperator
 from mxgen.ops.gemm.checks import Matmul, check_dtype, has_shape
-from mxgen.ops.gemm.fusion import CastRequest, Fusion, InputTensor
+from mxgen.ops.gemm.fusion import INPUT_SLOTS, CastRequest, Fusion, InputTensor
 from mxgen.ops.gemm.quantizing import QuantizingMatmulOperator
 from mxgen.ops.prepared import Options, Tensors
 from mxgen.ops.qtensor import QTensor
 from mxgen.ops.storage import FORMATS, WIDE_DTYPES, format_name
 
-_SLOTS = tuple(f"input{index}" for index in range(MAX_INPUTS))
 _NO_INPUTS = (None,) * MAX_INPUTS
 
 
@@ -60,17 +59,15 @@ def call_fused(
 
     if out is not None:
         raise ArgumentError("out: got a tensor, expected None with out_format, which returns a new QTensor")
-    a, _, _, w, *_ = tensors
-    format, global_scale = _format_name(out_format), _global_scale(out_global_scale, a)
+    format, global_scale = _format_name(out_format), _global_scale(out_global_scale, tensors[0])
     data, scale, *derived = _QUANTIZING.call((*tensors, *slots, global_scale), (*options, format, out_scale_layout))
-    n = w.shape[-2] // 2 if _is_gated(epilogue, names) else w.shape[-2]
-    global_scale = derived[0] if derives_global_scale(format, global_scale) else global_scale
-    return QTensor._wrap(data, scale, format, global_scale, out_scale_layout, n)
+    n = tensors[3].shape[-2] // _columns_per_output(epilogue, names)
+    return QTensor._wrap(data, scale, format, derived[0] if derived else global_scale, out_scale_layout, n)
 
 
 def _slots(inputs: Mapping[str, Tensor]) -> tuple[str, tuple[Any, ...]]:
     """The names, as one string, and the tensors in the operator's places for them."""
-    if not isinstance(inputs, Mapping):
+    if not isinstance(inputs, dict) and not isinstance(inputs, Mapping):  # the first test is much the quicker
         raise ArgumentTypeError(f"inputs: got {type(inputs).__name__}, expected a mapping from names to tensors")
     if len(inputs) > MAX_INPUTS:
         raise ArgumentError(f"inputs: got {len(inputs)}, expected at most {MAX_INPUTS}")
@@ -91,13 +88,18 @@ def _format_name(format: FormatLike) -> str:
 def _global_scale(value: Tensor | float | None, a: Tensor) -> Tensor | None:
     if value is None or isinstance(value, Tensor):
         return value
-    if not (isinstance(value, int | float) and 0 < value < 3.4e38):
-        raise ArgumentError(f"out_global_scale: got {value!r}, expected a positive number, a tensor or None")
+    if not (isinstance(value, int | float) and 1e-45 < value < 3.4e38):
+        raise ArgumentError(f"out_global_scale: got {value!r}, expected a positive fp32 number, a tensor or None")
     check_tensor("a", a)
     return torch.full((), value, dtype=torch.float32, device=a.device)
 
 
 @torch.compiler.assume_constant_result
+def _columns_per_output(epilogue: str | None, names: str) -> int:
+    return 2 if _is_gated(epilogue, names) else 1
+
+
+@functools.lru_cache(maxsize=1024)
 def _is_gated(epilogue: str | None, names: str) -> bool:
     return epilogue is not None and parse(epilogue, _split(names)).gated
 
@@ -125,14 +127,14 @@ def _describe(given: Arguments) -> Matmul:
         shape = (*shape[:-1], shape[-1] // 2)
     elif interleaved:
         raise ArgumentError("interleaved: got True, expected False unless the epilogue uses gate and up")
-    if [given[slot] is not None for slot in _SLOTS] != [index < len(names) for index in range(MAX_INPUTS)]:
+    if [given[slot] is not None for slot in INPUT_SLOTS] != [index < len(names) for index in range(MAX_INPUTS)]:
         raise ArgumentError(f"input_names: got {names}, expected one name for each input")
 
     declared, inputs = _split(given["input_kinds"]), {}
     for name in expression.inputs if expression else ():
         index = names.index(name)
-        tensor = given[_SLOTS[index]]
-        inputs[_SLOTS[index]] = _checked_input(name, tensor, shape, declared[index] if declared else None)
+        tensor = given[INPUT_SLOTS[index]]
+        inputs[INPUT_SLOTS[index]] = _checked_input(name, tensor, shape, declared[index] if declared else None)
     return replace(call, shape=shape, fusion=replace(fusion, inputs=inputs))
 
 
@@ -167,7 +169,7 @@ def _describe_quantizing(given: Arguments) -> Matmul:
     return replace(call, dtype=torch.float32, fusion=replace(call.fusion, cast=cast))
 
 
-_TENSORS = OPERANDS | {"offs?": "offs"} | BIAS_AND_SCALE | {f"{slot}?": slot for slot in _SLOTS}
+_TENSORS = OPERANDS | {"offs?": "offs"} | BIAS_AND_SCALE | {f"{slot}?": slot for slot in INPUT_SLOTS}
 _OPTIONS = f"{OPTIONS}, bool grouped, str? epilogue, str input_names, str input_kinds, bool interleaved"
 _DENSE = MatmulOperator("gemm_epilogue", _TENSORS, _OPTIONS, _describe)
 _QUANTIZING = QuantizingMatmulOperator(

@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from mxgen.epilogue import Expression, InputKind
+from mxgen.epilogue import MAX_INPUTS, Expression, InputKind
 from mxgen.formats import Format
+
+INPUT_SLOTS = tuple(f"input{index}" for index in range(MAX_INPUTS))
+"""The operators' arguments for an epilogue's inputs, and their buffers."""
 
 
 @dataclass(frozen=True)

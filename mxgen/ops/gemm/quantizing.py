@@ -12,10 +12,11 @@ from torch import Tensor
 from mxgen.operand import PLANES, Operand
 from mxgen.ops.cast.quantize_arguments import Allocation, QuantizeInputs, QuantizeOptions, allocation_for
 from mxgen.ops.cast.quantize_call import QUANTIZE
+from mxgen.ops.cast.quantize_cpu import cast_from
 from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
 from mxgen.ops.gemm.call import Arguments, CheckedOperator, load
 from mxgen.ops.gemm.checks import Matmul
-from mxgen.ops.gemm.cpu import run_reference
+from mxgen.ops.gemm.cpu import ResultReader
 from mxgen.ops.gemm.fusion import CastRequest
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for
 from mxgen.ops.prepared import Options, Prepared, Tensors, launching_several
@@ -58,13 +59,10 @@ class PreparedQuantizingMatmul:
         place, made = described.a.data.device, _allocation(described)
         device = device_for(place)
         if device is None or not (math.prod(described.shape) and described.groups):
-            return _in_two_steps(described)
+            return _without_kernels(described)
 
-        call, outputs, given = (
-            arranged(described, for_kernels=True),
-            made.buffers("out"),
-            self._operator.given_buffers(tensors),
-        )
+        call = arranged(described, for_kernels=True)
+        given, outputs = self._operator.given_buffers(tensors), made.buffers("out")
         problem = replace(problem_for(call, None), quantized=_result(made, _request(call)))
         if (runner := self._runners.get(problem)) is None:
             runner = self._runners[problem] = load(device, place, problem, (*given, *outputs))
@@ -94,11 +92,12 @@ def _result(made: Operand[Allocation], cast: CastRequest) -> Result:
     return Result(replace(placed, global_scale=View(global_scale)), derive)
 
 
-def _in_two_steps(call: Matmul) -> list[Tensor]:
-    """For CPU tensors, and for calls with nothing to multiply: the fp32 values, and then their cast."""
-    cast, values = _request(call), call.a.data.new_zeros(call.shape, dtype=torch.float32)
-    if values.numel() and call.groups:
-        on_host = arranged(call, for_kernels=False)
-        run_reference(on_host, values.view(on_host.shape))
+def _without_kernels(call: Matmul) -> list[Tensor]:
+    """For CPU tensors, and for calls with nothing to multiply, whose result is the cast of zeros."""
+    cast, made = _request(call), _allocation(call)
     options = QuantizeOptions(cast.format.name, None, cast.scale_layout, False, None, False, None, 0.0, 0, False)
-    return QUANTIZE.real(QuantizeInputs(values, None, cast.global_scale, None, None), options)
+    zeros = call.a.data.new_zeros((), dtype=torch.float32).expand(call.shape)
+    given = QuantizeInputs(zeros, None, cast.global_scale, None, None)
+    if not (zeros.numel() and call.groups):
+        return QUANTIZE.real(given, options)
+    return cast_from(ResultReader(arranged(call, for_kernels=False), made.shape), options, made, given)
