@@ -16,8 +16,9 @@ from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning
 from mxgen.formats import FormatLike, checked_precision
 from mxgen.nn.experts import PROJECTIONS, Experts, is_experts
 from mxgen.nn.linear import Linear
+from mxgen.nn.mlp import FusedMLP
 from mxgen.nn.offloading import declared_ties, fetched, find_holders
-from mxgen.nn.options import activation_format, weight_format
+from mxgen.nn.options import activation_format, checked_flag, weight_format
 from mxgen.nn.packed import quantize_weight
 from mxgen.nn.patches import change_class, check_forward
 from mxgen.nn.training import TrainingLinear, checked_recipe
@@ -34,13 +35,18 @@ def convert(
     *,
     skip: Skip = None,
     precision: str = "exact",
+    fuse_mlp: bool = False,
 ) -> Model:
     """Packs the weights of the model's linear layers and Hugging Face experts, in place, and returns the model.
 
     `skip` names layers to leave alone, as patterns such as "lm_head" or "layers.0.*", or is a function of a layer's
     name and the layer. Also left alone are subclasses of `torch.nn.Linear`, which may use their weight in other ways,
     and layers that share their weight with a module that keeps it, such as an output head tied to the embedding.
+
+    With `fuse_mlp`, gated MLPs and experts run as two matmuls with the gate in the first, in calls that need no
+    gradient. Those that do anything else stay as they are without it, and so does the state dict.
     """
+    checked_flag("fuse_mlp", fuse_mlp)
     format, activation, precision = weight_format(weight), activation_format(activation), checked_precision(precision)
     layers = _chosen(model, skip, lambda module: _is_plain_linear(module) or is_experts(module))
     chosen = set(map(id, layers))
@@ -58,7 +64,22 @@ def convert(
                 packed, dtype = quantize_weight(layer.weight, format), layer.weight.dtype
                 change_class(layer, Linear)
                 layer._hold(packed, layer.bias, activation, precision, dtype)
+    if fuse_mlp and layers and not _fuse_mlps(model, layers):
+        warnings.warn(
+            "fuse_mlp has no effect: the model has no gated MLP that can be fused", MxgenWarning, stacklevel=2
+        )
     return model
+
+
+def _fuse_mlps(model: torch.nn.Module, layers: list[Any]) -> bool:
+    """Fuses those that `layers` are part of, and says whether there was any."""
+    converted, fused = set(map(id, layers)), [layer.fuse_gate() for layer in layers if isinstance(layer, Experts)]
+    mlps = [
+        each for each in model.modules() if converted & set(map(id, each.children())) and FusedMLP.can_take_over(each)
+    ]
+    for mlp in mlps:
+        FusedMLP.take_over(mlp)
+    return any(fused) or bool(mlps)
 
 
 def convert_for_training(model: Model, recipe: str = "mxfp8", *, skip: Skip = None, precision: str = "exact") -> Model:

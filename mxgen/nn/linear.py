@@ -11,7 +11,8 @@ from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FormatLike, checked_precision
 from mxgen.nn.options import activation_format, weight_format
 from mxgen.nn.packed import PackedModule, PackedWeight, quantize_weight
-from mxgen.nn.products import packed_product
+from mxgen.nn.products import Projection, packed_product
+from mxgen.ops.operators import PLAIN_TYPES
 from mxgen.ops.qtensor import FORMATS, QTensor, check_tensor
 
 
@@ -21,6 +22,8 @@ class Linear(PackedModule, torch.nn.Linear):
     With `activation`, each input is cast to that format first. Without it, bf16 and fp16 inputs are used as they
     are and fp32 ones are rounded to bf16. The output has the input's dtype, or autocast's.
     """
+
+    _input_scale_bits: int | None = None  # as last loaded; reading the parameter would wait for its device
 
     def __init__(
         self,
@@ -93,6 +96,16 @@ class Linear(PackedModule, torch.nn.Linear):
         input_scale = None if calibrated is None else calibrated.view(torch.float32)
         return packed_product(input, self._qtensor("weight"), bias, self.activation, self.precision, input_scale)
 
+    def _projection(self) -> Projection:
+        bias, calibrated = self._parameters["bias"], self._parameters["input_global_scale"]
+        return Projection(self._qtensor("weight"), bias, None if calibrated is None else calibrated.view(torch.float32))
+
+    def _casts_input_as(self, other: Linear) -> bool:
+        """Of two layers with one activation format: whether they are known to use the same global scale."""
+        if self._parameters["input_global_scale"] is None and other._parameters["input_global_scale"] is None:
+            return True
+        return self._input_scale_bits is not None and self._input_scale_bits == other._input_scale_bits
+
     def reset_parameters(self) -> None:
         data = self.get_parameter("weight_data")
         fresh = torch.nn.Linear(self.in_features, self.out_features, self.bias is not None, data.device)
@@ -111,6 +124,7 @@ class Linear(PackedModule, torch.nn.Linear):
             if scale.numel() != 1:
                 raise ArgumentError(f"{key}: got shape {tuple(scale.shape)}, expected one value")
             state_dict[key] = bits = (scale.float().view(torch.int32) if scale.is_floating_point() else scale).view(1)
+            self._input_scale_bits = int(bits) if type(bits) in PLAIN_TYPES and not bits.is_meta else None
             if self._parameters["input_global_scale"] is None:
                 room = torch.empty_like(bits, device=self.get_parameter("weight_data").device)
                 self._parameters["input_global_scale"] = torch.nn.Parameter(room, requires_grad=False)

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mxgen.errors import ArgumentError
+from mxgen.formats import WHOLE
 from mxgen.ops.cast import dequantize, quantize
 from mxgen.ops.gemm import gemm, grouped_gemm
-from mxgen.ops.qtensor import QTensor
+from mxgen.ops.qtensor import FORMATS, QTensor
+
+_GROUPED_ALONG_ROWS = frozenset(
+    name for name, each in FORMATS.items() if each.group_rows == 1 and each.group_k != WHOLE
+)
+
+
+class Projection(NamedTuple):
+    weight: QTensor
+    bias: torch.Tensor | None
+    input_scale: torch.Tensor | None = None  # a calibrated global scale for the cast of its input
+
+
+class Gate(NamedTuple):
+    epilogue: str
+    interleaved: bool = False
 
 
 def output_dtype(x: torch.Tensor) -> torch.dtype:
@@ -22,6 +38,10 @@ def output_dtype(x: torch.Tensor) -> torch.dtype:
 def check_features(x: torch.Tensor, k: int) -> None:
     if x.shape[-1:] != (k,):
         raise ArgumentError(f"input: got shape {tuple(x.shape)}, expected (..., {k})")
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
 def packed_product(
@@ -50,16 +70,53 @@ def _multiply(
     offs: torch.Tensor | None,
 ) -> torch.Tensor:
     dtype = output_dtype(x)
-    a: QTensor | torch.Tensor = x
-    if activation is not None:
-        check_features(x, w.k)
-        a = quantize(x if x.dim() == 2 else x.reshape(-1, w.k), activation, global_scale=input_scale)
-    elif x.dtype is torch.float32:
-        a = x.to(torch.float16 if dtype is torch.float16 else torch.bfloat16)
+    a = x if activation is None and x.dtype is not torch.float32 else _operand(x, w.k, activation, input_scale, dtype)
     if offs is not None:
         return grouped_gemm(a, w, offs, bias=bias, out_dtype=dtype, precision=precision)
     y = gemm(a, w, bias=bias, out_dtype=dtype, precision=precision)
     return y if activation is None or x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def gated_product(
+    x: torch.Tensor,
+    first: Projection,
+    gate: Gate,
+    second: Projection,
+    activation: str | None,
+    precision: str,
+    dtype: torch.dtype,
+    offs: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Two matmuls with the gate in the first, which also casts the second's input where it can. It has no gradient."""
+
+    def project(a: QTensor | torch.Tensor, by: Projection, **options: Any) -> Any:
+        if offs is None:
+            return gemm(a, by.weight, bias=by.bias, precision=precision, **options)
+        return grouped_gemm(a, by.weight, offs, bias=by.bias, precision=precision, **options)
+
+    a = _operand(x, first.weight.k, activation, first.input_scale, dtype)
+    gating = {"epilogue": gate.epilogue, "interleaved": gate.interleaved}
+    if activation in _GROUPED_ALONG_ROWS:
+        hidden = project(a, first, out_format=activation, out_global_scale=second.input_scale, **gating)
+    else:
+        hidden = project(a, first, out_dtype=_narrow(dtype) if activation is None else dtype, **gating)
+        hidden = _operand(hidden, second.weight.k, activation, second.input_scale, dtype)
+    y = project(hidden, second, out_dtype=dtype)
+    return y if activation is None or x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _operand(
+    x: torch.Tensor, k: int, activation: str | None, input_scale: torch.Tensor | None, dtype: torch.dtype
+) -> QTensor | torch.Tensor:
+    """`x` as a matmul with an output of `dtype` takes it. A cast makes it one matrix."""
+    if activation is None:
+        return x.to(_narrow(dtype)) if x.dtype is torch.float32 else x
+    check_features(x, k)
+    return quantize(x if x.dim() == 2 else x.reshape(-1, k), activation, global_scale=input_scale)
+
+
+def _narrow(dtype: torch.dtype) -> torch.dtype:
+    return torch.float16 if dtype is torch.float16 else torch.bfloat16
 
 
 class _PackedProduct(torch.autograd.Function):
@@ -96,7 +153,7 @@ class _PackedProduct(torch.autograd.Function):
             if offs is None:
                 grad_x = grad @ dequantize(w, dtype=grad.dtype)
             else:
-                narrow = torch.float16 if grad.dtype is torch.float16 else torch.bfloat16
+                narrow = _narrow(grad.dtype)
                 columns = dequantize(w, dtype=narrow).mT.contiguous()
                 grad_x = grouped_gemm(grad.to(narrow).contiguous(), columns, offs, out_dtype=grad.dtype)
         if ctx.needs_input_grad[1] and offs is None:

@@ -1,0 +1,85 @@
+"""Two packed weights as one, the first's rows and then the second's. If they lie end to end, nothing is copied."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mxgen.checkpoint.fusing import global_scale_by_row
+from mxgen.nn.linear import Linear
+from mxgen.ops.operators import PLAIN_TYPES
+from mxgen.ops.planes import as_bytes
+from mxgen.ops.qtensor import FORMATS, QTensor
+
+# By the first weight, which its layer keeps only while the parameters stay where they are.
+_VIEWS: weakref.WeakKeyDictionary[QTensor, tuple[weakref.ref[QTensor], QTensor]] = weakref.WeakKeyDictionary()
+
+PARTS = ("weight_data", "weight_scale", "weight_global_scale")
+
+
+def lay_end_to_end(first: Linear, second: Linear) -> None:
+    """Moves each part of the two weights into the halves of one tensor. The parameters keep their identity."""
+    for name in PARTS:
+        one, other = first._parameters[name], second._parameters[name]
+        if one is None or other is None or not (_has_memory(one) and _has_memory(other)) or _adjoin(one, other):
+            continue
+        if (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device):
+            with torch.inference_mode(one.is_inference()):
+                one.data, other.data = torch.cat([one.data, other.data]).chunk(2)
+    first._views.clear()
+    second._views.clear()
+
+
+def standing_alone(half: Tensor) -> Tensor:
+    """The same memory, in a storage that holds nothing else. Savers refuse part of a storage, or write all of it."""
+    if not (_has_memory(half) and half.is_contiguous()) or half.untyped_storage().nbytes() == half.nbytes:
+        return half
+    start = half.data_ptr() - half.untyped_storage().data_ptr()
+    return half.new_empty(0).set_(half.untyped_storage()[start : start + half.nbytes], 0, half.shape, half.stride())
+
+
+def joined(first: QTensor, second: QTensor) -> QTensor:
+    """Of two matrices with one format and shape, and plain scales. Every value stays exactly as it is."""
+    known = _VIEWS.get(first)
+    if known is not None and known[0]() is second:
+        return known[1]
+    format, rows = FORMATS[first.format], first.data.shape[0]
+    pairs = [(first.data, second.data), (first.scale, second.scale)]
+    if not format.group_rows or rows % format.group_rows:
+        # A group would hold rows of both, so each row gets its own copy of its scales.
+        pairs[1] = _by_row(first.scale, format.group_rows, rows), _by_row(second.scale, format.group_rows, rows)
+        format = replace(format, group_rows=1)
+    if first.global_scale is not None or second.global_scale is not None:
+        pairs.append((global_scale_by_row(first), global_scale_by_row(second)))
+    data, scale, *outer = (_end_to_end(*pair) for pair in pairs)
+    both = QTensor._wrap(data, scale, format.name, outer[0] if outer else None, "plain", first.k)
+    if format.name == first.format and all(_adjoin(*pair) for pair in pairs):  # a copy would miss a later load
+        _VIEWS[first] = weakref.ref(second), both
+    return both
+
+
+def _by_row(scale: Tensor, group_rows: int, rows: int) -> Tensor:
+    repeated = as_bytes(scale)[:, None].expand(-1, group_rows or rows, -1)
+    return repeated.flatten(0, 1)[:rows].view(scale.dtype)
+
+
+def _end_to_end(first: Tensor, second: Tensor) -> Tensor:
+    if _adjoin(first, second):
+        rows, columns = first.shape
+        return first.as_strided((2 * rows, columns), (columns, 1))
+    return torch.cat([as_bytes(first), as_bytes(second)]).view(first.dtype)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and not tensor.is_meta
+
+
+def _adjoin(first: Tensor, second: Tensor) -> bool:
+    return (
+        all(_has_memory(each) and each.is_contiguous() for each in (first, second))
+        and first.data_ptr() + first.nbytes == second.data_ptr()
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    )
