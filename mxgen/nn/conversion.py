@@ -82,18 +82,22 @@ def _fuse_mlps(model: torch.nn.Module, layers: list[Any]) -> bool:
     return any(fused) or bool(mlps)
 
 
-def convert_for_training(model: Model, recipe: str = "mxfp8", *, skip: Skip = None, precision: str = "exact") -> Model:
+def convert_for_training(
+    model: Model, recipe: str = "mxfp8", *, skip: Skip = None, precision: str = "exact", main_grad: bool = False
+) -> Model:
     """Makes the model's linear layers run their three matmuls in `recipe`, in place, and returns the model.
 
     The recipes are "mxfp8", "fp8_block" and "nvfp4". Parameters and the state dict do not change. `skip` is as for
-    `convert`, and `precision` as for `mxgen.gemm`.
+    `convert`, and `precision` as for `mxgen.gemm`. With `main_grad`, each weight's gradient is added into the fp32
+    tensor `weight.main_grad`, and not into `weight.grad`.
     """
+    checked_flag("main_grad", main_grad)
     recipe, precision = checked_recipe(recipe), checked_precision(precision)
     layers = _chosen(model, skip, _is_plain_linear)
     _check_layers(model, layers)
     for layer in layers:
         change_class(layer, TrainingLinear)
-        layer.recipe, layer.precision = recipe, precision
+        layer.recipe, layer.precision, layer.main_grad = recipe, precision, main_grad
     return model
 
 

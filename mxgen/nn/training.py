@@ -9,6 +9,7 @@ import torch
 
 from mxgen.errors import ArgumentError
 from mxgen.formats import checked_precision
+from mxgen.nn.options import checked_flag
 from mxgen.nn.products import check_features, output_dtype
 from mxgen.ops.cast import quantize, quantize_both
 from mxgen.ops.gemm import gemm
@@ -48,7 +49,12 @@ class TrainingLinear(torch.nn.Linear):
 
     Stochastic rounding draws its seeds from torch's generator for the device, so `torch.manual_seed` repeats a run.
     Only the backward pass draws, so a forward pass that is recomputed leaves dropout the same numbers in any grad mode.
+
+    With `main_grad`, the weight's gradient is added into `weight.main_grad`, an fp32 tensor that the caller provides,
+    and `weight.grad` gets none of it.
     """
+
+    main_grad: bool = False
 
     def __init__(
         self,
@@ -60,19 +66,39 @@ class TrainingLinear(torch.nn.Linear):
         *,
         recipe: str = "mxfp8",
         precision: str = "exact",
+        main_grad: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.recipe, self.precision = checked_recipe(recipe), checked_precision(precision)
+        self.main_grad = checked_flag("main_grad", main_grad)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_features(input, self.in_features)
         x, weight, training = input.reshape(-1, self.in_features), self.weight, torch.is_grad_enabled()
         wanted = (training and x.requires_grad, training and weight.requires_grad)
-        y = _Product.apply(x, weight, self.bias, self.recipe, self.precision, output_dtype(x), *wanted)
+        total = _main_grad_of(weight) if self.main_grad and wanted[1] else None
+        y = _Product.apply(x, weight, self.bias, total, self.recipe, self.precision, output_dtype(x), *wanted)
         return y.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recipe={self.recipe}, precision={self.precision}"
+        options = f"recipe={self.recipe}, precision={self.precision}" + ", main_grad=True" * self.main_grad
+        return f"{super().extra_repr()}, {options}"
+
+
+def _main_grad_of(weight: torch.Tensor) -> torch.Tensor:
+    total = getattr(weight, "main_grad", None)
+    if not isinstance(total, torch.Tensor):
+        got = type(total).__name__
+    elif total.dtype != torch.float32 or total.shape != weight.shape or total.device != weight.device:
+        got = f"{total.dtype} of shape {tuple(total.shape)} on {total.device}"
+    elif total.requires_grad:
+        got = "a tensor that requires a gradient"
+    else:
+        return total
+    raise ArgumentError(
+        f"weight.main_grad: got {got}, expected a torch.float32 buffer of shape {tuple(weight.shape)} "
+        f"on {weight.device}, such as torch.zeros_like(weight, dtype=torch.float32)"
+    )
 
 
 def _cast(
@@ -108,6 +134,7 @@ class _Product(torch.autograd.Function):
         x: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
+        total: torch.Tensor | None,
         name: str,
         precision: str,
         dtype: torch.dtype,
@@ -119,6 +146,7 @@ class _Product(torch.autograd.Function):
         qw, qw_t = _cast(weight, recipe.weight, recipe, wants_x, square_blocks=recipe.square_blocks)
         ctx.save_for_backward(*_parts(qx_t), *_parts(qw_t))
         ctx.recipe, ctx.precision, ctx.x_dtype, ctx.weight_dtype = name, precision, x.dtype, weight.dtype
+        ctx.total = total  # not a saved tensor, since other backward passes change it before this one
         return gemm(qx, qw, bias=bias, out_dtype=dtype, precision=precision)
 
     @staticmethod
@@ -136,5 +164,8 @@ class _Product(torch.autograd.Function):
                 grad_x = gemm(qg, qw_t, out_dtype=ctx.x_dtype, precision=ctx.precision)
             if qg_t is not None:
                 qx_t = QTensor._wrap(x_data, x_scale, recipe.rows, x_global, recipe.scale_layout, qg_t.k)
-                grad_weight = gemm(qg_t, qx_t, out_dtype=ctx.weight_dtype, precision=ctx.precision)
-        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 5
+                if ctx.total is None:
+                    grad_weight = gemm(qg_t, qx_t, out_dtype=ctx.weight_dtype, precision=ctx.precision)
+                else:
+                    gemm(qg_t, qx_t, epilogue="y + c", inputs={"c": ctx.total}, out=ctx.total, precision=ctx.precision)
+        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 6
