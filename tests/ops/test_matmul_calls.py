@@ -154,7 +154,7 @@ def test_a_warm_call_checks_nothing_and_follows_its_tensors(device, monkeypatch)
         call(seed, out=torch.empty(2, 3, 8, dtype=torch.bfloat16, device=device))
 
     both(0)
-    monkeypatch.delattr(matmul_call.MatmulOperator, "described")
+    monkeypatch.delattr(matmul_call.CheckedOperator, "described")
     both(1)
 
 

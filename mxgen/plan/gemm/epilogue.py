@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -168,6 +169,7 @@ def _cast_args(result: Result) -> dict[str, Argument]:
     return {
         "out": q.data.pointer.to("u8"),
         "out_row_bytes": Long(q.row_bytes),
+        "out_aligned": int(q.data.pointer.aligned(math.gcd(q.format.element.bytes_for(RUN), 16), q.row_bytes)),
         "out_scale": q.scale.pointer.to(f"u{q.format.scale.bits}"),
         "out_scale_batch_stride": Long(q.scale.batch_stride),
         "out_global": q.global_scale.pointer.to("const float"),

@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.main_loop import Consumers, MainLoop, suits_mma_sync
-from mxgen.plan.gemm.families.wgmma.output import OutputChunks, OutputRuns, buffers_whole_tile
+from mxgen.plan.gemm.families.wgmma.output import (
+    OutputChunks,
+    OutputCodes,
+    OutputValues,
+    buffers_whole_tile,
+    quantized_output,
+)
 from mxgen.plan.gemm.families.wgmma.stage import Stage
 from mxgen.plan.gemm.passes.convert import Conversion
 from mxgen.plan.gemm.signature import Signature
@@ -35,7 +41,7 @@ class WgmmaKernel:
     stage: Stage
     consumers: Consumers
     loop: MainLoop
-    output: OutputChunks | OutputRuns
+    output: OutputChunks | OutputCodes | OutputValues
     shared_limit: int
     staged_input: str = ""  # the epilogue's input that TMA brings to the output's buffers
     overlapped: Conversion | None = None  # what the producer warpgroup's spare warps do
@@ -48,6 +54,13 @@ class WgmmaKernel:
         return (
             "_".join(parts) + "_fast_accum" * self.fast_accum + f"_staged_{self.staged_input}" * bool(self.staged_input)
         )
+
+    @property
+    def skips_terms(self) -> bool:
+        """Whether a call with no bias and no global scales spares the epilogue's first step, as all factors are 1."""
+        epilogue = self.signature.epilogue
+        by_row = any(each.format.scale and each.decode.scaling == "epilogue" for each in self.signature.operands)
+        return bool(epilogue.work) and not by_row and not epilogue.deferred_exponent
 
     @property
     def loads_matrices(self) -> bool:
@@ -175,7 +188,7 @@ def plan_kernel(
     chunks = OutputChunks.of(number, stage, consumers, loop)
     kernel = WgmmaKernel(signature, config, fast_accum, stage, consumers, loop, chunks, shared_limit, staged_input)
     if cast:
-        return replace(kernel, output=OutputRuns.of(cast.format, stage, consumers))
+        return replace(kernel, output=quantized_output(cast.format, stage, consumers))
 
     # Half-size chunks may make room for a stage that a short pipeline needs.
     one_each = chunks.consumers * chunks.chunk_bytes

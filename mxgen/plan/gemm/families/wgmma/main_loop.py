@@ -64,7 +64,8 @@ class MainLoop:
         coarse = signature.a.decode.to.bits == 8 and not fast_accum
         promotion_k = min([4 * depth, *groups]) if groups or coarse else 0
         # Promotion needs a second accumulator, so it takes a wide tile in halves. Scales by column would starve a pair.
-        in_flight = 2 if promotion_k and right == 256 and not (in_registers or stage.scales_by_column) else 1
+        may_pair = not (in_registers or stage.scales_by_column or config.one_product)
+        in_flight = 2 if promotion_k and right == 256 and may_pair else 1
         mma_n = right // (2 if promotion_k and right > 192 else 1) // in_flight
 
         commit_k = promotion_k or slice_k

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from mxgen.formats import Format, Number, round_up
 from mxgen.plan.gemm.families.wgmma.main_loop import MMA_M, Consumers, MainLoop
@@ -25,6 +26,7 @@ class OutputChunks:
     count: int  # for each consumer and tile
     buffers: int  # for each consumer
     consumers: int
+    staged: ClassVar[str] = "chunks"  # names its template
 
     @classmethod
     def of(
@@ -70,26 +72,37 @@ class OutputChunks:
 
 
 @dataclass(frozen=True)
-class OutputRuns:
-    """For a quantised result: `m` by `n` values at a time wait in fp32, and threads cast and store runs of them.
+class OutputCodes:
+    """For a quantised result with A on the left: each warp casts its rows in registers, and stages their codes."""
 
-    With A on the left, each warp has whole rows, and a staging area of its own. Otherwise the consumers share one.
-    """
-
-    m: int
-    n: int
-    areas: int
-
-    @classmethod
-    def of(cls, format: Format, stage: Stage, consumers: Consumers) -> OutputRuns:
-        columns = _outputs(stage.w, stage.w.rows)
-        if stage.swap_ab:
-            return cls(math.gcd(stage.right.rows, 32), columns, 1)
-        return cls(8, math.gcd(columns, max(64, format.group_k)), 4 * consumers.per_k_slice)
+    columns: int
+    group: int
+    warps: int
+    staged: ClassVar[str] = "codes"
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.areas * self.m * round_up(self.n, 32)
+        return self.warps * 16 * ((self.columns | 16) + 4 * (self.columns // self.group))
+
+
+@dataclass(frozen=True)
+class OutputValues:
+    """For a quantised result with W on the left: the consumers stage some `rows` in fp32, and then cast runs of them."""
+
+    rows: int
+    columns: int
+    staged: ClassVar[str] = "values"
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.rows * round_up(self.columns, 32)
+
+
+def quantized_output(format: Format, stage: Stage, consumers: Consumers) -> OutputCodes | OutputValues:
+    columns = _outputs(stage.w, stage.w.rows)
+    if stage.swap_ab:
+        return OutputValues(math.gcd(stage.right.rows, 32), columns)
+    return OutputCodes(columns, format.group_k, 4 * consumers.per_k_slice)
 
 
 def buffers_whole_tile(number: Number, stage: Stage, loop: MainLoop) -> bool:
