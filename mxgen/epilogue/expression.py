@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 InputKind = Literal["scalar", "row", "column", "matrix"]
@@ -56,6 +56,7 @@ class Expression:
 
     steps: tuple[Step, ...]
     inputs: tuple[str, ...] = ()
+    text: str = field(default="", compare=False, repr=False)  # that parses to it
 
     @property
     def gated(self) -> bool:

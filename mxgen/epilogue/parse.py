@@ -93,7 +93,7 @@ class _Reader:
             raise self._error_at(tree.body, "no use of the product", "y, or gate and up")
         if unused := [name for name in self._given if name not in self._used]:
             raise _input_error(unused[0], f"{', '.join(unused):.200}", f"only names that {self._text!r} uses")
-        return Expression(tuple(step for step, _ in self._steps), tuple(self._used))
+        return Expression(tuple(step for step, _ in self._steps), tuple(self._used), self._text)
 
     def _visit(self, node: ast.expr) -> int:
         """The index of the step that gives `node`."""

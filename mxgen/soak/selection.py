@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from mxgen.plan.gemm import cost, tuned
 from mxgen.plan.gemm.config import Config
+from mxgen.plan.gemm.epilogue import Epilogue
 from mxgen.plan.gemm.examples import resized
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import choose, estimate, plan_gemm
@@ -41,12 +42,14 @@ class Case:
     def recipe(self) -> str:
         problem = self.problem
         notes = [problem.precision] * (problem.precision != "exact") + ["grouped"] * (problem.grouping != "batch")
+        notes += ["with an epilogue"] * bool(problem.expression or problem.quantized)
         return ", ".join([f"{problem.a.format.name} by {problem.w.format.name}", *notes])
 
     def __str__(self) -> str:
         problem = self.problem
         notes = ["swizzled"] * (problem.a.swizzled or problem.w.swizzled) + ["unaligned"] * (not problem.w.aligned)
-        sizes = f"{problem.m}x{problem.n}x{problem.k} to {problem.out.number.name}"
+        notes += ["in place"] * problem.in_place
+        sizes = f"{problem.m}x{problem.n}x{problem.k} {Epilogue.of(problem).label.replace('_', ' ')}"
         return ", ".join([self.recipe, *notes, f"{sizes}: {self.config}"])
 
 
@@ -111,7 +114,7 @@ def _at_layer_size(recipe: Problem, config: Config, machine: Machine) -> Case:
     usable = []
     for tiles_down in range(1, MAX_TILES_DOWN + 1):
         m = tiles_down * config.m * config.cluster_m * experts - short
-        case = Case(resized(recipe, m, n // experts, k), config)
+        case = Case(resized(recipe, m, n // experts + recipe.n % 128, k), config)
         if case.cycles(machine) and (
             not config.stream_k or StreamK.of(case.problem, machine, config).shared_iterations
         ):

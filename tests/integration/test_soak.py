@@ -10,12 +10,13 @@ import torch
 from mxgen import reference, resources
 from mxgen.bench.supervisor import Watch
 from mxgen.cli import main
+from mxgen.epilogue import parse
 from mxgen.formats import BF16, E4M3, FP16, FP32, SCALE_LAYOUTS, get_format
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.gemm import call as matmul_call
 from mxgen.ops.qtensor import to_reference
 from mxgen.plan.gemm import tuned
-from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
+from mxgen.plan.gemm.examples import accumulating, example_problem, with_column_major_scales
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import choose
 from mxgen.plan.gemm.stream_k import StreamK
@@ -33,6 +34,7 @@ from tests.support.multiplying import RECIPES, UNUSUAL_RECIPES, values
 HOPPER = Machine.typical(TARGETS["sm_90"])
 SHIPPED = [spec for spec in find_specs([str(resources.SPECS)])[0] if spec.is_matmul]
 CPU = torch.device("cpu")
+KINDS = ("row", "matrix")
 
 
 def problem_of(a, w, m=5, n=136, k=384, **options):
@@ -125,6 +127,10 @@ def unaligned(problem):
         problem_of("mxfp8", "mxfp8", 40, grouping="m", groups=3, a_layout="swizzled", w_layout="swizzled"),
         problem_of("fp8_row", "fp8_row", grouping="n", groups=3),
         problem_of("mxfp8", "mxfp8", k=640, grouping="k", groups=3, a_layout="swizzled", w_layout="swizzled"),
+        problem_of("bf16", "mxfp4", 20, grouping="m", groups=3, expression=parse("swiglu_oai"), interleaved=True),
+        problem_of("fp8_row", "fp8_row", expression=parse("geglu"), out_format=get_format("nvfp4")),
+        accumulating(problem_of("fp8_row", "mxfp8", expression=parse("y * r + c", "rc"), input_kinds=KINDS), 1),
+        problem_of("bf16", "mxfp4", 20, 137, expression=parse("silu(y) * r + c", "rc"), input_kinds=KINDS),
     ],
     ids=lambda problem: f"{problem.a.format.name}-{problem.w.format.name}-{problem.grouping}",
 )
@@ -208,3 +214,19 @@ def test_the_command_names_each_case_that_fails(capsys, monkeypatch, fault):
 def test_bad_arguments_get_one_message(capsys, arguments, message):
     status, _, error = command(capsys, *arguments)
     assert status == 1 and message in error
+
+
+def test_a_wrong_scale_of_a_quantised_result_counts(device, monkeypatch):
+    round = Round(
+        problem_of("bf16", "mxfp4", expression=parse("swiglu"), out_format=get_format("mxfp8")), Weights(device)
+    )
+    call = round._call
+
+    def spoilt(index):
+        q = call(index)
+        q.scale.view(torch.uint8)[-1, -1] += index == 1
+        return q
+
+    monkeypatch.setattr(round, "_call", spoilt)
+    round()
+    assert round.tally() == (round.size, 1)

@@ -90,10 +90,11 @@ def assert_cast_of(q, exact, fused, rows=slice(None)):
         np.testing.assert_array_equal(q.global_scale.cpu().numpy(), expected.global_scale)
 
 
-def check_fused(device, a, w, fused, *, layout="plain", ends=None, pad=0, **options):
+def check_fused(device, a, w, fused, *, layout="plain", ends=None, pad=0, has_bias=True, **options):
     """Multiplies reference operands with a bias, in groups of rows if there are `ends`, and compares every bit."""
     n = w.shape[-2]
     bias = integer_bias(n) if ends is None else integer_bias(len(ends), n)
+    bias *= has_bias
     if ends is None:
         product = reference.matmul(a, w, values(bias))
     else:
@@ -109,7 +110,11 @@ def check_fused(device, a, w, fused, *, layout="plain", ends=None, pad=0, **opti
 
     inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
     inputs = {name: relaid(tensor, pad=pad) if pad and tensor.dim() else tensor for name, tensor in inputs.items()}
-    options |= {"bias": bias.to(device), "epilogue": fused.epilogue, "interleaved": fused.interleaved}
+    options |= {
+        "bias": bias.to(device) if has_bias else None,
+        "epilogue": fused.epilogue,
+        "interleaved": fused.interleaved,
+    }
     if fused.out_format:
         has_global = get_format(fused.out_format).scale == E4M3 and not fused.derives
         options |= {"out_format": fused.out_format, "out_scale_layout": fused.scale_layout}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from mxgen.epilogue import PRESETS, Expression, parse
@@ -74,7 +74,7 @@ class Epilogue:
             for index, each in enumerate(problem.inputs)
         )
         # None of the user's text reaches the source.
-        expression = problem.expression and replace(problem.expression, inputs=tuple(each.name for each in inputs))
+        expression = problem.expression and Expression(problem.expression.steps, tuple(each.name for each in inputs))
         q = problem.quantized.matrix if problem.quantized else None
         cast = None if q is None else OutputCast(q.format, q.scale_layout)
         out = problem.out.number

@@ -111,7 +111,7 @@ def with_output_rows(problem: Problem, *, aligned: bool) -> Problem:
     data = Pointer(Buffer("out", number.bytes_for(problem.out_matrices * problem.m * stride)))
     moved = replace(problem, out=Output(number, data, stride, problem.m * stride))
     moved = with_output_offset(moved, number.bytes_for(not aligned))
-    return accumulating(moved, _accumulated(problem)) if problem.in_place else moved
+    return accumulating(moved, accumulated_input(problem)) if problem.in_place else moved
 
 
 def accumulating(problem: Problem, index: int) -> Problem:
@@ -163,10 +163,10 @@ def _with_epilogue_of(old: Problem, new: Problem) -> Problem:
         stack = 1 if new.m % stack else stack
         return with_quantized_result(new, q.format, q.scale_layout, derive=old.quantized.derive, stack=stack)
     new = with_output_offset(new, old.out.data.offset)
-    return accumulating(new, _accumulated(old)) if old.in_place else new
+    return accumulating(new, accumulated_input(old)) if old.in_place else new
 
 
-def _accumulated(problem: Problem) -> int:
+def accumulated_input(problem: Problem) -> int:
     """The input that is the output. A real call names their buffers apart, so it is the one that is most like it."""
     out = problem.out
 

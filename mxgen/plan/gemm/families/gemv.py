@@ -122,12 +122,13 @@ class GemvFamily:
     def configs(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[GemvConfig]:
         lane_k = _lane_k(problem.w.format)
         shapes = [(1, 8, 4), (2, 8, 4), (4, 8, 8), (4, 4, 4)]
+        most_warps = MAX_WARPS if machine.target.measured else MAX_WARPS // 2  # elsewhere threads need more registers
         together = Epilogue.of(problem).adjacent_columns if "all" in ways_to_fuse(problem, 1) else 1
         for rows, loads, warps in itertools.product((1, 2, 4), (4, 8), (2, 4, 8)) if wide else shapes:
             yield GemvConfig(self.name, rows, rows * loads, 32 // rows * lane_k * warps, k_slices=warps)
             # A block that casts its outputs needs whole groups of them.
-            if 1 < (across := together // (rows * loads)) <= MAX_WARPS:
-                deep = min(warps, MAX_WARPS // across)
+            if 1 < (across := together // (rows * loads)) <= most_warps:
+                deep = min(warps, most_warps // across)
                 yield GemvConfig(self.name, rows, together, 32 // rows * lane_k * deep, k_slices=deep, n_slices=across)
 
     def misfit(self, problem: Problem, machine: Machine, config: GemvConfig) -> str | None:

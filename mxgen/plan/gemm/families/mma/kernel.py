@@ -85,8 +85,9 @@ class MmaKernel:
 
     @property
     def blocks_per_sm(self) -> int:
-        """Two blocks of eight warps leave a thread 128 registers."""
-        spare = self.threads <= 128 or self.accumulator_registers <= (32 if self.lean else 16)
+        """Two blocks of eight warps leave a thread 128 registers, which a run of outputs to cast would not fit in."""
+        few = self.accumulator_registers <= (32 if self.lean else 16) and not self.signature.epilogue.cast
+        spare = self.threads <= 128 or few
         fits = max(3 * self.stage_bytes, self.staging_bytes) <= self._share(2)
         return 2 if spare and fits and not self.marked else 1
 

@@ -87,7 +87,7 @@ class OutputCodes:
 
 @dataclass(frozen=True)
 class OutputValues:
-    """For a quantised result with W on the left: the consumers stage some `rows` in fp32, and then cast runs of them."""
+    """For a quantised result with W on the left: the consumers stage some `rows` in fp32, and cast runs of them."""
 
     rows: int
     columns: int

@@ -66,7 +66,7 @@ def direct_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: b
     yield make(256, 128, k, cluster_n=2, swap_ab=swap, stream_k=True)
     yield make(128, 256, k, cluster_m=2, swap_ab=swap, stream_k=True)
     if problem.gated and problem.quantized and problem.a.format.scaled_along_k:  # a group may need the widest tile
-        yield make(128, 256, k, cluster_m=2, one_product=True, stream_k=True)
+        yield make(128, 256, k, cluster_m=2, one_product=True)
     yield make(192, 128, k, cluster_n=2, swap_ab=swap, stream_k=True)
     yield make(128, 192, k, cluster_m=2, swap_ab=swap)
     yield make(128, 128, k, swap_ab=swap, split_k=MAY_SPLIT, stream_k=True)
