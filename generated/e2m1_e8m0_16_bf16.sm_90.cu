@@ -438,7 +438,7 @@ shift_a_e2m1_e8m0_16_to_e4m3_and_w_e2m1_e8m0_16_to_e4m3(const __grid_constant__ 
 // Block:   384 threads, 215632 bytes of shared memory:
 //   offset   bytes
 //        0  147456  SMEM_STAGES           3 stages of both operands, as TMA writes them
-//   147456   65536  SMEM_CHUNKS           outputs on their way to TMA
+//   147456   65536  SMEM_OUTPUTS          outputs on their way to TMA
 //   212992    2560  SMEM_TERMS            what the epilogue needs for each row and column
 //   215552      32  SMEM_TILE_BARRIERS    full and empty for the terms
 //   215584      48  SMEM_BARRIERS         full and empty for each stage
@@ -745,6 +745,8 @@ constexpr int CONSUMERS_PER_SLICE = CONSUMERS / K_SLICES;
 constexpr int SLICE_K = TILE_K / K_SLICES;
 constexpr int LEFT_ROWS = TILE_M;
 constexpr int RIGHT_ROWS = TILE_N;
+constexpr int PAIR = 1;  // columns of the product for each output
+constexpr int OUT_N = TILE_N / PAIR;
 
 // One wgmma takes 64 left rows, MMA_N right rows and MMA_K of K.
 constexpr int MMA_N = 64;
@@ -770,15 +772,16 @@ struct TileTerms {
 };
 
 // Each consumer sends its outputs through a few buffers, one chunk at a time.
-constexpr int CHUNK = 64;  // right rows; a chunk has 64 left rows
+constexpr int CHUNK = 64;  // right rows; a chunk has the left rows of one wgmma
 constexpr int CHUNK_BYTES = round_up(64 * CHUNK * 2, 1024);
 constexpr int BUFFERS = 4;
+constexpr int OUTPUT_BYTES = CONSUMERS_PER_SLICE * BUFFERS * CHUNK_BYTES;
 constexpr int TILE_BARRIER_BYTES = 32;
 
 // Offsets into shared memory.
 constexpr int SMEM_STAGES = 0;
-constexpr int SMEM_CHUNKS = SMEM_STAGES + STAGES * STAGE_BYTES;
-constexpr int SMEM_TERMS = SMEM_CHUNKS + CONSUMERS_PER_SLICE * BUFFERS * CHUNK_BYTES;
+constexpr int SMEM_OUTPUTS = SMEM_STAGES + STAGES * STAGE_BYTES;
+constexpr int SMEM_TERMS = SMEM_OUTPUTS + OUTPUT_BYTES;
 constexpr int SMEM_TILE_BARRIERS = SMEM_TERMS + CONCURRENT_TILES * sizeof(TileTerms);
 constexpr int SMEM_BARRIERS = SMEM_TILE_BARRIERS + CONCURRENT_TILES * TILE_BARRIER_BYTES;
 static_assert(SMEM_BARRIERS + STAGES * 16 == 215632, "the launch gives another size");
@@ -908,22 +911,8 @@ __device__ __forceinline__ float product_of(float acc, const RowTerms& row, cons
 struct Inputs {
 };
 
-__device__ __forceinline__ Inputs load_inputs(const Params& p, const Position& at, bool wanted) {
-    return {};
-}
-
 __device__ __forceinline__ float evaluate(const Params& p, float y, const Inputs& inputs) {
     return y;
-}
-
-// Turns N accumulators into the N outputs of a row from `at` on. Only the first `count` exist.
-template <int N>
-__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns, int count = N) {
-    #pragma unroll
-    for (int i = 0; i < N; ++i) {
-        const Inputs inputs = load_inputs(p, {at.batch, at.m, at.n + i}, i < count);
-        values[i] = evaluate(p, product_of(values[i], row, columns[i]), inputs);
-    }
 }
 
 using Output = u16;
@@ -931,6 +920,10 @@ using Output = u16;
 __device__ __forceinline__ Output* output_at(const Params& p, const Position& at) {
     return p.out + at.batch * p.out_batch_stride + at.m * p.out_row_stride + at.n;
 }
+
+// The row of the operand that is the tile's row i. Rows past the end repeat the last.
+__device__ __forceinline__ int a_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.m + i, tile.m_end - 1); }
+__device__ __forceinline__ int w_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.n + i, tile.n_end - 1); }
 
 // The rows of an operand that this block copies for one tile.
 struct Source {
@@ -947,7 +940,7 @@ __device__ __forceinline__ Source a_source(const Params& p, const Tile& tile) {
     return {row >= p.m ? nullptr : &a_map_from(p, row), row, a_batch(tile.group)};
 }
 
-__device__ __forceinline__ void copy_a(const Source& from, int k, int stage) {
+__device__ __forceinline__ void copy_a(const Params& p, const Source& from, int k, int stage) {
     if (!from.map) return;
     const u32 to = shared_address(shared) + left_offset(stage);
     #pragma unroll
@@ -966,7 +959,7 @@ __device__ __forceinline__ Source w_source(const Params& p, const Tile& tile) {
     return {row >= p.n ? nullptr : &w_map_from(p, row), row, w_batch(tile.group)};
 }
 
-__device__ __forceinline__ void copy_w(const Source& from, int k, int stage) {
+__device__ __forceinline__ void copy_w(const Params& p, const Source& from, int k, int stage) {
     if (!from.map) return;
     const u32 to = shared_address(shared) + right_offset(stage);
     // Each of the blocks that need these rows fetches a share of them for all.
@@ -988,7 +981,8 @@ __device__ __forceinline__ void prefetch_weights(const Params& p) {
     constexpr int BOX_K = RIGHT_SPAN * 8 / 8;
     const Source w = w_source(p, tile);
     for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += BOX_K) {
-        tma_prefetch(*w.map, k / 8 * 8, w.row, w.batch);
+        const int x = k / 8 * 8;
+        tma_prefetch(*w.map, x, w.row, w.batch);
     }
 }
 
@@ -1006,8 +1000,8 @@ __device__ __forceinline__ void produce_stages(const Params& p, int warp) {
             await_empty(state);
             if (elect_one()) {
                 barrier_arrive_expecting(full_barrier(state.stage), bytes);
-                copy_w(w, k, state.stage);
-                copy_a(a, k, state.stage);
+                copy_w(p, w, k, state.stage);
+                copy_a(p, a, k, state.stage);
             }
             __syncwarp();
         }
@@ -1027,12 +1021,12 @@ __device__ __forceinline__ void produce_terms(const Params& p) {
         barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
         #pragma unroll 4
         for (int i = lane; i < TILE_M; i += 32) {
-            const int m = min(tile.m + i, tile.m_end - 1);
+            const int m = a_tile_row(p, tile, i);
             to.a_factor[i] = load_a_factor(p, tile.group, m);
         }
         #pragma unroll 4
         for (int i = lane; i < TILE_N; i += 32) {
-            const int n = min(tile.n + i, tile.n_end - 1);
+            const int n = w_tile_row(p, tile, i);
             to.w_factor[i] = load_w_factor(p, tile.group, n);
             to.bias[i] = load_bias(p, tile.group, n);
         }
@@ -1040,8 +1034,10 @@ __device__ __forceinline__ void produce_terms(const Params& p) {
     }
 }
 
-// A consumer thread. Its accumulator i of a wgmma is at left row `row` + 8 (i / 2 % 2) and at right row
-// 8 (i / 4) + `column` + i % 2 of that wgmma.
+constexpr int MMA_ROWS = 64, SECOND_ROW = 8;
+
+// A consumer thread. Its accumulator i of a wgmma is at left row `row` + SECOND_ROW (i / 2 % 2) and at right row
+// 8 (i / 4) + `column` + i % 2 of that wgmma. The next wgmma's left rows start MMA_ROWS further on.
 struct Consumer {
     int slot;   // which of the concurrent tiles it has
     int index;  // of its warpgroup, within the K slice
@@ -1056,7 +1052,7 @@ __device__ __forceinline__ Consumer make_consumer(int warpgroup) {
     const int index = K_SLICES == 1 ? warpgroup : warpgroup % CONSUMERS_PER_SLICE;
     const int k_slice = K_SLICES == 1 ? 0 : warpgroup / CONSUMERS_PER_SLICE;
     const int slot = CONCURRENT_TILES == 1 ? 0 : warpgroup;
-    return {slot, index, k_slice, lane, (index - slot) * MMAS_M * 64, thread / 32 * 16 + lane / 4, lane % 4 * 2, thread == 0};
+    return {slot, index, k_slice, lane, (index - slot) * MMAS_M * MMA_ROWS, thread / 32 * (MMA_ROWS / 4) + lane / 4, lane % 4 * 2, thread == 0};
 }
 
 using Accumulator = float[MMAS_M][MMAS_N][MMA_N / 2];
@@ -1144,14 +1140,47 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, 
     }
 }
 
-constexpr int CHUNK_M = 64;
+// The terms of right row `right` and of the next.
+__device__ __forceinline__ void load_term_pair(ColumnTerms (&to)[2], const TileTerms& terms, int right) {
+    const float2 w_factor = reinterpret_cast<const float2&>(terms.w_factor[right]);
+    const float2 bias = reinterpret_cast<const float2&>(terms.bias[right]);
+    to[0] = {w_factor.x, bias.x}, to[1] = {w_factor.y, bias.y};
+}
+
+// A thread's four accumulators among the 8 right rows from `right` on: two neighbours, in each of two left rows.
+__device__ __forceinline__ const float* four_at(const Accumulator& acc, int mma_m, int right) { return acc[mma_m][right / MMA_N] + right % MMA_N / 2; }
+
+__device__ __forceinline__ void await_terms(Accumulator& acc, const Params& p, const Consumer& me, u32 parity) {
+    barrier_wait(terms_full_barrier(me.slot), parity);
+}
+
+constexpr int PER_EIGHT = 4;
+
+// Finishes the thread's PER_EIGHT outputs among those rows.
+__device__ __forceinline__ void finish_eight(float* values, const Accumulator& acc, const Params& p, const Consumer& me, const Tile& tile, int mma_m, int right) {
+    const TileTerms& terms = tile_terms(me.slot);
+    const float* four = four_at(acc, mma_m, right);
+    ColumnTerms pair[2];
+    load_term_pair(pair, terms, right + me.column);
+    #pragma unroll
+    for (int i = 0; i < PER_EIGHT; ++i) {
+        const int m = me.first_row + MMA_ROWS * mma_m + me.row + i / 2 * 8, n = right + me.column + i % 2;
+        const RowTerms row = {terms.a_factor[m]};
+        const float y = product_of(four[i], row, pair[i % 2]);
+        Inputs inputs;
+        values[i] = evaluate(p, y, inputs);
+    }
+}
+
+constexpr int CHUNK_M = MMA_ROWS;
 constexpr int CHUNK_N = CHUNK;
-constexpr int CHUNKS = MMAS_M * RIGHT_ROWS / CHUNK;
+constexpr int RIGHT_OUTPUTS = OUT_N;
+constexpr int CHUNKS = MMAS_M * RIGHT_OUTPUTS / CHUNK;
 constexpr int OUT_SPAN = 128;  // bytes in a row of one stored box
 constexpr int BOX_N = OUT_SPAN / sizeof(Output);
 
 __device__ __forceinline__ u32 chunk_offset(const Consumer& me, u32 index) {
-    return SMEM_CHUNKS + (BUFFERS * me.index + index % BUFFERS) * CHUNK_BYTES;
+    return SMEM_OUTPUTS + (BUFFERS * me.index + index % BUFFERS) * CHUNK_BYTES;
 }
 
 __device__ __forceinline__ u32 place_in_chunk(int m, int n) {
@@ -1173,70 +1202,58 @@ __device__ __forceinline__ void publish_chunks(const Consumer& me) {
     sync_threads(1 + me.index, 128);
 }
 
-__device__ __forceinline__ void store_chunk(const Params& p, const Consumer& me, const Tile& tile, u32 chunk, int m, int n) {
+// Of the chunk's first output.
+__device__ __forceinline__ Position chunk_position(const Consumer& me, const Tile& tile, u32 index) {
+    const int left = me.first_row + index / (CHUNKS / MMAS_M) * MMA_ROWS, right = index % (CHUNKS / MMAS_M) * CHUNK;
+    return {tile.out_batch, tile.m + left, tile.n / PAIR + right};
+}
+
+__device__ __forceinline__ void store_chunk(const Params& p, const Consumer& me, const Tile& tile, u32 index) {
+    const Position at = chunk_position(me, tile, index);
+    const u32 chunk = chunk_offset(me, index);
     if (!p.out_has_map) {
-        store_chunk_by_hand(output_at(p, {tile.out_batch, m, n}), p.out_row_stride, chunk, min(CHUNK_M, tile.m_end - m), tile.n_end - n);
+        store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk, min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
     } else if (me.leads) {
         #pragma unroll
         for (int column = 0; column < CHUNK_N; column += BOX_N) {
-            tma_store(p.out_map, n + column, m, tile.out_batch, shared_address(shared) + chunk + place_in_chunk(0, column));
+            tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
         }
     }
     if (me.leads) tma_store_commit();
 }
 
-// Finishes a thread's four accumulators among 8 right rows: two neighbours, in each of two left rows.
-__device__ __forceinline__ void finish_four(float* values, const float* acc, const Params& p, const Tile& tile, const TileTerms& terms, int left, int right) {
-    const float2 w_factor = reinterpret_cast<const float2&>(terms.w_factor[right]);
-    const float2 bias = reinterpret_cast<const float2&>(terms.bias[right]);
-    const ColumnTerms columns[] = {{w_factor.x, bias.x}, {w_factor.y, bias.y}};
+__device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, const Consumer& me, const Tile& tile, u32 parity) {
+    await_terms(acc, p, me, parity);
+    // Lane 8i + r gives the address of row r of the i-th of four 8x8 matrices, among 16 right rows from j on.
+    const auto place_of = [&](int j) {
+        const int lane_left = me.row / 16 * 16 + me.lane / 8 % 2 * 8 + me.lane % 8;
+        const int lane_right = me.lane / 16 * 8;
+        return place_in_chunk(lane_left, j + lane_right);
+    };
     #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = acc[i];
-    #pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-        const int m = left + i / 2 * 8;
-        finish<2>(p, {tile.out_batch, tile.m + m, tile.n + right}, values + i, {terms.a_factor[m]}, columns);
-    }
-}
-
-__device__ __forceinline__ void store_tile(const Params& p, const Accumulator& acc, const Consumer& me, const Tile& tile, u32 parity) {
-    barrier_wait(terms_full_barrier(me.slot), parity);
-    #pragma unroll
-    for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) {
-        const int left = me.first_row + 64 * mma_m;
+    for (int index = 0; index < CHUNKS; ++index) {
+        const int mma_m = index / (CHUNKS / MMAS_M), right = index % (CHUNKS / MMAS_M) * CHUNK;
+        const u32 chunk = chunk_offset(me, index);
+        constexpr int VALUES = CHUNK / 8 * PER_EIGHT;
+        float values[VALUES];
         #pragma unroll
-        for (int right = 0; right < RIGHT_ROWS; right += CHUNK) {
-            const int index = (mma_m * RIGHT_ROWS + right) / CHUNK;
-            const u32 chunk = chunk_offset(me, index);
-            float values[CHUNK / 2];
+        for (int j = 0; j < CHUNK; j += 8) finish_eight(values + j / 8 * PER_EIGHT, acc, p, me, tile, mma_m, right + j);
+        if (index == 0 || index >= BUFFERS) {  // wait until the buffer's last contents have left
+            if (me.leads) index == 0 ? tma_store_wait<0>() : tma_store_wait<BUFFERS - 1>();
+            sync_threads(1 + me.index, 128);
+        }
+        #pragma unroll
+        for (int j = 0; j < CHUNK; j += 16) {
+            u32 pairs[4];
             #pragma unroll
-            for (int j = 0; j < CHUNK; j += 8) {
-                const float* four = acc[mma_m][right / MMA_N] + (right % MMA_N + j) / 2;
-                finish_four(values + j / 2, four, p, tile, tile_terms(me.slot), left + me.row, right + j + me.column);
-            }
-            if (index == 0 || index >= BUFFERS) {  // wait until the buffer's last contents have left
-                if (me.leads) index == 0 ? tma_store_wait<0>() : tma_store_wait<BUFFERS - 1>();
-                sync_threads(1 + me.index, 128);
-            }
-            // Lane 8i + r gives the address of row r of the i-th of four 8x8 matrices.
-            const int lane_left = me.row / 16 * 16 + me.lane / 8 % 2 * 8 + me.lane % 8;
-            const int lane_right = me.lane / 16 * 8;
-            #pragma unroll
-            for (int j = 0; j < CHUNK; j += 16) {
-                u32 pairs[4];
-                #pragma unroll
-                for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16(values[j / 2 + 2 * i], values[j / 2 + 2 * i + 1]);
-                store_matrices(shared_address(shared) + chunk + place_in_chunk(lane_left, j + lane_right), pairs);
-            }
+            for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16(values[j / 2 + 2 * i], values[j / 2 + 2 * i + 1]);
+            store_matrices(shared_address(shared) + chunk + place_of(j), pairs);
         }
     }
     barrier_arrive(terms_empty_barrier(me.slot));
     publish_chunks(me);
     #pragma unroll 1
-    for (u32 index = 0; index < CHUNKS; ++index) {
-        const int left = me.first_row + index / (CHUNKS / MMAS_M) * 64, right = index % (CHUNKS / MMAS_M) * CHUNK;
-        store_chunk(p, me, tile, chunk_offset(me, index), tile.m + left, tile.n + right);
-    }
+    for (u32 index = 0; index < CHUNKS; ++index) store_chunk(p, me, tile, index);
     __syncwarp();  // a warp known to be whole keeps the main loop's descriptors in uniform registers
 }
 

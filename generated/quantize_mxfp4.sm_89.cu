@@ -229,12 +229,12 @@ __device__ __forceinline__ void store_codes(u8* to, const PackedCodes<4>& codes)
     *reinterpret_cast<uint2*>(to) = make_uint2(codes.words[0], codes.words[1]);
 }
 
-// The bytes that hold the first `count` codes.
+// The bytes that hold the first `count` codes, with zeros after the last.
 __device__ __forceinline__ void store_first_codes(u8* to, PackedCodes<4> codes, int count) {
     if (count >= 16 && reinterpret_cast<u64>(to) % 8 == 0) return store_codes(to, codes);
     #pragma unroll 1
     for (int bits = min(count, 16) * 4; bits > 0; bits -= 8) {
-        *to++ = codes.words[0];
+        *to++ = codes.words[0] & (1u << min(bits, 8)) - 1;
         // Shifting the words down, and not indexing them, keeps them in registers.
         #pragma unroll
         for (int i = 0; i < 2; ++i) {

@@ -196,7 +196,7 @@ __device__ __forceinline__ void store_codes(u8* to, const PackedCodes<8>& codes)
     *reinterpret_cast<uint4*>(to) = make_uint4(codes.words[0], codes.words[1], codes.words[2], codes.words[3]);
 }
 
-// The bytes that hold the first `count` codes.
+// The bytes that hold the first `count` codes, with zeros after the last.
 __device__ __forceinline__ void store_first_codes(u8* to, PackedCodes<8> codes, int count) {
     if (count >= 16 && reinterpret_cast<u64>(to) % 16 == 0) return store_codes(to, codes);
     #pragma unroll 1

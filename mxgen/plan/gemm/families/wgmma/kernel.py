@@ -171,8 +171,9 @@ class WgmmaKernel:
             return "each block of the cluster must fetch a multiple of 8 rows"
         if loop.mma_n // 2 + 32 > self.launch_registers:
             return "one wgmma's accumulator must fit in the registers that a thread starts with"
-        if loop.registers > self.registers[1]:
-            return f"it needs {loop.registers} registers a thread, and there are {self.registers[1]}"
+        addresses = 16 * (consumers.mmas_m - 1) * self.loads_matrices  # of the further rows of a matrix input
+        if (needed := loop.registers + addresses) > self.registers[1]:
+            return f"it needs {needed} registers a thread, and there are {self.registers[1]}"
         if self.stages < (fewest := max(2, self.producer_warps)):
             return f"{fewest} stages of it do not fit in {self.shared_limit} bytes of shared memory"
         return None
