@@ -74,12 +74,10 @@ def convert(
 def _fuse_mlps(model: torch.nn.Module, layers: list[Any]) -> bool:
     """Fuses those that `layers` are part of, and says whether there was any."""
     converted, fused = set(map(id, layers)), [layer.fuse_gate() for layer in layers if isinstance(layer, Experts)]
-    mlps = [
-        each for each in model.modules() if converted & set(map(id, each.children())) and FusedMLP.can_take_over(each)
-    ]
-    for mlp in mlps:
+    parents = [each for each in model.modules() if converted & set(map(id, each.children()))]
+    for mlp in filter(FusedMLP.can_take_over, parents):
         FusedMLP.take_over(mlp)
-    return any(fused) or bool(mlps)
+    return any(fused) or any(isinstance(each, FusedMLP) for each in parents)
 
 
 def convert_for_training(

@@ -15,36 +15,43 @@ from mxgen.ops.planes import as_bytes
 from mxgen.ops.qtensor import FORMATS, QTensor
 
 # By the first weight, which its layer keeps only while the parameters stay where they are.
-_VIEWS: weakref.WeakKeyDictionary[QTensor, tuple[weakref.ref[QTensor], QTensor]] = weakref.WeakKeyDictionary()
+_VIEWS: weakref.WeakKeyDictionary[QTensor, tuple[tuple[int, ...], QTensor]] = weakref.WeakKeyDictionary()
 
-PARTS = ("weight_data", "weight_scale", "weight_global_scale")
+_PARTS = ("weight_data", "weight_scale", "weight_global_scale")
 
 
 def lay_end_to_end(first: Linear, second: Linear) -> None:
-    """Moves each part of the two weights into the halves of one tensor. The parameters keep their identity."""
-    for name in PARTS:
+    """Moves each part of the two weights into the halves of one allocation. The parameters keep their identity."""
+    for name in _PARTS:
         one, other = first._parameters[name], second._parameters[name]
-        if one is None or other is None or not (_has_memory(one) and _has_memory(other)) or _adjoin(one, other):
+        if one is None or other is None or not (_can_move(one) and _can_move(other)) or _adjoin(one, other):
             continue
         if (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device):
             with torch.inference_mode(one.is_inference()):
-                one.data, other.data = torch.cat([one.data, other.data]).chunk(2)
+                one.data, other.data = map(_standing_alone, torch.cat([one.data, other.data]).chunk(2))
     first._views.clear()
     second._views.clear()
 
 
-def standing_alone(half: Tensor) -> Tensor:
-    """The same memory, in a storage that holds nothing else. Savers refuse part of a storage, or write all of it."""
-    if not (_has_memory(half) and half.is_contiguous()) or half.untyped_storage().nbytes() == half.nbytes:
-        return half
+def _can_move(tensor: Tensor) -> bool:
+    return _has_memory(tensor) and not (tensor.is_cpu and tensor.is_shared())
+
+
+def _standing_alone(half: Tensor) -> Tensor:
+    """The same memory, in a storage that holds nothing else. Savers refuse part of a storage, or write all of it.
+
+    It keeps the whole storage alive but would not follow it if it moved, so nothing else may get hold of that.
+    """
     start = half.data_ptr() - half.untyped_storage().data_ptr()
     return half.new_empty(0).set_(half.untyped_storage()[start : start + half.nbytes], 0, half.shape, half.stride())
 
 
 def joined(first: QTensor, second: QTensor) -> QTensor:
-    """Of two matrices with one format and shape, and plain scales. Every value stays exactly as it is."""
+    """Of two matrices with one format and shape, and plain scales. Valid only while they stay where they are."""
+    parts = first.data, first.scale, first.global_scale, second.data, second.scale, second.global_scale
+    addresses = tuple([0 if part is None else part.data_ptr() for part in parts])
     known = _VIEWS.get(first)
-    if known is not None and known[0]() is second:
+    if known is not None and known[0] == addresses:
         return known[1]
     format, rows = FORMATS[first.format], first.data.shape[0]
     pairs = [(first.data, second.data), (first.scale, second.scale)]
@@ -57,7 +64,7 @@ def joined(first: QTensor, second: QTensor) -> QTensor:
     data, scale, *outer = (_end_to_end(*pair) for pair in pairs)
     both = QTensor._wrap(data, scale, format.name, outer[0] if outer else None, "plain", first.k)
     if format.name == first.format and all(_adjoin(*pair) for pair in pairs):  # a copy would miss a later load
-        _VIEWS[first] = weakref.ref(second), both
+        _VIEWS[first] = addresses, both
     return both
 
 
@@ -69,7 +76,8 @@ def _by_row(scale: Tensor, group_rows: int, rows: int) -> Tensor:
 def _end_to_end(first: Tensor, second: Tensor) -> Tensor:
     if _adjoin(first, second):
         rows, columns = first.shape
-        return first.as_strided((2 * rows, columns), (columns, 1))
+        both = torch._C._construct_storage_from_data_pointer(first.data_ptr(), first.device, 2 * first.nbytes)
+        return first.new_empty(0).set_(both, 0, (2 * rows, columns), (columns, 1))
     return torch.cat([as_bytes(first), as_bytes(second)]).view(first.dtype)
 
 
@@ -81,5 +89,5 @@ def _adjoin(first: Tensor, second: Tensor) -> bool:
     return (
         all(_has_memory(each) and each.is_contiguous() for each in (first, second))
         and first.data_ptr() + first.nbytes == second.data_ptr()
-        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+        and first.device == second.device
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mxgen.nn.gates import can_bypass, gate_epilogue, is_gated_mlp
-from mxgen.nn.joining import PARTS, joined, lay_end_to_end, standing_alone
+from mxgen.nn.joining import joined, lay_end_to_end
 from mxgen.nn.linear import Linear
 from mxgen.nn.patches import change_class, has_own_forward
 from mxgen.nn.products import Gate, Projection, check_features, gated_product, needs_gradient, output_dtype
@@ -41,7 +41,6 @@ class FusedMLP(torch.nn.Module):
     def take_over(module: Any) -> None:
         change_class(module, _fused_class(module.__class__))
         module.register_load_state_dict_post_hook(_join_weights)
-        module.register_state_dict_post_hook(_separate_entries)
         _join_weights(module)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
@@ -82,7 +81,7 @@ def _fused_class(original: Any) -> Any:
 
 
 def _new(original: Any) -> FusedMLP:
-    """Pickles name this function, and the two hooks below."""
+    """Pickles name this function, and the hook below."""
     return object.__new__(_fused_class(original))
 
 
@@ -90,12 +89,6 @@ def _join_weights(mlp: Any, *_: object) -> None:
     gate, up = mlp._modules.get("gate_proj"), mlp._modules.get("up_proj")
     if type(gate) is Linear and type(up) is Linear:
         lay_end_to_end(gate, up)
-
-
-def _separate_entries(_: object, state_dict: dict[str, Any], prefix: str, *__: object) -> None:
-    for key in (f"{prefix}{layer}.{part}" for layer in _LAYERS[:2] for part in PARTS):
-        if type(state_dict.get(key)) is Tensor:  # with keep_vars it is the parameter, and must stay so
-            state_dict[key] = standing_alone(state_dict[key])
 
 
 def _can_fuse(x: Any, gate: Any, up: Any, down: Any) -> bool:
@@ -134,7 +127,11 @@ def _multiply(
         rows = gate.weight.data.shape[0]
         with torch._C._DisableAutocast():  # its cat refuses the other 16-bit type
             bias = torch.cat([x.new_zeros(rows) if each.bias is None else each.bias for each in (gate, up)])
-    both = Projection(joined(gate.weight, up.weight), bias, gate.input_scale)
+    input_scale = gate.input_scale
+    if input_scale is not None and up.input_scale is not None:
+        # They were loaded equal. A later write in place shows only on the device, and must not go unnoticed.
+        input_scale = input_scale.masked_fill(input_scale != up.input_scale, torch.nan)
+    both = Projection(joined(gate.weight, up.weight), bias, input_scale)
     return gated_product(x, both, Gate(epilogue), down, activation, precision, dtype)
 
 

@@ -238,6 +238,30 @@ def test_a_state_dict_shares_the_weights_memory_and_outlives_them(device):
     torch.testing.assert_close([state[name] for name in addresses], expected)
 
 
+def test_memory_that_moves_in_place_is_followed():
+    mlp = convert(MLP(), "nvfp4", fuse_mlp=True)
+    state, expected = mlp.state_dict(), mlp(X)
+    for parameter in mlp.parameters():
+        parameter.share_memory_()
+    assert torch.equal(mlp(X), expected)
+    mlp.up_proj.weight_data.copy_(mlp.up_proj.weight_data.flip(0))
+    torch.testing.assert_close(mlp(X), by_steps(mlp, X))
+    assert all(p.is_shared() and state[name].data_ptr() == p.data_ptr() for name, p in mlp.float().named_parameters())
+
+
+def test_a_projection_is_saved_alone(tmp_path):
+    fused, plain = both(MLP, "nvfp4")
+    save_model(fused.up_proj, tmp_path / "up.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "up.safetensors"), dict(plain.up_proj.state_dict()))
+
+
+@pytest.mark.filterwarnings("error")
+def test_converting_a_replaced_layer_fuses_again(calls):
+    mlp = convert(MLP(), fuse_mlp=True)
+    mlp.down_proj = MLP().down_proj
+    assert_fused(convert(mlp, fuse_mlp=True), calls)
+
+
 def test_calibrated_input_scales_are_kept(calls):
     fused, plain = both(MLP, "nvfp4", "nvfp4")
 
@@ -250,6 +274,8 @@ def test_calibrated_input_scales_are_kept(calls):
     assert torch.equal(fused(X), plain(X))
     calibrate(up=0.01)
     assert_fused(fused, calls)
+    fused.up_proj.input_global_scale.data.add_(1)
+    assert fused(X).isnan().all()
     calibrate(up=0.013)
     assert torch.equal(fused(X), plain(X))
 

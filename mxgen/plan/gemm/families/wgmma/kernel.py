@@ -163,6 +163,8 @@ class WgmmaKernel:
             return "only an accumulator that stays in the tensor cores leaves the time and the registers to convert"
         if self.stage.w.gated and (config.n % 32 or config.overlap or (left.gated and not loop.left_in_registers)):
             return "a gate needs N in multiples of 32, no overlap, and W on the right or in registers"
+        if self.stage.w.gated and self.stage.w.sharers > 2:
+            return "with a gate, at most two blocks can share W"
         if reason := self.signature.epilogue.misfit(config.n, self.signature.grouping):
             return reason
         if consumers.count > 4:
