@@ -140,7 +140,7 @@ def test_an_unknown_chip_tries_its_portable_kernels_once(chip, children, name):
 
 
 def test_an_unknown_chip_that_fails_its_trial_serves_nothing(chip, children):
-    with chip(UNKNOWN, ("row.a_factor * columns", "row.a_factor + columns")) as place:
+    with chip(UNKNOWN, ("a_factor * column.w_factor", "a_factor + column.w_factor")) as place:
         for _ in range(2):
             with pytest.raises(DeviceError, match=r"portable kernels did not pass.*elements are wrong"):
                 multiply(place)
