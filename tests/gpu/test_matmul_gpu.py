@@ -230,6 +230,24 @@ def test_outputs_past_two_to_the_31(device):
     torch.cuda.empty_cache()
 
 
+def test_epilogues_past_two_to_the_31(device):
+    """The residual and the MXFP8 result are also past 2^32 bytes. A scale for each row takes a pass."""
+    needs_memory(device, 24)
+    a, w = placed(integers("fp8_row", 65600, 64), device), placed(integers("fp8_row", 65536, 64, seed=1), device)
+    half = rows_of(a, slice(32800))
+    skip = torch.empty(32800, 65536, dtype=torch.bfloat16, device=device).random_(-4, 5)
+    last = mxgen.gemm(rows_of(half, slice(-40, None)), w, epilogue="y + skip", inputs={"skip": skip[-40:]})
+    assert torch.equal(mxgen.gemm(half, w, epilogue="y + skip", inputs={"skip": skip})[-40:], last)
+    del skip
+    for rows, epilogue, name in ((a, "relu(y)", "mxfp8"), (a, "gate * up", "fp8_1x128"), (half, "relu(y)", "fp8_row")):
+        whole, last = (
+            mxgen.gemm(x, w, epilogue=epilogue, out_format=name) for x in (rows, rows_of(rows, slice(-40, None)))
+        )
+        assert torch.equal(mxgen.dequantize(rows_of(whole, slice(-40, None))), mxgen.dequantize(last)), name
+        del whole
+    torch.cuda.empty_cache()
+
+
 @pytest.mark.parametrize("name", ["fp8_row", "mxfp8"])
 def test_operands_past_two_to_the_31(device, name):
     needs_memory(device, 12)

@@ -12,6 +12,7 @@ from mxgen.plan.gemm.families.wgmma import overlap
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import candidates
 from mxgen.targets import TARGETS, Machine
+from tests.support.fusing import EXACT, check_integers_fused
 from tests.support.multiplying import check_integers, same_bits
 from tests.support.posing import posing_as
 from tests.support.watching import running
@@ -45,6 +46,15 @@ def test_later_rows(hopper, a, w, config, options, m, n, k):
     assert first["w"] < n and (first["a"] < m or k > 96)
     with posing_as(machine, on_gpu=hopper.type == "cuda") as place, running(config) as launches:
         check_integers(place, a, w, m, n, k, dtype=torch.bfloat16, **options)
+    assert overlapped(launches)
+
+
+@pytest.mark.parametrize("name", ["residual", "residual to nvfp4"])
+@pytest.mark.parametrize("kernel", ["decoding, stream-K", "shifting"])
+def test_epilogues(hopper, kernel, name):
+    a, w, config, options = CONVERTING[kernel]
+    with posing_as(replace(HOPPER, sms=6), on_gpu=hopper.type == "cuda") as place, running(config) as launches:
+        check_integers_fused(place, a, w, 20, 1104, 512, EXACT[name], **options)
     assert overlapped(launches)
 
 
