@@ -61,9 +61,13 @@ def joined(first: QTensor, second: QTensor) -> QTensor:
         format = replace(format, group_rows=1)
     if first.global_scale is not None or second.global_scale is not None:
         pairs.append((global_scale_by_row(first), global_scale_by_row(second)))
-    data, scale, *outer = (_end_to_end(*pair) for pair in pairs)
+    # Temporaries may adjoin by chance, and are freed on return.
+    in_place = [_adjoin(one, other) and {one.data_ptr(), other.data_ptr()} <= set(addresses) for one, other in pairs]
+    data, scale, *outer = (
+        _spanning(pair[0]) if stays else _copied(*pair) for pair, stays in zip(pairs, in_place, strict=True)
+    )
     both = QTensor._wrap(data, scale, format.name, outer[0] if outer else None, "plain", first.k)
-    if format.name == first.format and all(_adjoin(*pair) for pair in pairs):  # a copy would miss a later load
+    if format.name == first.format and all(in_place):  # a copy would miss a later load
         _VIEWS[first] = addresses, both
     return both
 
@@ -73,11 +77,14 @@ def _by_row(scale: Tensor, group_rows: int, rows: int) -> Tensor:
     return repeated.flatten(0, 1)[:rows].view(scale.dtype)
 
 
-def _end_to_end(first: Tensor, second: Tensor) -> Tensor:
-    if _adjoin(first, second):
-        rows, columns = first.shape
-        both = torch._C._construct_storage_from_data_pointer(first.data_ptr(), first.device, 2 * first.nbytes)
-        return first.new_empty(0).set_(both, 0, (2 * rows, columns), (columns, 1))
+def _spanning(first: Tensor) -> Tensor:
+    """`first` and as much again behind it. It does not keep that memory alive."""
+    rows, columns = first.shape
+    both = torch._C._construct_storage_from_data_pointer(first.data_ptr(), first.device, 2 * first.nbytes)
+    return first.new_empty(0).set_(both, 0, (2 * rows, columns), (columns, 1))
+
+
+def _copied(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([as_bytes(first), as_bytes(second)]).view(first.dtype)
 
 

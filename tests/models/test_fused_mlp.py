@@ -12,7 +12,7 @@ from safetensors.torch import load_file, load_model, save_model
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import mxgen
-from mxgen.nn import convert, products
+from mxgen.nn import convert, joining, products
 from tests.support.tiny_models import causal_model, distance, values
 
 X = torch.randn(2, 3, 64, generator=torch.Generator().manual_seed(1)).bfloat16()
@@ -247,6 +247,18 @@ def test_memory_that_moves_in_place_is_followed():
     mlp.up_proj.weight_data.copy_(mlp.up_proj.weight_data.flip(0))
     torch.testing.assert_close(mlp(X), by_steps(mlp, X))
     assert all(p.is_shared() and state[name].data_ptr() == p.data_ptr() for name, p in mlp.float().named_parameters())
+
+
+def test_temporary_scales_that_happen_to_adjoin_are_copied(monkeypatch):
+    """CUDA's allocator often puts them so, and hands their memory out again before the matmul runs."""
+    mlp = convert(MLP(), "fp8_tensor", fuse_mlp=True)
+    pool, by_row = torch.empty(2, 160, 1), joining._by_row
+    blocks = iter(pool)
+    monkeypatch.setattr(joining, "_by_row", lambda *arguments: next(blocks).copy_(by_row(*arguments)))
+    weight = joining.joined(mlp.gate_proj.weight, mlp.up_proj.weight)
+    pool.zero_()
+    expected = torch.cat([mxgen.dequantize(layer.weight) for layer in (mlp.gate_proj, mlp.up_proj)])
+    assert torch.equal(mxgen.dequantize(weight), expected)
 
 
 def test_a_projection_is_saved_alone(tmp_path):
