@@ -27,3 +27,9 @@ class DeviceError(MxgenError, RuntimeError):
 
 class MxgenWarning(UserWarning):
     """mxgen carried on correctly, but more slowly than it could have."""
+
+
+def checked_flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name}: got {value!r}, expected True or False")
+    return value

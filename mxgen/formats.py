@@ -179,9 +179,13 @@ class Format:
         return self.scale is not None and self.group_k != WHOLE
 
     @property
+    def grouped_along_rows(self) -> bool:
+        return self.group_rows == 1 and self.group_k != WHOLE
+
+    @property
     def can_swizzle(self) -> bool:
         """The 128x4 swizzle is defined for one-byte scales that belong to single rows."""
-        return self.scale is not None and self.scale.bits == 8 and self.group_rows == 1 and self.group_k != WHOLE
+        return self.scale is not None and self.scale.bits == 8 and self.grouped_along_rows
 
     def scale_shape(self, rows: int, k: int) -> tuple[int, int]:
         """Rows and columns of one matrix's plain scales."""

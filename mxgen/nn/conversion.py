@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning
+from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning, checked_flag
 from mxgen.formats import FormatLike, checked_precision
 from mxgen.nn.experts import PROJECTIONS, Experts, is_experts
 from mxgen.nn.linear import Linear
 from mxgen.nn.mlp import FusedMLP
 from mxgen.nn.offloading import declared_ties, fetched, find_holders
-from mxgen.nn.options import activation_format, checked_flag, weight_format
+from mxgen.nn.options import activation_format, weight_format
 from mxgen.nn.packed import quantize_weight
 from mxgen.nn.patches import change_class, check_forward
 from mxgen.nn.training import TrainingLinear, checked_recipe

@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.errors import ArgumentError
 from mxgen.formats import FormatLike, get_format
-
-
-def checked_flag(name: str, value: bool) -> bool:
-    if not isinstance(value, bool):
-        raise ArgumentTypeError(f"{name}: got {value!r}, expected True or False")
-    return value
 
 
 def weight_format(value: FormatLike) -> str:

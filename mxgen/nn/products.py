@@ -7,14 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import WHOLE
 from mxgen.ops.cast import dequantize, quantize
 from mxgen.ops.gemm import gemm, grouped_gemm
 from mxgen.ops.qtensor import FORMATS, QTensor
-
-_GROUPED_ALONG_ROWS = frozenset(
-    name for name, each in FORMATS.items() if each.group_rows == 1 and each.group_k != WHOLE
-)
 
 
 class Projection(NamedTuple):
@@ -96,7 +91,7 @@ def gated_product(
 
     a = _operand(x, first.weight.k, activation, first.input_scale, dtype)
     gating = {"epilogue": gate.epilogue, "interleaved": gate.interleaved}
-    if activation in _GROUPED_ALONG_ROWS:
+    if activation is not None and FORMATS[activation].grouped_along_rows:
         hidden = project(a, first, out_format=activation, out_global_scale=second.input_scale, **gating)
     else:
         hidden = project(a, first, out_dtype=_narrow(dtype) if activation is None else dtype, **gating)

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from mxgen.errors import ArgumentError
+from mxgen.errors import ArgumentError, checked_flag
 from mxgen.formats import checked_precision
-from mxgen.nn.options import checked_flag
 from mxgen.nn.products import check_features, output_dtype
 from mxgen.ops.cast import quantize, quantize_both
 from mxgen.ops.gemm import gemm

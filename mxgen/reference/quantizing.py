@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.errors import ArgumentError, checked_flag
 from mxgen.formats import E4M3, E8M0, FP32, SCALE_ROUNDINGS, Format, FormatLike, Number, get_format
 from mxgen.reference.codes import decode, encode, pack
 from mxgen.reference.quantized import Quantized, for_each_row, global_values, group_maxima, multiply_groups
@@ -126,8 +126,7 @@ def check_options(
         raise ArgumentError(f"global_scale: got {global_scale!r}, expected numbers, {PER_MATRIX!r} or None")
     if hadamard is not None and (type(hadamard) is not int or not 0 <= hadamard <= 0xFFFF):
         raise ArgumentError(f"hadamard: got {hadamard!r}, expected 16 sign bits as an int from 0 to 65535, or None")
-    if not isinstance(square_blocks, bool):
-        raise ArgumentTypeError(f"square_blocks: got {square_blocks!r}, expected True or False")
+    checked_flag("square_blocks", square_blocks)
     if square_blocks and format.group_k != 16:
         raise ArgumentError(f"square_blocks: got True, expected False: {format.name} does not have groups of 16")
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
 from mxgen.formats import OUTPUTS, Format, Number, checked_precision, swizzled_size
 from mxgen.operand import Operand
 from mxgen.ops.gemm.fusion import Fusion
@@ -79,8 +79,7 @@ def checked_matmul(
         if dtype.itemsize != 1:
             raise ArgumentError(f"out_scale: got one with {dtype} output, expected it only with FP8 output")
     checked_precision(precision)
-    if not isinstance(batch_invariant, bool):
-        raise ArgumentTypeError(f"batch_invariant: got {batch_invariant!r}, expected True or False")
+    checked_flag("batch_invariant", batch_invariant)
     shape = (*leading, a.rows, w.rows)
     return Matmul(
         a,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mxgen.epilogue import INPUT_KINDS, MAX_INPUTS, InputKind, parse
-from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
 from mxgen.formats import E4M3, FormatLike, get_format
 from mxgen.ops.arguments import check_scale_layout, check_tensor
 from mxgen.ops.gemm.arguments import BIAS_AND_SCALE, OPERANDS, OPTIONS, describe_gemm, describe_grouped
@@ -117,8 +117,7 @@ def _describe(given: Arguments) -> Matmul:
         raise ArgumentError(f"inputs: got {', '.join(names)}, expected them only with an epilogue")
     expression = None if given["epilogue"] is None else parse(given["epilogue"], names)
     fusion, shape = Fusion(expression, interleaved), call.shape
-    if not isinstance(interleaved, bool):
-        raise ArgumentTypeError(f"interleaved: got {interleaved!r}, expected True or False")
+    checked_flag("interleaved", interleaved)
     if fusion.gated:
         if call.grouping == "n":
             raise ArgumentError("epilogue: got gate and up, expected y alone when the offsets cut N")

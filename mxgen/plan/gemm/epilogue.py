@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mxgen.epilogue import PRESETS, Expression, parse
-from mxgen.formats import WHOLE, WIDE, Format, Number
+from mxgen.formats import WIDE, Format, Number
 from mxgen.plan.cast.config import Rounding
 from mxgen.plan.cast.problem import RUN, Result
 from mxgen.plan.gemm.problem import Grouping, Problem
@@ -37,8 +37,7 @@ class OutputCast:
     @staticmethod
     def can_write(result: Result) -> bool:
         """Whether each scale depends on just a few neighbours in one row."""
-        format = result.matrix.format
-        return format.group_rows == 1 and format.group_k != WHOLE and not result.derive
+        return result.matrix.format.grouped_along_rows and not result.derive
 
     def rounding(self, target: Target) -> Rounding:
         """Blackwell's conversions to narrower types would need a check on first use."""
