@@ -64,7 +64,7 @@ def placed(name: str, operand: Operand[Tensor], batch: int | None = None) -> Pla
     if operand.swizzled:
         views["scale"] = replace(views["scale"], row_stride=0)
     shape = (batch or operand.data.shape[0], operand.rows, operand.k)
-    return PlacedOperand(operand.format, shape, scale_layout=operand.scale_layout, **views)
+    return PlacedOperand(operand.format, shape, scale_layout=operand.scale_layout, k_order=None, **views)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from mxgen.formats import Format, swizzled_size
+from mxgen.formats import Format, round_up, swizzled_size
 from mxgen.operand import PLANES, Operand
+from mxgen.plan.k_order import KOrder
 from mxgen.plan.program import NULL, Buffer, Pointer
 
 
@@ -34,6 +35,7 @@ class PlacedOperand(Operand[View]):
 
     scale: View = ABSENT
     global_scale: View = ABSENT
+    k_order: KOrder | None = None  # of the data; scales always count along K
 
     @classmethod
     def dense(
@@ -54,6 +56,10 @@ class PlacedOperand(Operand[View]):
     @property
     def batch(self) -> int:
         return self.shape[0]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.element.bytes_for(round_up(self.k, self.k_order.span if self.k_order else 1))
 
     @property
     def nbytes(self) -> int:

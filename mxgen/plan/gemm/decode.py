@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from mxgen.formats import BF16, E2M1, E4M3, E8M0, FP32, WHOLE, Format, Number
+from mxgen.plan.k_order import KOrder
 from mxgen.targets import NARROW_TYPES
 
 Site = Literal["nowhere", "pass", "registers"]
@@ -29,6 +30,7 @@ class Decode:
     site: Site
     scaling: Scaling
     deferred_exponent: int = 0  # values come out this many binades too small, which saves a multiply
+    k_order: KOrder | None = None  # in which the tensor cores take K. A pass reorders activations that come in another
 
     @property
     def in_kernel(self) -> Decode:
@@ -36,8 +38,10 @@ class Decode:
         if self.site != "pass":
             return self
         if self.scaling == "row":
-            return as_stored(Format(self.to, FP32, 1, WHOLE))
-        return as_stored(Format(self.to) if self.scaling == "values" else replace(self.format, element=self.to))
+            format = Format(self.to, FP32, 1, WHOLE)
+        else:
+            format = Format(self.to) if self.scaling == "values" else replace(self.format, element=self.to)
+        return replace(as_stored(format), k_order=self.k_order)
 
     @property
     def e2m1_to_bf16(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Literal
 from mxgen.epilogue import Expression, InputKind
 from mxgen.formats import BF16, FP32, Number
 from mxgen.plan.cast.problem import Result
+from mxgen.plan.k_order import KOrder
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import NULL, Pointer
 
@@ -36,6 +37,7 @@ class Output:
     row_stride: int
     batch_stride: int = 0
     partial: bool = False  # split-K's partials, which are not finished: they get no bias
+    k_order: KOrder | None = None  # of its columns, for the matmul that reads it next
 
 
 QUANTIZED = Output(FP32, NULL, 0)
@@ -104,6 +106,10 @@ class Problem:
     @property
     def out_columns(self) -> int:
         return self.n // 2 if self.gated else self.n
+
+    @property
+    def out_order(self) -> KOrder | None:
+        return self.quantized.matrix.k_order if self.quantized else self.out.k_order
 
     @property
     def out_matrices(self) -> int:

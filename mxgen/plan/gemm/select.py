@@ -41,6 +41,8 @@ def _tiers(problem: Problem, machine: Machine) -> list[Tier]:
 
 def fusion(problem: Problem, machine: Machine, config: Config) -> tuple[Fused, Problem] | None:
     """The most of the epilogue that fits in this config's kernel, and what it then computes. None if nothing fits."""
+    if problem.out_order:
+        return None
     for fused in ways_to_fuse(problem, config.split_k):
         part = matmul_part(Program(machine), problem, fused, config.split_k)
         if not FAMILIES[config.family].misfit(part, machine, config):

@@ -131,6 +131,9 @@ class GemvFamily:
                 deep = min(warps, most_warps // across)
                 yield GemvConfig(self.name, rows, together, 32 // rows * lane_k * deep, k_slices=deep, n_slices=across)
 
+    def decodes(self, problem: Problem, machine: Machine, config: GemvConfig) -> Decodes:
+        return _decodes(problem)
+
     def misfit(self, problem: Problem, machine: Machine, config: GemvConfig) -> str | None:
         kernel, (m, n, k) = _kernel(problem, machine, config), config.tile
         epilogue, row_elements = kernel.signature.epilogue, 32 * config.k_slices * kernel.lane_k

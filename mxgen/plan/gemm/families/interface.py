@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.signature import Decodes
 from mxgen.plan.program import Program
 from mxgen.targets import Machine
 
@@ -32,6 +33,10 @@ class Family(Protocol[OwnConfig]):
 
         Sizes do not count. One whose `split_k` is `MAY_SPLIT` stands for any number of splits, or none.
         """
+        ...
+
+    def decodes(self, problem: Problem, machine: Machine, config: OwnConfig) -> Decodes:
+        """How each operand reaches the tensor cores. An A that comes as its `in_kernel` says takes no pass."""
         ...
 
     def misfit(self, problem: Problem, machine: Machine, config: OwnConfig) -> str | None:

@@ -12,7 +12,7 @@ from mxgen.plan.gemm.decode import Scaling, as_stored
 from mxgen.plan.gemm.families.mma.route import PACKED_KINDS, PROMOTION_K
 from mxgen.plan.gemm.passes.align import align, copy_rows, needs_aligning
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.signature import KernelOperand, Signature
+from mxgen.plan.gemm.signature import Decodes, KernelOperand, Signature
 from mxgen.plan.gemm.tensor_maps import operand_map
 from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import Program, TensorMap
@@ -186,6 +186,10 @@ class Tcgen05Family:
         if wide:
             yield from (Config(self.name, LANES, n, k, split_k=MAY_SPLIT) for n in (32, 64, 192))
 
+    def decodes(self, problem: Problem, machine: Machine, config: Config) -> Decodes:
+        scaling: Scaling = "instruction" if self._kind(problem).block else "accumulator"
+        return {name: as_stored(operand.format, scaling) for name, operand in problem.operands.items()}
+
     def misfit(self, problem: Problem, machine: Machine, config: Config) -> str | None:
         kernel = self._kernel(problem, machine, config)
         step, most = LANES if kernel.kind.block else 32, 128 if kernel.promotes else 256
@@ -240,10 +244,8 @@ class Tcgen05Family:
         return kind
 
     def _kernel(self, problem: Problem, machine: Machine, config: Config) -> Tcgen05Kernel:
-        kind = self._kind(problem)
-        scaling: Scaling = "instruction" if kind.block else "accumulator"
-        decodes = {name: as_stored(operand.format, scaling) for name, operand in problem.operands.items()}
-        return Tcgen05Kernel(Signature.of(problem, decodes), replace(config, split_k=1), kind, machine.target)
+        signature = Signature.of(problem, self.decodes(problem, machine, config))
+        return Tcgen05Kernel(signature, replace(config, split_k=1), self._kind(problem), machine.target)
 
 
 TCGEN05 = Tcgen05Family()

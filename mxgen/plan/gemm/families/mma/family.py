@@ -13,7 +13,7 @@ from mxgen.plan.gemm.families.mma.kernel import CHEAP_WORK, MmaKernel, fragment_
 from mxgen.plan.gemm.families.mma.route import Route, portable_route, scaled_route
 from mxgen.plan.gemm.passes.convert import convert, rewrites
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.signature import Signature
+from mxgen.plan.gemm.signature import Decodes, Signature
 from mxgen.plan.program import Argument, Long, Pointer, Program
 from mxgen.targets import Machine, Target
 
@@ -72,6 +72,9 @@ class MmaFamily:
                 if may_decode and m >= 128:
                     yield config(m, n, k, "aw")
 
+    def decodes(self, problem: Problem, machine: Machine, config: MmaConfig) -> Decodes:
+        return self._route(problem, machine, config).decodes
+
     def misfit(self, problem: Problem, machine: Machine, config: MmaConfig) -> str | None:
         route = self._route(problem, machine, config).in_kernel
         return shape_misfit(route, config) or self._kernel(problem, machine, config).misfit
@@ -85,7 +88,7 @@ class MmaFamily:
             for panel in kernel.panels
         )
         others += m * n * k / (16 * route.promotion_k) if route.promotion_k else 0
-        passes = rewrites(problem, self._route(problem, machine, config).decodes, aligns=False)
+        passes = rewrites(problem, self.decodes(problem, machine, config), aligns=False)
         return Cost(
             iteration_cycles=1.9 * multiplies + 0.24 * others + 350 / kernel.blocks_per_sm**2,  # fitted on an H200
             tile_cycles=2500 + m * n * (1 / 8 + kernel.signature.epilogue.work / 128),
@@ -100,7 +103,7 @@ class MmaFamily:
 
     def emit(self, program: Program, problem: Problem, config: MmaConfig) -> None:
         kernel = self._kernel(problem, program.machine, config)
-        problem = convert(program, problem, self._route(problem, program.machine, config).decodes).problem
+        problem = convert(program, problem, self.decodes(problem, program.machine, config)).problem
         _launch(program, problem, config, kernel, config.work_items(problem))
 
     def _route(self, problem: Problem, machine: Machine, config: MmaConfig | None = None) -> Route:

@@ -44,6 +44,9 @@ class WgmmaFamily:
         if problem.grouping == "batch" and not problem.batch_invariant:
             yield from (replace(config, split_k=1) for config in offered if config.stream_k)
 
+    def decodes(self, problem: Problem, machine: Machine, config: WgmmaConfig) -> Decodes:
+        return self._decodes(problem)
+
     def misfit(self, problem: Problem, machine: Machine, config: WgmmaConfig) -> str | None:
         kernel = self._kernel(problem, machine, config)
         scales = kernel.stage.w.scales
