@@ -135,7 +135,7 @@ OUTPUTS = {n.name: n for n in (BF16, FP16, FP32, E4M3, E5M2)}
 
 SCALE_ROUNDINGS = ("floor", "rceil", "ceil", "even")
 SCALE_LAYOUTS = ("plain", "swizzled")
-PRECISIONS = ("exact", "fast_accum", "fast")
+PRECISIONS = ("exact", "fast_accum", "fast", "fp8")
 
 WHOLE = 0
 """The extent of a group that spans its whole axis."""

@@ -36,6 +36,7 @@ class PlacedOperand(Operand[View]):
     scale: View = ABSENT
     global_scale: View = ABSENT
     k_order: KOrder | None = None  # of the data; scales always count along K
+    tops: View = ABSENT  # of a repacked weight, a byte a row: the largest scale code in use. Only a hint for speed
 
     @classmethod
     def dense(

@@ -34,7 +34,7 @@ class TensorCoreOperand:
         self.values = self.codes * self.scales * self.outer
 
         may_shift = format.scale == E8M0 and format.element in (*FP8_TYPES, *NARROW_TYPES)
-        self.shifted = may_shift and (format.element == E2M1 or precision == "fast")
+        self.shifted = may_shift and (format.element == E2M1 or precision in ("fast", "fp8"))
         self.container = E5M2 if format.element == E5M2 else E4M3
         self._fine_groups = 0 < format.group_k < PROMOTION and format.scale != FP32
         self.fits_fp8 = self.shifted or (format.element in FP8_TYPES and not self._fine_groups)

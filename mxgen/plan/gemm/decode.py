@@ -100,7 +100,7 @@ def shifted(format: Format, precision: str) -> Shift | None:
     if format.scale != E8M0 or not format.scaled_along_k or format.element not in (E4M3, *NARROW_TYPES):
         return None
     shift = Shift(format, E4M3, "pass", "row")
-    return shift if shift.marks_rows or precision == "fast" else None
+    return shift if shift.marks_rows or precision in ("fast", "fp8") else None
 
 
 def wide_type(a: Format, w: Format) -> Number | None:
