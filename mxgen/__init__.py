@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from mxgen.ops.compat.scaled_mm import scaled_mm as scaled_mm
     from mxgen.ops.gemm import gemm as gemm
     from mxgen.ops.gemm import grouped_gemm as grouped_gemm
+    from mxgen.ops.moe import moe as moe
     from mxgen.ops.qtensor import QTensor as QTensor
 
 __version__ = "0.1.0"
@@ -55,6 +56,7 @@ _EXPORTS = {
     "unswizzle_scales": "mxgen.ops.cast",
     "gemm": "mxgen.ops.gemm",
     "grouped_gemm": "mxgen.ops.gemm",
+    "moe": "mxgen.ops.moe",
     "scaled_mm": "mxgen.ops.compat.scaled_mm",
     "scaled_grouped_mm": "mxgen.ops.compat.scaled_mm",
     "f4f4bf16": "mxgen.ops.compat.named",

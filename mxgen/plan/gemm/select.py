@@ -169,14 +169,20 @@ def choose(problem: Problem, machine: Machine) -> Config:
 
 
 def plan_gemm(problem: Problem, machine: Machine, config: Config | None = None) -> Program:
+    program = Program(machine)
+    add_gemm(program, problem, config)
+    return program
+
+
+def add_gemm(program: Program, problem: Problem, config: Config | None = None) -> None:
+    """Appends a matmul and its passes."""
+    machine = program.machine
     if problem.out_divisor and problem.out.number.bits != 8:
         raise ArgumentError(f"output scale: got one with {problem.out.number.name} output, expected FP8 output")
     config = config or choose(problem, machine)
     if (found := fusion(problem, machine, config)) is None:
         raise ArgumentError(f"config: got {config}, which cannot be built for this call on {machine.target.name}")
     fused, _ = found
-    program = Program(machine)
     part = matmul_part(program, problem, fused, config.split_k)
     FAMILIES[config.family].emit(program, part, config)
     add_later_passes(program, problem, fused, config.split_k, part.out)
-    return program

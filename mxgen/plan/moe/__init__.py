@@ -1,0 +1,1 @@
+"""Plans a mixture-of-experts layer."""
