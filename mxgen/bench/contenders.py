@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from mxgen.bench import casts, humming_peer, matmuls, mlps, read_rate
+from mxgen.bench import casts, humming_peer, matmuls, mlps, moe_layers, read_rate
 from mxgen.bench.operands import Entry
-from mxgen.bench.suites import CastContender, Contender, MlpContender, Read, Shape
+from mxgen.bench.suites import AnyShape, CastContender, Contender, MlpContender, MoeContender, MoeShape, Read
 from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.errors import DeviceError
@@ -20,6 +20,8 @@ from mxgen.ops import dispatch
 from mxgen.plan.program import Kernel, Program
 from mxgen.runtime.device import Launcher
 from mxgen.targets import Machine
+
+PEER_THREADS = 32
 
 
 def current_gpu() -> torch.device:
@@ -47,7 +49,11 @@ def release_memory(place: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def enter(contender: Contender, shape: Shape, place: torch.device) -> Entry:
+def enter(contender: Contender, shape: AnyShape, place: torch.device) -> Entry:
+    if isinstance(contender, MoeContender):
+        assert isinstance(shape, MoeShape)
+        return (moe_layers.enter if contender.ours else humming_peer.enter_moe)(contender, shape, place)
+    assert not isinstance(shape, MoeShape)
     if isinstance(contender, Read):
         return read_rate.enter(shape, place)
     if isinstance(contender, CastContender):
@@ -101,3 +107,16 @@ def compile_ahead(place: torch.device, rehearsals: Iterable[tuple[Machine, Calla
             with dispatch.substituted(place, Recorder(machine, start, seen)), contextlib.suppress(Exception):
                 rehearse()
     return len(seen)
+
+
+def call_once(contender: Contender, shape: AnyShape, place: torch.device) -> None:
+    enter(contender, shape, place).calls[0]()
+
+
+def compile_peer(entries: Sequence[tuple[Contender, AnyShape]], place: torch.device) -> list[BaseException]:
+    """Calls each entry once, in threads, for a peer that compiles on its first call. Returns the errors."""
+    enter(*entries[0], place)  # alone, so that the peer is imported and set up by one thread
+    with ThreadPoolExecutor(PEER_THREADS) as pool:
+        futures = [pool.submit(call_once, *entry, place) for entry in entries]
+    settle(place)
+    return [error for future in futures if (error := future.exception())]

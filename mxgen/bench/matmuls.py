@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import mxgen
 from mxgen import reference
-from mxgen.bench.operands import Entry, Matrix, operand, rotation, sample, spread
+from mxgen.bench.operands import Entry, Matrix, normal, operand, rotation, sample, spread
 from mxgen.bench.suites import MatmulContender, Shape
 from mxgen.formats import OUTPUTS, WHOLE
 from mxgen.ops.qtensor import DTYPES, FORMATS, QTensor
@@ -32,13 +32,16 @@ def enter(matmul: MatmulContender, shape: Shape, place: torch.device) -> Entry:
     a = operand(matmul.a, (shape.rows, shape.k), place, 0, matmul.swizzled[0])
     w = operand(matmul.w, (*stack, shape.n, shape.k), place, 1, matmul.swizzled[1])
     ends = shape.m * torch.arange(1, shape.groups + 1, dtype=torch.int32, device=place) if shape.groups else None
-    calls = [_bind(matmul, a_copy, w_copy, ends) for a_copy, w_copy in rotation(a, w)]
+    given = normal((shape.rows, shape.k), place, 0) if matmul.casts_a else a
+    calls = [_bind(matmul, a_copy, w_copy, ends) for a_copy, w_copy in rotation(given, w)]
     return Entry(calls, partial(_check, matmul, shape, calls[0], a, w, set()) if matmul.ours else None)
 
 
 def _bind(matmul: MatmulContender, a: Any, w: Any, ends: torch.Tensor | None) -> Callable[..., torch.Tensor]:
     if matmul.by == "gemm":
         options: dict[str, Any] = {"precision": matmul.precision, "out_dtype": DTYPES[matmul.out]}
+        if matmul.casts_a:
+            return lambda **out: mxgen.gemm(mxgen.quantize(a, matmul.a), w, **options, **out)
         if ends is None:
             return partial(mxgen.gemm, a, w, **options)
         return partial(mxgen.grouped_gemm, a, w, ends, **options)

@@ -10,13 +10,12 @@ import torch.nn.functional as F
 
 import mxgen
 from mxgen import reference
+from mxgen.bench.checks import rows_differ
 from mxgen.bench.matmuls import CHECKED_COLUMNS, CHECKED_ROWS
-from mxgen.bench.operands import WIDE_DTYPES, Entry, Matrix, normal, operand, rotation, sample, spread
+from mxgen.bench.operands import WIDE_DTYPES, Entry, Matrix, layer_weight, normal, operand, rotation, sample, spread
 from mxgen.bench.suites import MlpContender, Shape
-from mxgen.formats import FP32, get_format
+from mxgen.formats import FP32
 from mxgen.ops.qtensor import QTensor
-
-BF16_ROUNDINGS = 4 * 2.0**-8  # of gate, up, the activation and their product, where each is a step of its own
 
 
 class Block(NamedTuple):
@@ -29,17 +28,13 @@ class Block(NamedTuple):
 def enter(mlp: MlpContender, shape: Shape, place: torch.device) -> Entry:
     hidden, inner = shape.n, shape.k
     x, residual = operand(mlp.a, (shape.m, hidden), place, 0), normal((shape.m, hidden), place, 3)
-    block = Block(x, _weight(mlp.w, 2 * inner, hidden, place, 1), _weight(mlp.w, hidden, inner, place, 2), residual)
+    w_gate_up = layer_weight(mlp.w, (2 * inner, hidden), place, 1)
+    block = Block(x, w_gate_up, layer_weight(mlp.w, (hidden, inner), place, 2), residual)
     if mlp.kind == "bare":
         block = block._replace(last=_unfused(mlp, block)[0])
     run = {"fused": _fused, "unfused": _unfused, "bare": _bare}[mlp.kind]
     calls = [partial(run, mlp, Block(*copies)) for copies in rotation(*block)]
     return Entry(calls, lambda: _check(mlp, block, *calls[0]()))
-
-
-def _weight(format: str, n: int, k: int, place: torch.device, seed: int) -> QTensor:
-    """Scaled as a model's are, so that gates lie where the activation bends and the residual counts in the sum."""
-    return mxgen.quantize(normal((n, k), place, seed) * k**-0.5, format)
 
 
 def _fused(mlp: MlpContender, block: Block) -> tuple[Matrix, torch.Tensor]:
@@ -75,11 +70,7 @@ def _check(mlp: MlpContender, block: Block, first: Matrix, second: torch.Tensor)
 
 
 def _differs(which: str, got: Matrix, expected: torch.Tensor) -> str | None:
-    allowed = BF16_ROUNDINGS
+    what = f"the {which} matmul's result"
     if isinstance(got, QTensor):
-        allowed += 2.0 ** -(get_format(got.format).element.mantissa_bits + 1)
-        got = mxgen.dequantize(got, dtype=torch.float32)
-    wrong = ~((got - expected).norm(dim=-1) <= allowed * expected.norm(dim=-1))
-    if count := int(wrong.sum()):
-        return f"{count} of {len(wrong)} rows of the {which} matmul's result are off by more than {allowed:.1%}"
-    return None
+        return rows_differ(what, mxgen.dequantize(got, dtype=torch.float32), expected, got.format)
+    return rows_differ(what, got, expected)

@@ -38,6 +38,11 @@ def operand(format: str, sizes: Sequence[int], place: torch.device, seed: int, s
     return mxgen.quantize(normal(sizes, place, seed), format, scale_layout="swizzled" if swizzled else "plain")
 
 
+def layer_weight(format: str, sizes: Sequence[int], place: torch.device, seed: int) -> QTensor:
+    """Scaled as a model's are, so that gates lie where the activation bends, and a bias or a residual counts."""
+    return mxgen.quantize(normal(sizes, place, seed).mul_(sizes[-1] ** -0.5), format)
+
+
 def rotation(*operands: Matrix) -> list[tuple[Matrix, ...]]:
     """The operands, then enough copies of them to outgrow L2."""
     nbytes = sum(x.data.nbytes + x.scale.nbytes if isinstance(x, QTensor) else x.nbytes for x in operands)

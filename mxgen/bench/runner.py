@@ -13,9 +13,10 @@ import torch
 
 from mxgen.bench import contenders, timer
 from mxgen.bench.compile_time import compile_rows
+from mxgen.bench.contenders import call_once
 from mxgen.bench.operands import Entry
 from mxgen.bench.results import Results, Row, Timing
-from mxgen.bench.suites import CastContender, Contender, Read, Shape, Suite
+from mxgen.bench.suites import AnyShape, CastContender, Contender, Read, Suite, humming_entries
 from mxgen.bench.supervisor import Failure, Watch
 from mxgen.compiler import nvrtc_version
 
@@ -36,6 +37,10 @@ def run(suites: Sequence[Suite], seconds: float, watch: Watch) -> Iterator[Resul
     place = contenders.current_gpu()
     card, versions = torch.cuda.get_device_name(place), _versions()
     compile_suites(suites, place)
+    if humming := humming_entries(suites):
+        # Its errors are dropped here: each heat meets them again, and reports them.
+        compile_humming = partial(contenders.compile_peer, humming, place)
+        watch.attempt("compiling Humming", compile_humming, partial(contenders.settle, place), 4 * PEER_LIMIT)
     heats = [(suite, shape) for suite in suites for shape in suite.heats() or [None]]
     for suite, shape in heats[watch.delivered :]:
         if shape is None:
@@ -51,7 +56,7 @@ def compile_suites(suites: Sequence[Suite], place: torch.device) -> int:
     """Compiles mxgen's kernels for `suites` in parallel, and counts them."""
     machine = contenders.machine_of(place)
     rehearsals = [
-        (replace(machine, portable=machine.portable or suite.portable), partial(_call_once, contender, shape, place))
+        (replace(machine, portable=machine.portable or suite.portable), partial(call_once, contender, shape, place))
         for suite in suites
         for shape, heat in suite.heats().items()
         for contender in heat
@@ -60,13 +65,14 @@ def compile_suites(suites: Sequence[Suite], place: torch.device) -> int:
     return contenders.compile_ahead(place, rehearsals)
 
 
-def run_heat(suite: Suite, shape: Shape, place: torch.device, seconds: float, watch: Watch) -> list[Row]:
+def run_heat(suite: Suite, shape: AnyShape, place: torch.device, seconds: float, watch: Watch) -> list[Row]:
     settle = partial(contenders.settle, place)
     record: Callable[[Sequence[timer.Call]], Any] = timer.capture if suite.clock == "gpu" else _warmed
     clock: Callable[..., dict[Contender, float]] = timer.race if suite.clock == "gpu" else timer.time_host
 
     ready: dict[Contender, Ready] = {}
     timings: dict[Contender, Timing] = {}
+    contender: Any  # each kind counts the work of its own kind of shape
     for contender in suite.heats()[shape]:
         # The key has no shape, so a contender that brings the process down is left out of the rest of its suite.
         step = partial(_ready, contender, shape, place, record)
@@ -93,11 +99,7 @@ def run_heat(suite: Suite, shape: Shape, place: torch.device, seconds: float, wa
     return rows
 
 
-def _call_once(contender: Contender, shape: Shape, place: torch.device) -> None:
-    contenders.enter(contender, shape, place).calls[0]()
-
-
-def _ready(contender: Contender, shape: Shape, place: torch.device, record: Callable[..., Any]) -> Ready | Failure:
+def _ready(contender: Contender, shape: AnyShape, place: torch.device, record: Callable[..., Any]) -> Ready | Failure:
     entry = contenders.enter(contender, shape, place)
     if entry.check and (mismatch := entry.check()):
         return Failure(f"wrong result: {mismatch}")

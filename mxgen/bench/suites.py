@@ -29,6 +29,35 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """The gated experts in one layer of a model. Each token takes `top` of them."""
+
+    model: str
+    count: int
+    top: int
+    hidden: int
+    inner: int
+    epilogue: str = "swiglu"
+    interleaved: bool = False
+    biased: bool = False
+
+
+@dataclass(frozen=True)
+class MoeShape:
+    """M tokens. With `skewed`, the expert of rank r is drawn in proportion to 1 / r."""
+
+    experts: Experts
+    m: int
+    skewed: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.experts.model}, {self.m} token{'s' * (self.m != 1)}, {'skewed' if self.skewed else 'uniform'}"
+
+
+AnyShape = Shape | MoeShape
+
+
+@dataclass(frozen=True)
 class MatmulContender:
     """`by` is mxgen's `gemm` or `scaled_mm`, or their grouped forms for a shape with groups, or a peer."""
 
@@ -38,6 +67,7 @@ class MatmulContender:
     by: Literal["gemm", "scaled_mm", "torch", "humming"] = "gemm"
     swizzled: tuple[bool, bool] = (False, False)
     out: str = "bf16"
+    casts_a: bool = False  # whether each call starts from bf16, so that the cast of A is in its time
 
     @property
     def ours(self) -> bool:
@@ -100,6 +130,30 @@ class MlpContender:
 
 
 @dataclass(frozen=True)
+class MoeContender:
+    """A whole layer, from bf16 tokens and the router's choices to the weighted sum. Both matmuls take `a`."""
+
+    a: str
+    w: str
+    precision: str = "exact"
+    by: Literal["moe", "humming"] = "moe"
+
+    @property
+    def ours(self) -> bool:
+        return self.by == "moe"
+
+    @property
+    def name(self) -> str:
+        if not self.ours:
+            return "Humming"
+        return ", ".join([f"{self.a} by {self.w}", *[self.precision] * (self.precision != "exact")])
+
+    def amount(self, shape: MoeShape) -> int:
+        """Floating-point operations of the two matmuls."""
+        return 6 * shape.m * shape.experts.top * shape.experts.hidden * shape.experts.inner
+
+
+@dataclass(frozen=True)
 class Read:
     """Reads a bf16 matrix and writes nothing."""
 
@@ -110,16 +164,17 @@ class Read:
         return 2 * shape.m * shape.k
 
 
-Contender = MatmulContender | CastContender | MlpContender | Read
+Contender = MatmulContender | CastContender | MlpContender | MoeContender | Read
 
 
 @dataclass(frozen=True)
 class Comparison:
     """mxgen beside one peer, at each of some shapes."""
 
-    ours: MatmulContender | CastContender | MlpContender
+    ours: MatmulContender | CastContender | MlpContender | MoeContender
     peer: Contender
-    shapes: tuple[Shape, ...]
+    shapes: tuple[AnyShape, ...]
+    table: str = ""  # a caption, in a suite of several tables. Each has its own means
 
 
 @dataclass(frozen=True)
@@ -132,9 +187,9 @@ class Suite:
     tuned: bool = True  # whether the shipped tile choices are measured on its shapes
     overhead: bool = False  # whether its table gives our time over the peer's, and not our speed
 
-    def heats(self) -> dict[Shape, list[Contender]]:
+    def heats(self) -> dict[AnyShape, list[Contender]]:
         """The contenders that are timed together at each shape."""
-        heats: dict[Shape, dict[Contender, None]] = {}
+        heats: dict[AnyShape, dict[Contender, None]] = {}
         for comparison in self.comparisons:
             for shape in comparison.shapes:
                 heats.setdefault(shape, {}).update(dict.fromkeys((comparison.ours, comparison.peer)))
@@ -162,6 +217,18 @@ def _beside_humming(weights: str, shapes: tuple[Shape, ...]) -> Comparison:
     return Comparison(MatmulContender("bf16", weights), MatmulContender("bf16", weights, by="humming"), shapes)
 
 
+def _with_fp8_rows(shapes: tuple[Shape, ...]) -> tuple[Comparison, ...]:
+    """Humming keeps its sums in the tensor cores, as `fast` does."""
+    exact = MatmulContender("fp8_row", "mxfp4", casts_a=True)
+    ours = replace(exact, precision="fast"), exact
+    return tuple(Comparison(each, replace(exact, by="humming"), shapes) for each in ours)
+
+
+def _moe_table(table: str, ours: Sequence[MoeContender], *models: Experts) -> tuple[Comparison, ...]:
+    shapes = tuple(MoeShape(model, m, skewed) for model in models for m in MOE_TOKENS for skewed in (False, True))
+    return tuple(Comparison(each, MoeContender(each.a, each.w, by="humming"), shapes, table) for each in ours)
+
+
 def _beside_bare_matmuls(a: str, w: str, shapes: tuple[Shape, ...]) -> tuple[Comparison, ...]:
     bare = MlpContender(a, w, "bare")
     return Comparison(MlpContender(a, w), bare, shapes), Comparison(MlpContender(a, w, "unfused"), bare, shapes)
@@ -186,6 +253,12 @@ FP8_MLPS = _shapes((4096, 4096, 14336), (16384, 2048, 768), (8192, 1024, 4096))
 PACKED_MLPS = _shapes(*((m, 4096, 14336) for m in (1, 32, 4096)))
 CAST = _shapes((16384, 0, 16384))
 TINY = _shapes((16, 256, 256))
+BATCHES = _shapes(*((m, 8192, 8192) for m in (16, 64, 128, 256, 512, 1024, 8192)))
+
+QWEN3 = Experts("Qwen3-30B-A3B", 128, 8, 2048, 768)
+GPT_OSS = Experts("gpt-oss-120b", 128, 4, 2880, 2880, "swiglu_oai", interleaved=True, biased=True)
+DEEPSEEK_LITE = Experts("DeepSeek-V2-Lite", 64, 6, 2048, 1408)
+MOE_TOKENS = (1, 16, 256, 4096)
 
 TORCH_BF16 = MatmulContender("bf16", "bf16", by="torch")
 FP8_TENSOR = MatmulContender("fp8_tensor", "fp8_tensor", by="scaled_mm")
@@ -194,6 +267,9 @@ FP8_BLOCK = MatmulContender("fp8_1x128", "fp8_128x128", by="scaled_mm")
 FP8_TENSOR_FAST = replace(FP8_TENSOR, precision="fast_accum")
 FP8_ROW_FAST = replace(FP8_ROW, precision="fast_accum")
 PACKED = ("mxfp4", "nvfp4", "mxfp8")
+MOE_BF16 = MoeContender("bf16", "mxfp4")
+MOE_FP8 = MoeContender("fp8_row", "mxfp4")
+MOE_FP8_FAST = replace(MOE_FP8, precision="fast")
 
 _MX_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4")
 _ONE_PASS_CASTS = (
@@ -212,6 +288,7 @@ _SUITES = (
             Comparison(_block_scaled("mxfp4"), TORCH_BF16, LARGE),
             Comparison(_block_scaled("mxfp8", precision="fast"), TORCH_BF16, LARGE),
             Comparison(_block_scaled("mxfp8"), TORCH_BF16, LARGE),
+            Comparison(_block_scaled("nvfp4", precision="fp8"), TORCH_BF16, LARGE),
             Comparison(_block_scaled("nvfp4"), TORCH_BF16, LARGE),
             Comparison(_block_scaled("mxfp6_e2m3"), TORCH_BF16, LARGE),
             Comparison(_block_scaled("mxfp8", "mxfp4"), TORCH_BF16, LARGE),
@@ -243,6 +320,17 @@ _SUITES = (
         ),
     ),
     Suite("packed", "Packed weights at small M", tuple(_beside_humming(w, SMALL) for w in PACKED)),
+    Suite("packed_fp8", "Packed weights by FP8 rows, with the cast", _with_fp8_rows(BATCHES), tuned=False),
+    Suite(
+        "moe",
+        "A mixture-of-experts layer",
+        (
+            *_moe_table("bf16 activations", (MOE_BF16,), QWEN3, GPT_OSS),
+            *_moe_table("FP8 activations", (MOE_FP8_FAST, MOE_FP8), QWEN3, GPT_OSS),
+            *_moe_table("A model that was not tuned", (MOE_BF16, MOE_FP8_FAST), DEEPSEEK_LITE),
+        ),
+        tuned=False,
+    ),
     Suite(
         "decode",
         "One token through Llama 3 8B",
@@ -314,6 +402,12 @@ _SUITES = (
     Suite("compile", "Compiling and loading one kernel", (), clock="compiler", tuned=False),
 )
 SUITES = {suite.name: suite for suite in _SUITES}
+
+
+def humming_entries(suites: Iterable[Suite]) -> list[tuple[Contender, AnyShape]]:
+    """Each contender of Humming's at each of its shapes, once."""
+    entries = ((pair.peer, shape) for suite in suites for pair in suite.comparisons for shape in pair.shapes)
+    return [(peer, shape) for peer, shape in dict.fromkeys(entries) if peer.name == "Humming"]
 
 
 def choose(names: Iterable[str]) -> Sequence[Suite]:

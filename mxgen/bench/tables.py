@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mxgen.bench.results import Results, Row, Timing, geometric_mean
 from mxgen.bench.suites import SUITES
@@ -18,7 +19,19 @@ def report(results: Results) -> str:
 
 
 def suite_report(results: Results, suite: str) -> str:
-    """A heading, a table, and the reason for each gap in it."""
+    """A heading, and the suite's tables."""
+    pairs = SUITES[suite].comparisons if suite in SUITES else ()
+    captions = {(pair.ours.name, str(shape)): pair.table for pair in pairs for shape in pair.shapes}
+    tables: dict[str, list[Row]] = {}
+    for row in results.rows:
+        if row.suite == suite:
+            tables.setdefault(captions.get((row.work, row.shape), ""), []).append(row)
+    reports = (_table_report(replace(results, rows=rows), suite, caption) for caption, rows in tables.items())
+    return "\n\n".join([f"### {SUITES[suite].title if suite in SUITES else suite}", *reports])
+
+
+def _table_report(results: Results, suite: str, caption: str) -> str:
+    """A legend, a table, and the reason for each gap in it."""
     series = results.series(suite)
     rows = [row for found in series.values() for row in found]
     shapes = list(dict.fromkeys(row.shape for row in rows))
@@ -36,7 +49,7 @@ def suite_report(results: Results, suite: str) -> str:
         table = [list(line) for line in zip(*table, strict=True)]
 
     unit = rows[0].unit if as_rate else "microseconds"
-    lines = [f"### {SUITES[suite].title if suite in SUITES else suite}", ""]
+    lines = [f"#### {caption}", ""] if caption else []
     measure = "time" if overhead else "speed"
     legend = f"mxgen / peer in {unit}, and mxgen's {measure} over the peer's" if has_peers else f"in {unit}"
     lines += [f"`mxgen bench {suite}`: {legend}.", "", *_lines(table)]

@@ -6,14 +6,12 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 
-from mxgen.bench.suites import CastContender, Contender, MatmulContender, Shape, Suite
+from mxgen.bench.suites import AnyShape, CastContender, Contender, Suite, humming_entries
 from mxgen.bench.supervisor import Failure
 from mxgen.errors import MxgenError
-
-HUMMING_THREADS = 8
 
 
 def warm(suites: Sequence[Suite]) -> Iterator[str]:
@@ -24,7 +22,7 @@ def warm(suites: Sequence[Suite]) -> Iterator[str]:
     for contender, shape in entries:
         if isinstance(contender, CastContender) and not contender.ours:
             jobs[f"torchao {contender.format} {contender.kind}"] = partial(_warm_peer, [(contender, shape)])
-    if humming := [(c, shape) for c, shape in entries if isinstance(c, MatmulContender) and c.by == "humming"]:
+    if humming := humming_entries(suites):
         jobs["Humming"] = partial(_warm_peer, humming)
 
     start = time.monotonic()
@@ -44,18 +42,9 @@ def _warm_mxgen(suites: Sequence[Suite]) -> str:
     return f"{runner.compile_suites(suites, contenders.current_gpu())} kernels"
 
 
-def _warm_peer(entries: Sequence[tuple[Contender, Shape]]) -> str:
+def _warm_peer(entries: Sequence[tuple[Contender, AnyShape]]) -> str:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     from mxgen.bench import contenders
 
-    place = contenders.current_gpu()
-
-    def call(contender: Contender, shape: Shape) -> None:
-        contenders.enter(contender, shape, place).calls[0]()
-        contenders.settle(place)
-
-    call(*entries[0])  # alone, so that the peer is imported and set up by one thread
-    with ThreadPoolExecutor(HUMMING_THREADS) as pool:
-        futures = [pool.submit(call, *entry) for entry in entries[1:]]
-    errors = [error for future in futures if (error := future.exception())]
+    errors = contenders.compile_peer(entries, contenders.current_gpu())
     return f"{len(errors)} of {len(entries)} shapes failed: {Failure.of(errors[0]).reason}" if errors else "ready"

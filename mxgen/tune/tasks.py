@@ -96,6 +96,7 @@ def suite_tasks(suites: Iterable[Suite]) -> list[Task]:
         for pair in suite.comparisons
         if isinstance(pair.ours, MatmulContender)
         for shape in pair.shapes
+        if isinstance(shape, Shape)
     ]
 
 

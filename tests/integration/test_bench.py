@@ -11,17 +11,22 @@ import torch
 
 import mxgen
 from mxgen import reference
-from mxgen.bench import compile_time, contenders, plots, read_rate, results, runner, tables, timer
+from mxgen.bench import compile_time, contenders, moe_layers, plots, read_rate, results, runner, tables, timer
 from mxgen.bench.operands import operand, rotation, sample
 from mxgen.bench.results import Results, Row, Timing
 from mxgen.bench.suites import (
     FP8_ROW,
+    GPT_OSS,
+    MOE_BF16,
+    MOE_FP8_FAST,
+    QWEN3,
     SUITES,
     TORCH_BF16,
     CastContender,
     Comparison,
     MatmulContender,
     MlpContender,
+    MoeShape,
     Shape,
     Suite,
 )
@@ -35,6 +40,8 @@ CPU = torch.device("cpu")
 
 
 def tiny(shape):
+    if isinstance(shape, MoeShape):
+        return MoeShape(replace(shape.experts, count=8, hidden=128, inner=64), 5, shape.skewed)
     return Shape(24, 144 if shape.n else 0, 256, min(shape.groups, 3))
 
 
@@ -60,7 +67,7 @@ def heat(*comparisons):
 def test_each_of_our_contenders_passes_its_check(contender, shape):
     entry = contenders.enter(contender, shape, CPU)
     assert entry.check() is None
-    assert len(entry.calls) == 2
+    assert len(entry.calls) == (moe_layers.ROUTINGS if isinstance(shape, MoeShape) else 2)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +137,50 @@ def test_a_wrong_epilogue_fails_its_check(monkeypatch, right, wrong, which):
 
     monkeypatch.setattr(mxgen, "gemm", gemm)
     assert which in contenders.enter(MlpContender("fp8_1x128", "fp8_128x128"), Shape(8, 128, 128), CPU).check()
+
+
+@pytest.mark.parametrize("contender", [MOE_BF16, MOE_FP8_FAST], ids=lambda contender: contender.a)
+@pytest.mark.parametrize("wrong", [{"bias_out": None}, {"interleaved": False}, {"epilogue": "swiglu"}], ids=str)
+def test_a_wrong_layer_of_experts_fails_its_check(monkeypatch, contender, wrong):
+    moe = mxgen.moe
+    monkeypatch.setattr(mxgen, "moe", lambda *tensors, **options: moe(*tensors, **options | wrong))
+    assert "off by more than" in contenders.enter(contender, tiny(MoeShape(GPT_OSS, 1)), CPU).check()
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+@pytest.mark.parametrize("tokens", [1, 4, 16, 256])
+def test_no_expert_is_used_again_before_many_others_were(tokens, skewed):
+    inputs = moe_layers.routings(MoeShape(QWEN3, tokens, skewed), CPU)
+    assert all(len(set(chosen)) == 8 for each in inputs for chosen in each.expert_ids.tolist())
+    used = [set(each.expert_ids.flatten().tolist()) for each in inputs]
+    assert len(used) >= 4 and set().union(*used) <= set(range(128))
+    for before, after in zip(used, [*used[1:], used[0]], strict=True):
+        assert before.isdisjoint(after) or len(before) > 48
+    assert tokens > 1 or sorted(expert for each in used for expert in each) == list(range(128))
+
+
+def test_skewed_routing_has_popular_experts():
+    uniform, skewed = (
+        moe_layers.routings(MoeShape(QWEN3, 1024, skewed), CPU)[0].expert_ids.flatten().bincount().max()
+        for skewed in (False, True)
+    )
+    assert uniform < 2 * 64 and skewed > 10 * 64  # an even share is 64 rows
+
+
+def test_a_rehearsal_leaves_no_unwritten_weights_behind():
+    shape = tiny(MoeShape(QWEN3, 1))
+    with dispatch.substituted(CPU, contenders.Recorder(Machine.typical(TARGETS["sm_90"]), lambda kernel: None)):
+        rehearsed = moe_layers.weights_of(shape.experts, "mxfp4", CPU)
+    real = moe_layers.weights_of(shape.experts, "mxfp4", CPU)
+    assert real is not rehearsed and real is moe_layers.weights_of(shape.experts, "mxfp4", CPU)
+
+
+def test_each_table_of_a_suite_has_its_own_means():
+    found = made_up("moe")
+    found.rows = [replace(row, ours=Timing(40.0)) if "DeepSeek" in row.shape else row for row in found.rows]
+    reports = tables.suite_report(found, "moe").split("\n#### ")[1:]
+    means = [{cell.strip() for cell in report.strip().splitlines()[-1].split("|")[2:-1]} for report in reports]
+    assert means == [{"2.00x"}, {"2.00x"}, {"0.50x"}]
 
 
 def test_a_block_is_reported_by_its_time_over_that_of_its_matmuls():
@@ -202,9 +253,11 @@ def made_up(suite, ours=10.0, card="Test card"):
     return Results(card, {"torch": "2.11"}, rows)
 
 
-def test_no_two_comparisons_of_a_suite_share_a_name():
-    for suite in SUITES:
-        assert len(made_up(suite).series(suite)) == len(SUITES[suite].comparisons)
+def test_no_two_comparisons_of_a_table_share_a_name():
+    for suite in SUITES.values():
+        assert len({(pair.table, pair.ours.name, pair.peer.name) for pair in suite.comparisons}) == len(
+            suite.comparisons
+        )
 
 
 @pytest.mark.parametrize(
