@@ -127,19 +127,23 @@ class _ProductBound:
         """The least and the greatest correct output. Rounding keeps order, so the ends are simply rounded."""
         a, w = self.a.aligned(on_fp8), self.w.aligned(on_fp8)
         reach = _reach(a, w)
-        error = self._operand_error(on_fp8)
+        drift, error = self._operand_error(on_fp8)
         if on_fp8:
-            error = error + self._fp8_sum_error(a, w, reach, error)
+            error = error + self._fp8_sum_error(a, w, reach, moved=2 * error)  # a move's range includes 0
         error = error + self._fp32_steps() * 2.0**-24 * reach + 2.0**-22 * self.bias + self._underflow_error()
         error = np.where(self.overflows, np.inf, np.where(reach > 0, error, 0))
         error = np.where(np.isfinite(self.exact), error, 0)
-        return nearest(self.exact - error, out), nearest(self.exact + error, out)
+        return nearest(self.exact + drift - error, out), nearest(self.exact + drift + error, out)
 
-    def _operand_error(self, on_fp8: bool) -> np.ndarray:
-        change_a, change_w = self.a.change(on_fp8), self.w.change(on_fp8)
-        if not (change_a.any() or change_w.any()):
-            return np.zeros(())
-        return change_a @ (np.abs(self.w.values) + change_w).mT + np.abs(self.a.values) @ change_w.mT
+    def _operand_error(self, on_fp8: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The middle, and half the width, of what the operands' moves may add to the product."""
+        moves = self.a.moves(on_fp8), self.w.moves(on_fp8)
+        if not any(move.any() for pair in moves for move in pair):
+            return np.zeros(()), np.zeros(())
+        (middle_a, half_a), (middle_w, half_w) = (((high + low) / 2, (high - low) / 2) for low, high in moves)
+        a, w = self.a.values + middle_a, self.w.values + middle_w
+        drift = middle_a @ w.mT + self.a.values @ middle_w.mT
+        return drift, half_a @ (np.abs(w) + half_w).mT + np.abs(a) @ half_w.mT
 
     def _fp32_steps(self) -> float:
         """Roundings, in units of 2^-24 of the largest partial sum.

@@ -33,10 +33,15 @@ class TensorCoreOperand:
         self.outer = _finite(global_values(q.global_scale, q.shape))
         self.values = self.codes * self.scales * self.outer
 
-        may_shift = format.scale == E8M0 and format.element in (*FP8_TYPES, *NARROW_TYPES)
-        self.shifted = may_shift and (format.element == E2M1 or precision in ("fast", "fp8"))
         self.container = E5M2 if format.element == E5M2 else E4M3
         self._fine_groups = 0 < format.group_k < PROMOTION and format.scale != FP32
+        as_stored = format.element in FP8_TYPES and not self._fine_groups and format.group_k % 32 == 0
+        if format.scale == E8M0:
+            allowed = precision == "fp8" or (precision == "fast" and format.element != E2M1)
+            self._rounds = allowed and format.element in (*FP8_TYPES, *NARROW_TYPES)
+        else:
+            self._rounds = precision == "fp8" and format.element in (E4M3, *NARROW_TYPES) and not as_stored
+        self.shifted = self._rounds or (format.scale == E8M0 and format.element == E2M1)
         self.fits_fp8 = self.shifted or (format.element in FP8_TYPES and not self._fine_groups)
         self.run = 0 if self.shifted else format.group_k
         """Elements of K after which a scale must be applied to the sum; 0 for never."""
@@ -50,7 +55,8 @@ class TensorCoreOperand:
     def factors(self) -> np.ndarray:
         """The most that multiplies a sum in fp32, for every 16 of K. One-byte scales of small groups go in earlier."""
         scales = np.abs(self.scales[..., ::16])
-        return (np.ones_like(scales) if self._fine_groups else scales) * np.maximum(np.abs(self.outer), 1)
+        scales = np.ones_like(scales) if self._fine_groups else scales
+        return np.maximum(scales, self._row_factor if self._rounds else 0) * np.maximum(np.abs(self.outer), 1)
 
     @cached_property
     def unshrunk(self) -> np.ndarray:
@@ -65,19 +71,31 @@ class TensorCoreOperand:
 
     @cached_property
     def _row_factor(self) -> np.ndarray:
-        largest = self.scales.max(-1, keepdims=True, where=self.codes != 0, initial=2.0**E8M0.tiny_exponent)
-        return largest * 2.0**-self._shift
+        """The power of two that a shifted row keeps. A scale with a mantissa takes one binade of the headroom."""
+        scale = self.format.scale
+        assert scale is not None
+        largest = np.abs(self.scales).max(-1, keepdims=True, where=self.codes != 0, initial=2.0**-scale.bias)
+        return np.ldexp(1.0, np.frexp(largest)[1] - 1 - self._shift + (scale != E8M0))
 
-    def change(self, on_fp8: bool) -> np.ndarray:
-        """How far each value may move before it is multiplied."""
-        if self.format.scale != E8M0:
-            return np.zeros_like(self.values)
-        step = 2.0**BF16.tiny_exponent
-        change = np.where(np.rint(self.inner / step) * step == self.inner, 0, np.minimum(self.inner, step))
-        if on_fp8 and self.shifted and self.format.element != E2M1:
-            moved = nearest(self.inner / self._row_factor, self.container) * self._row_factor
-            change = np.maximum(change, np.abs(moved - self.inner))
-        return change * np.abs(self.outer)
+    @cached_property
+    def _rounding_moves(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest move: a value stays, or rounds on its row's grid, or as a normal number does."""
+        exact = self.codes * self.scales
+        own_factor = np.ldexp(1.0, np.frexp(exact)[1])
+        moves = [(nearest(exact / f, self.container) * f - exact) * self.outer for f in (self._row_factor, own_factor)]
+        return np.minimum(np.minimum(*moves), 0), np.maximum(np.maximum(*moves), 0)
+
+    def moves(self, on_fp8: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest amount that may be added to each value before it is multiplied."""
+        lost = np.zeros_like(self.values)
+        if self.format.scale == E8M0:
+            step = 2.0**BF16.tiny_exponent
+            on_grid = np.rint(self.inner / step) * step == self.inner
+            lost = np.where(on_grid, 0, np.minimum(self.inner, step)) * np.abs(self.outer)
+        if not (on_fp8 and self._rounds):
+            return -lost, lost
+        least, greatest = self._rounding_moves
+        return np.minimum(least, -lost), np.maximum(greatest, lost)
 
     def aligned(self, on_fp8: bool) -> np.ndarray:
         """Signed values, raised to what decides a sum's alignment: a subnormal counts as the smallest normal."""
@@ -86,11 +104,14 @@ class TensorCoreOperand:
             floor = np.maximum(floor, _smallest_normal(BF16))
         if on_fp8 and self.shifted:
             floor = np.maximum(floor, _smallest_normal(self.container) * self._row_factor)
-        return np.sign(self.values) * np.maximum(np.abs(self.values) + self.change(on_fp8), floor * np.abs(self.outer))
+        least, greatest = self.moves(on_fp8)
+        largest = np.maximum(np.abs(self.values + least), np.abs(self.values + greatest))
+        return np.sign(self.values) * np.maximum(largest, floor * np.abs(self.outer))
 
     def last_bits(self) -> np.ndarray:
-        """The value of each element's lowest set bit, scales included; Inf for a zero."""
-        fraction, exponent = np.frexp(np.abs(self.codes))
-        steps = (fraction * 256).astype(np.int32)
-        last = np.ldexp((steps & -steps) / 256, exponent) * np.abs(self.scales * self.outer)
+        """The value of each element's lowest set bit, scales included; Inf for a zero. Rounding only raises it."""
+        summed, factors = (self.codes * self.scales, 1) if self.shifted else (self.codes, self.scales)
+        fraction, exponent = np.frexp(np.abs(summed))
+        steps = np.ldexp(fraction, 32).astype(np.int64)
+        last = np.ldexp((steps & -steps) * 2.0**-32, exponent) * np.abs(factors * self.outer)
         return np.where(last == 0, np.inf, last)

@@ -9,6 +9,7 @@ from mxgen import reference
 from mxgen.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, PRESETS, get_format
 from mxgen.reference import Quantized, check_matmul, dequantize, error_bound, matmul, quantize
 from mxgen.reference.codes import nearest
+from tests.support.shifting import shifted
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 cases = {
@@ -58,16 +59,6 @@ def codes_of(q):
     return reference.decode(reference.unpack(q.data, q.format.element, q.k), q.format.element)
 
 
-def shifted(q):
-    """The row as FP8 values, and its one power of two."""
-    element = q.format.element
-    container = E5M2 if element == E5M2 else E4M3
-    scales = np.repeat(reference.decode(q.scale, q.format.scale), q.format.group_k, 1)[:, : q.k]
-    top = container.emax - (element.max / 2**element.emax > 1.75)
-    factor = np.where(codes_of(q) != 0, scales, 2.0**-60).max(1, keepdims=True) * 2.0 ** (element.emax - top)
-    return nearest(dequantize(q) / factor, container), factor
-
-
 def from_codes(values, format, scale, global_scale=None):
     format, values = get_format(format), np.asarray(values, np.float64)
     shape = format.scale_shape(*values.shape)
@@ -115,6 +106,61 @@ def test_holds_for_shifted_rows(format, stays, kind, k, seed):
         lossy_a, lossy_w = (left * left_factor != dequantize(a)).any(1), (right * right_factor != dequantize(w)).any(1)
         got = np.where(lossy_a[:, None] | lossy_w, matmul(a, w).astype(np.float32), got)
     assert check_matmul(got, a, w, out=FP32, precision=precision) is None
+
+
+ROUNDED = ["nvfp4", "mxfp4", "mxfp8", "e2m3_e4m3_32", "e4m3_e4m3_16", "e4m3_fp32_16", "e3m2_fp32_128"]
+
+
+@seeded
+@given(st.sampled_from(ROUNDED), st.sampled_from([128, 4096]), *cases.values())
+def test_holds_for_rows_rounded_to_e4m3(format, run, kind, k, seed):
+    a, w = (quantize(x, format) for x in sample(kind, k, seed))
+    (left, left_factor), (right, right_factor) = shifted(a), shifted(w)
+    got = in_runs(left, right, run, (32, 13, -6)) * left_factor * right_factor.T
+    assert check_matmul(got, a, w, out=FP32, precision="fp8") is None
+    assert (np.abs(got - matmul(a, w)) <= error_bound(a, w, out=FP32, precision="fp8")).all()
+
+
+@seeded
+@given(st.sampled_from([("nvfp4", "fp8"), ("mxfp4", "exact")]), st.integers(-9, 2), *cases.values())
+def test_holds_when_blocks_outside_the_normal_range_are_added_exactly(mode, lower, kind, k, seed):
+    (format, precision), (x, y) = mode, sample(kind, k, seed)
+    a, w = quantize(x, "fp8_1x128"), quantize(y, format)
+    factor = shifted(w)[1] * 2.0**-lower
+    scales = np.repeat(reference.decode(w.scale, w.format.scale), w.format.group_k, 1)[:, :k]
+    exact = dequantize(w) / factor
+    steps = scales * (1 if w.global_scale is None else w.global_scale) / factor
+    fits = (steps / 2 >= 2.0**-6) & (steps * 6 <= 448)
+    on_cores = in_runs(
+        codes_of(a), nearest(exact * fits, E4M3), 128, (32, 13, -6), lambda start: a.scale[:, start // 128, None]
+    )
+    got = (on_cores + dequantize(a) @ (exact * ~fits).T) * factor.T
+    assert check_matmul(got, a, w, out=FP32, precision=precision) is None
+
+
+def test_a_value_may_round_to_nearest_or_stay_and_nothing_else():
+    # 1.5 x 1.125 = 1.6875 lies between 1.625 and 1.75, and ties to the second.
+    w, one = from_codes([[1.5] * 16], "nvfp4", 1.125), from_codes(np.eye(1, 16), "fp8_row", 1)
+    for got, right in [(1.6875, True), (1.75, True), (1.68, False), (1.625, False), (1.76, False)]:
+        assert (check_matmul([[got]], one, w, out=FP32, precision="fp8") is None) == right
+    assert check_matmul([[1.75]], one, w, out=FP32, precision="fast") is not None
+    assert check_matmul([[1.75]], quantize(np.eye(1, 16), "bf16"), w, out=FP32, precision="fp8") is not None
+
+
+def test_faults_in_rounding_to_e4m3_are_caught():
+    a, w = (quantize(x, "nvfp4") for x in sample("positive", 64, 0))
+    (left, left_factor), (right, factor) = shifted(a), shifted(w)
+    exact = dequantize(w) / factor
+    faults = {
+        "truncated": cut(exact, exponents(exact) - 3),
+        "saturated": np.minimum(right, 112),
+        "flushed": nearest(exact / 2**16, E4M3) * 2**16,
+        "a lost block": right * (np.arange(64) >= 16),
+        "a block twice too large": right * (1 + (np.arange(64) < 16)),
+    }
+    for name, values in ({"": right} | faults).items():
+        fault = check_matmul((left * left_factor) @ (values * factor).T, a, w, out=FP32, precision="fp8")
+        assert bool(fault) == bool(name), name
 
 
 def test_the_fp8_bound_is_nearly_reached():

@@ -53,17 +53,14 @@ class Decode:
 class Shift(Decode):
     """A decode whose scaling is "row"."""
 
-    @property
-    def marks_rows(self) -> bool:
-        """Whether rows that lose bits are marked, to be computed again. Other elements shift only on request."""
-        return self.format.element == E2M1
+    marks_rows: bool = False  # rows that lose bits are marked, to be computed again
 
     @property
     def headroom(self) -> int:
-        """Binades by which the elements move up, so that the largest just fits."""
+        """Binades by which the elements move up, so that the largest just fits under any mantissa of its scale."""
         element = self.format.element
         binades = self.to.emax - element.emax
-        return binades - (element.max * 2**binades > self.to.max)
+        return binades - (element.max * 2**binades > self.to.max) - (self.format.scale != E8M0)
 
     @property
     def spread(self) -> int:
@@ -96,11 +93,15 @@ def widened(format: Format, wide: Number, site: Site, *, defers: bool = False) -
 
 
 def shifted(format: Format, precision: str) -> Shift | None:
-    """To e4m3 under one power of two for each row, if `precision` allows that."""
-    if format.scale != E8M0 or not format.scaled_along_k or format.element not in (E4M3, *NARROW_TYPES):
+    """To e4m3 under one power of two for each row, if `precision` allows that. Not for elements that have Inf."""
+    if not format.scaled_along_k or format.element not in (E4M3, *NARROW_TYPES):
         return None
     shift = Shift(format, E4M3, "pass", "row")
-    return shift if shift.marks_rows or precision in ("fast", "fp8") else None
+    if precision == "fp8":
+        return shift
+    if format.scale == E8M0 and format.element == E2M1:
+        return replace(shift, marks_rows=True)
+    return shift if format.scale == E8M0 and precision == "fast" else None
 
 
 def wide_type(a: Format, w: Format) -> Number | None:

@@ -8,6 +8,7 @@ import re
 import typing
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
 from mxgen.plan.gemm.families import FAMILIES
+from mxgen.plan.gemm.families.wgmma.routes import shifted_decodes
 from mxgen.plan.gemm.problem import Problem
 from mxgen.targets import Machine
 
@@ -82,8 +84,16 @@ def at_any_size(problem: Problem, machine: Machine) -> list[Config]:
     """The measured choices for these formats and options at any size."""
     if problem.batch_invariant or problem.tile is not None:
         return []
-    prefix = _sizeless_key(problem, machine) + " "
-    return [config for key, config in _choices().items() if key.startswith(prefix)]
+    prefixes = tuple(_sizeless_key(each, machine) + " " for each in _alike(problem))
+    return [config for key, config in _choices().items() if key.startswith(prefixes)]
+
+
+def _alike(problem: Problem) -> list[Problem]:
+    """The calls whose choices serve this one, best first. "fp8" borrows from "fast" if it opens no further route."""
+    if problem.precision != "fp8":
+        return [problem]
+    fast = replace(problem, precision="fast")
+    return [problem] if shifted_decodes(problem) and not shifted_decodes(fast) else [problem, fast]
 
 
 def _bucket(m: int) -> int:
@@ -99,8 +109,9 @@ def lookup(problem: Problem, machine: Machine) -> Config | None:
     """
     if problem.batch_invariant or problem.tile is not None:
         return None
-    key = key_for(problem, machine)
-    return _choices().get(key) or _choices().get(key.replace(COLUMN_MAJOR, ""))
+    keys = (key_for(each, machine) for each in _alike(problem))
+    found = (_choices().get(key) or _choices().get(key.replace(COLUMN_MAJOR, "")) for key in keys)
+    return next(filter(None, found), None)
 
 
 def reload() -> None:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from mxgen.formats import FP32, Format
+from mxgen.formats import E8M0, FP32, Format
 from mxgen.plan.gemm.config import MAY_SPLIT
 from mxgen.plan.gemm.decode import Site, as_stored, shifted, wide_type, widened
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
@@ -53,7 +53,7 @@ def decoded_decodes(problem: Problem) -> Decodes | None:
 
 
 def shifted_decodes(problem: Problem) -> Decodes | None:
-    """A pass moves MX operands onto one scale a row, so that they run on the FP8 tensor cores."""
+    """A pass moves block-scaled operands onto one scale a row, so that they run on the FP8 tensor cores."""
     formats = problem.a.format, problem.w.format
     a, w = (as_stored(each) if _runs_as_fp8(each) else shifted(each, problem.precision) for each in formats)
     return {"a": a, "w": w} if a and w and not direct_decodes(problem) else None
@@ -103,7 +103,11 @@ def decoded_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: 
 
 def shifted_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
     yield from (replace(config, split_k=1) for config in direct_configs(make, problem, decodes, wide))
-    if problem.a.format.element.bits == problem.w.format.element.bits == 8:  # narrower codes take longer to shift
+    # Narrower codes take longer to shift, and so do scales that are not powers of two.
+    if all(
+        each.format.element.bits == 8 and (each.site != "pass" or each.format.scale == E8M0)
+        for each in decodes.values()
+    ):
         yield from _overlapping(make, problem, decodes, 128)
 
 
