@@ -252,6 +252,11 @@ def swizzled_size(rows: int, columns: int) -> int:
     return round_up(rows, 128) * round_up(columns, 4)
 
 
+def repacked_size(rows: int, columns: int) -> int:
+    """Bytes that those scales take in a repacked weight: swizzled, and then each row's top, padded as the rows are."""
+    return swizzled_size(rows, columns) + round_up(rows, 128)
+
+
 def checked_precision(precision: str) -> str:
     if precision not in PRECISIONS:
         raise ArgumentError(f"precision: got {precision!r}, expected one of {', '.join(PRECISIONS)}")

@@ -20,7 +20,7 @@ class Operand(Generic[Plane]):
     """A matrix, or a stack of them, whose values are code x scale x global scale.
 
     A plane is a tensor in `mxgen.ops`, and a place in memory in `mxgen.plan`. `shape` counts elements and ends in
-    rows and K. `scale_layout` is one of `SCALE_LAYOUTS`.
+    rows and K. `scale_layout` is one of `SCALE_LAYOUTS`, or in `mxgen.ops` also "repacked".
     """
 
     format: Format

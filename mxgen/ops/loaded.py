@@ -45,7 +45,9 @@ def _check_operand(spec: Spec, argument: str, value: object, operand: OperandSpe
         raise ArgumentTypeError(
             f"{argument}: got {_describe(value)}, expected a QTensor of {operand} for spec {spec.name}"
         )
-    elif value.format != operand.format_name or (value.scale_layout != "plain") != operand.swizzled:
+    elif value.format != operand.format_name or (
+        (value.scale_layout != "plain") != operand.swizzled and value.scale_layout != "repacked"
+    ):
         raise ArgumentError(
             f"{argument}: got {_describe(value)}, expected {operand} for spec {spec.name}, as from "
             f"mxgen.quantize(x, {operand.format_name!r}, scale_layout={operand.scale_layout!r})"

@@ -5,7 +5,7 @@ cut may give its scales one leading axis, which counts groups.
 
 | Plane | Shape |
 | data | (..., rows, K as stored) |
-| scale | plain: (..., scale rows, columns); swizzled: (..., bytes) |
+| scale | plain: (..., scale rows, columns); swizzled or repacked: (..., bytes) |
 | global_scale | (..., rows or 1) |
 """
 
@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxgen.formats import Format
+from mxgen.formats import Format, swizzled_size
 from mxgen.operand import PLANES, Operand
 from mxgen.ops.dispatch import pointer_to
 from mxgen.plan.placement import PlacedOperand, View
@@ -64,7 +64,16 @@ def placed(name: str, operand: Operand[Tensor], batch: int | None = None) -> Pla
     if operand.swizzled:
         views["scale"] = replace(views["scale"], row_stride=0)
     shape = (batch or operand.data.shape[0], operand.rows, operand.k)
-    return PlacedOperand(operand.format, shape, scale_layout=operand.scale_layout, k_order=None, **views)
+    found = PlacedOperand(operand.format, shape, scale_layout=operand.scale_layout, k_order=None, **views)
+    return found.with_tops_apart()
+
+
+def without_tops(operand: Operand[Tensor]) -> Operand[Tensor]:
+    """With a view of repacked scales as swizzled ones."""
+    if operand.scale is None or operand.scale_layout != "repacked":
+        return operand
+    tiles = operand.scale[..., : swizzled_size(operand.rows, operand.scale_columns)]
+    return replace(operand, scale=tiles, scale_layout="swizzled")
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

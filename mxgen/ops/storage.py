@@ -20,6 +20,7 @@ from mxgen.formats import (
     Number,
     all_formats,
     get_format,
+    repacked_size,
     swizzled_size,
 )
 
@@ -59,6 +60,8 @@ def format_name(format: FormatLike) -> str:
 def scale_shape(format: Format, shape: tuple[int, ...], scale_layout: str = "plain") -> tuple[int, ...]:
     """The shape of the scales that a cast makes for values of `shape`. A vector counts as one row."""
     rows, columns = format.scale_shape(shape[-2] if len(shape) > 1 else 1, shape[-1])
+    if scale_layout == "repacked":
+        return (*shape[:-2], repacked_size(rows, columns))
     if scale_layout == "swizzled":
         return (*shape[:-2], swizzled_size(rows, columns))
     return (*shape[:-2], rows, columns) if len(shape) > 1 else (columns,)

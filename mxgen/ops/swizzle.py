@@ -9,7 +9,7 @@ import torch
 
 from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import swizzled_size
+from mxgen.formats import repacked_size, swizzled_size
 from mxgen.ops.arguments import check_tensor
 from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
 from mxgen.ops.planes import stack, stack_axes, steps
@@ -27,11 +27,13 @@ def swizzle_scales(plain: torch.Tensor) -> torch.Tensor:
 
 
 def unswizzle_scales(swizzled: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
-    """The inverse of `swizzle_scales`. The bytes of a single matrix may come in any shape."""
+    """The inverse of `swizzle_scales`, also for repacked scales. A single swizzled matrix may come in any shape."""
     check_tensor("swizzled", swizzled)
     for name, value in (("rows", rows), ("cols", cols)):
         if not isinstance(value, int | torch.SymInt) or value < 0:
             raise ArgumentError(f"{name}: got {value!r}, expected a count")
+    if swizzled.dim() and swizzled.shape[-1] == repacked_size(rows, cols):
+        swizzled = swizzled[..., : swizzled_size(rows, cols)]
     return _UNSWIZZLE.call((swizzled,), (rows, cols))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from mxgen.formats import Format, round_up, swizzled_size
+from mxgen.formats import Format, repacked_size, round_up, swizzled_size
 from mxgen.operand import PLANES, Operand
 from mxgen.plan.k_order import KOrder
 from mxgen.plan.program import NULL, Buffer, Pointer
@@ -49,10 +49,18 @@ class PlacedOperand(Operand[View]):
             return cls(format, shape, data)
         scale_rows, columns = format.scale_shape(rows, k)
         plain = scale_layout == "plain"
-        entries = scale_rows * columns if plain else swizzled_size(scale_rows, columns)
+        tiled_size = repacked_size if scale_layout == "repacked" else swizzled_size
+        entries = scale_rows * columns if plain else tiled_size(scale_rows, columns)
         pointer = Pointer(Buffer(name + PLANES["scale"], format.scale.bytes_for(batch * entries)))
         scale = View(pointer, entries * (batch > 1), *((columns, 1) if plain else ()))
-        return cls(format, shape, data, scale, scale_layout=scale_layout)
+        return cls(format, shape, data, scale, scale_layout=scale_layout).with_tops_apart()
+
+    def with_tops_apart(self) -> PlacedOperand:
+        """To planners, repacked scales are ordinary swizzled ones, and `tops` that lie behind those of each matrix."""
+        if self.scale_layout != "repacked":
+            return self
+        tops = View(self.scale.pointer + swizzled_size(self.rows, self.scale_columns), self.scale.batch_stride, 1)
+        return replace(self, scale_layout="swizzled", tops=tops)
 
     @property
     def batch(self) -> int:

@@ -117,4 +117,5 @@ def _operand(q: QTensor) -> Operand[torch.Tensor]:
     global_scale = None if q.global_scale is None else global_scale_plane(q.global_scale, data)
     if q.scale_layout == "plain":
         return operand_of(format, q.k, data, torch.atleast_2d(q.scale), global_scale)
-    return operand_of(format, q.k, data, q.scale.view(*data.shape[:-2], -1), global_scale, "swizzled")
+    layout = "swizzled" if q.scale_layout == "grouped" else q.scale_layout
+    return operand_of(format, q.k, data, q.scale.view(*data.shape[:-2], -1), global_scale, layout)

@@ -23,7 +23,7 @@ from mxgen.ops.gemm.checks import (
     swizzled_scales,
 )
 from mxgen.ops.planes import global_scale_plane, operand_of
-from mxgen.ops.storage import NUMBERS
+from mxgen.ops.storage import NUMBERS, scale_shape
 
 
 def _operand(name: str, given: Arguments, cut_layout: str | None = None) -> Operand[Tensor]:
@@ -53,6 +53,9 @@ def _operand(name: str, given: Arguments, cut_layout: str | None = None) -> Oper
         scale = shaped(f"{name}.scale", scale, (*leading, *shape), *([shape[1:]] if vector else []))
     elif scale_layout == (cut_layout or "swizzled"):
         scale = swizzled_scales(f"{name}.scale", scale, format, data, k, cut=cut_layout is not None)
+        scale_layout = "swizzled"
+    elif scale_layout == "repacked" and format.can_swizzle and cut_layout is None:
+        scale = shaped(f"{name}.scale", scale, scale_shape(format, (*leading, rows, k), scale_layout))
     else:
         raise ArgumentError(f"{name}: got {scale_layout} scales, expected plain or {cut_layout or 'swizzled'} ones")
     if global_scale is not None:
@@ -60,7 +63,7 @@ def _operand(name: str, given: Arguments, cut_layout: str | None = None) -> Oper
         if global_scale.numel() != 1 and not has_shape(global_scale, tuple(leading)):
             global_scale = shaped(f"{name}.global_scale", global_scale, (*leading, rows, 1))
         global_scale = global_scale_plane(global_scale, data)
-    return operand_of(format, k, data, scale, global_scale, "plain" if scale_layout == "plain" else "swizzled")
+    return operand_of(format, k, data, scale, global_scale, scale_layout)
 
 
 def _describe(a: Operand[Tensor], w: Operand[Tensor], given: Arguments) -> Matmul:

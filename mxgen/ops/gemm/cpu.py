@@ -18,6 +18,7 @@ from mxgen.operand import Operand
 from mxgen.ops import chunks
 from mxgen.ops.chunks import Chunk, length, part_of, scale_index, spans
 from mxgen.ops.gemm.checks import Matmul
+from mxgen.ops.planes import without_tops
 from mxgen.ops.storage import NUMBERS, to_numpy
 from mxgen.reference import Quantized
 from mxgen.reference.codes import nearest
@@ -158,7 +159,7 @@ class _HostMatrices:
     """An operand's matrices as the reference takes them: views, but for scales that are swizzled."""
 
     def __init__(self, name: str, operand: Operand[Tensor], *, is_cut: bool) -> None:
-        self._name, self._operand = name, operand.map(to_numpy)
+        self._name, self._operand = name, without_tops(operand).map(to_numpy)
         self._plain_shape = operand.format.scale_shape(operand.rows, operand.k)
         # Scales that were swizzled group by group are gathered here, as the groups come.
         self._plain = np.empty(self._plain_shape, np.uint8) if is_cut and operand.swizzled else None

@@ -124,7 +124,7 @@ def _unpacked(x: Any, cut: bool = False) -> tuple[Tensor, Tensor | None, Tensor 
     `cut` says that offsets may cut it.
     """
     if isinstance(x, QTensor):
-        if cut and x.scale_layout == "swizzled" and x.ndim == 2:
+        if cut and x.scale_layout in ("swizzled", "repacked") and x.ndim == 2:
             x = _cuttable(x)
         layout = x.scale_layout if x.offs_axis is None else _CUT_LAYOUTS[x.offs_axis]
         return x.data, x.scale, x.global_scale, x.format, layout, x.k

@@ -22,6 +22,7 @@ from mxgen.ops.planes import (
     stacked,
     steps,
     with_contiguous_rows,
+    without_tops,
 )
 from mxgen.ops.storage import NUMBERS
 from mxgen.ops.swizzle import swizzle_scales, unswizzle_scales
@@ -78,7 +79,7 @@ def _can_fold(a: Operand[Tensor]) -> bool:
 
 
 def _folded(a: Operand[Tensor]) -> Operand[Tensor]:
-    a = a.map(as_bytes)
+    a = without_tops(a.map(as_bytes))
     scale, global_scale = a.scale, a.global_scale
     if scale is not None and not a.swizzled:
         scale = scale.flatten(0, -2)

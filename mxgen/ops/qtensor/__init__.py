@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -10,9 +11,10 @@ import torch
 
 from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import FP32, Format, FormatLike, Number
+from mxgen.formats import FP32, SCALE_LAYOUTS, Format, FormatLike, Number, swizzled_size
 from mxgen.ops.arguments import check_device, check_scale_layout, check_tensor, checked_device, checked_global_scale
 from mxgen.ops.qtensor import slicing, torchao_tensors
+from mxgen.ops.qtensor.repacking import repack_scales
 from mxgen.ops.storage import (
     DTYPES,
     FORMATS,
@@ -24,6 +26,7 @@ from mxgen.ops.storage import (
     scale_shape,
     to_numpy,
 )
+from mxgen.ops.swizzle import unswizzle_scales
 from mxgen.reference import Quantized
 from mxgen.reference.grouped import unswizzle_groups
 
@@ -59,6 +62,8 @@ class QTensor:
     # Only with scale_layout "grouped": where each group ends, and along which axis (0 or 1).
     offs: torch.Tensor | None = None
     offs_axis: int | None = None
+    # Only with scale_layout "repacked": the shape in which the scales were stored, if they were swizzled.
+    _swizzled_shape: tuple[int, ...] | None = None
 
     def __init__(
         self,
@@ -77,7 +82,8 @@ class QTensor:
         if data.dim() == 0:
             raise ArgumentError("data: got a scalar, expected at least one axis")
         self.k = _logical_k(data.shape[-1], found.element, k)
-        check_scale_layout(scale_layout, self.format)
+        if not (scale_layout == "repacked" and found.can_swizzle and data.dim() > 1):
+            check_scale_layout(scale_layout, self.format)
         self.scale_layout = scale_layout
         self.scale = _shaped_scale(_stored_as("scale", scale, found.scale), self)
         check_device("scale", scale, data.device)
@@ -126,22 +132,74 @@ class QTensor:
             move(self.data), move(self.scale), self.format, move(self.global_scale), self.scale_layout, self.k
         )
         moved.offs, moved.offs_axis = move(self.offs), self.offs_axis
+        if self._swizzled_shape is not None:
+            moved._swizzled_shape = self._swizzled_shape
         return moved
 
+    def repack(self) -> QTensor:
+        """The same weight, with its scales in the layout that kernels read fastest. It shares the codes.
+
+        A weight that has no such layout, or has it already, is returned as it is.
+        """
+        if self.scale_layout not in SCALE_LAYOUTS or self.ndim < 2 or not FORMATS[self.format].can_swizzle:
+            return self
+        scale = repack_scales(self.data, self.scale, self.format, self.scale_layout, self.k)
+        repacked = QTensor._wrap(self.data, scale, self.format, self.global_scale, "repacked", self.k)
+        if self.scale_layout == "swizzled":
+            repacked._swizzled_shape = tuple(self.scale.shape)
+        return repacked
+
+    def as_stored(self) -> QTensor:
+        """Undoes `repack`: the scales get their bytes and their layout back. Any other QTensor is returned as it is."""
+        if self.scale_layout != "repacked":
+            return self
+        rows, columns = FORMATS[self.format].scale_shape(self.data.shape[-2], self.k)
+        if self._swizzled_shape is None:
+            scale, layout = unswizzle_scales(self.scale, rows, columns), "plain"
+        else:
+            tiles = self.scale[..., : swizzled_size(rows, columns)]
+            scale, layout = tiles.clone(memory_format=torch.contiguous_format).view(self._swizzled_shape), "swizzled"
+        return QTensor._wrap(self.data, scale, self.format, self.global_scale, layout, self.k)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Files hold the stored layout, so that the repacked one is free to change."""
+        state = vars(self) | vars(self.as_stored())
+        state.pop("_swizzled_shape", None)
+        return state
+
+    def __copy__(self) -> QTensor:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QTensor:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
     def __getitem__(self, index: Any) -> QTensor:
-        """Matrices of a stack, and slices of rows or of K at group boundaries. Only swizzled scales may be copied."""
+        """Matrices of a stack, and slices of rows or of K at group boundaries. Plain scales are never copied."""
         if self.scale_layout == "grouped" or self.ndim < 2:
             raise ArgumentError(f"q: got {self}, expected a matrix or a stack with plain or swizzled scales")
         part = slicing.select(FORMATS[self.format], self.shape, index)
         data = slicing.data_in(part, self.data)
-        scale = slicing.scale_in(part, self.scale, self.scale_layout)
+        if self.scale_layout == "repacked":
+            scale = slicing.repacked_scale_in(part, self.scale, data)
+        else:
+            scale = slicing.scale_in(part, self.scale, self.scale_layout)
         global_scale = slicing.global_scale_in(part, self.global_scale)
         k = part.columns.stop - part.columns.start
-        return QTensor._wrap(data, scale, self.format, global_scale, self.scale_layout, k)
+        q = QTensor._wrap(data, scale, self.format, global_scale, self.scale_layout, k)
+        if self._swizzled_shape is not None:
+            q._swizzled_shape = scale_shape(part.format, tuple(q.shape), "swizzled")
+        return q
 
     def to_torchao(self, *, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        """torchao's MXTensor or NVFP4Tensor, standing in for `dtype`. It shares this memory, except for FP6 codes."""
-        return torchao_tensors.to_torchao(self, dtype)
+        """torchao's MXTensor or NVFP4Tensor, standing in for `dtype`.
+
+        It shares this memory, except for FP6 codes and repacked scales.
+        """
+        return torchao_tensors.to_torchao(self.as_stored(), dtype)
 
     @staticmethod
     def from_torchao(tensor: torch.Tensor) -> QTensor:
@@ -181,6 +239,10 @@ def _shaped_scale(scale: torch.Tensor, q: QTensor) -> torch.Tensor:
         if scale.numel() == math.prod(expected) and scale.is_contiguous():
             return scale
         wanted = f"{math.prod(expected)} contiguous swizzled scales"
+    elif q.scale_layout == "repacked":
+        if tuple(scale.shape) == expected and scale.is_contiguous():
+            return scale
+        wanted = f"contiguous repacked scales of shape {expected}"
     else:
         if tuple(scale.shape) == expected:
             return scale
@@ -202,8 +264,9 @@ def to_reference(q: QTensor | torch.Tensor) -> Quantized:
     format, data, scale = FORMATS[q.format], np.atleast_2d(to_numpy(q.data)), to_numpy(q.scale)
     shape = (*data.shape[:-1], q.k)
     plain = scale_shape(format, shape)
-    if q.scale_layout == "swizzled":
-        scale = reference.unswizzle_scales(scale.reshape(scale_shape(format, shape, "swizzled")), *plain[-2:])
+    if q.scale_layout in ("swizzled", "repacked"):
+        tiles = scale.reshape(scale_shape(format, shape, q.scale_layout))[..., : swizzled_size(*plain[-2:])]
+        scale = reference.unswizzle_scales(tiles, *plain[-2:])
     elif q.offs is not None and q.offs_axis is not None:
         scale = unswizzle_groups(scale.ravel(), q.offs.tolist(), q.offs_axis, format.group_k, plain)
     global_scale = None if q.global_scale is None else to_numpy(q.global_scale)

@@ -10,6 +10,7 @@ import torch
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import Format, swizzled_size
 from mxgen.ops.chunks import data_index, scale_index
+from mxgen.ops.qtensor.repacking import repack_scales
 from mxgen.ops.storage import scale_shape
 from mxgen.ops.swizzle import swizzle_scales, unswizzle_scales
 
@@ -26,6 +27,10 @@ class Selection(NamedTuple):
     stack: tuple[int | slice, ...]
     rows: slice
     columns: slice
+
+    @property
+    def has_whole_matrices(self) -> bool:
+        return self.rows == slice(0, self.shape[-2]) and self.columns == slice(0, self.shape[-1])
 
 
 def select(format: Format, shape: torch.Size, index: Any) -> Selection:
@@ -46,6 +51,14 @@ def scale_in(part: Selection, scale: torch.Tensor, scale_layout: str) -> torch.T
         return scale[(*part.stack, rows, columns)]
     tiled = scale.view(scale_shape(part.format, part.shape, scale_layout))[part.stack]
     return _swizzled_part(tiled, *part.format.scale_shape(*part.shape[-2:]), rows, columns)
+
+
+def repacked_scale_in(part: Selection, scale: torch.Tensor, part_data: torch.Tensor) -> torch.Tensor:
+    """Whole matrices need no copy. Any other part is repacked anew."""
+    if part.has_whole_matrices:
+        return scale[part.stack].contiguous()
+    tiles = scale_in(part, scale, "repacked")
+    return repack_scales(part_data, tiles, part.format.name, "swizzled", part.columns.stop - part.columns.start)
 
 
 def global_scale_in(part: Selection, global_scale: torch.Tensor | None) -> torch.Tensor | None:
