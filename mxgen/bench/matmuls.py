@@ -39,6 +39,7 @@ def enter(matmul: MatmulContender, shape: Shape, place: torch.device) -> Entry:
 
 def _bind(matmul: MatmulContender, a: Any, w: Any, ends: torch.Tensor | None) -> Callable[..., torch.Tensor]:
     if matmul.by == "gemm":
+        w = w.repack() if matmul.repacked else w
         options: dict[str, Any] = {"precision": matmul.precision, "out_dtype": DTYPES[matmul.out]}
         if matmul.casts_a:
             return lambda **out: mxgen.gemm(mxgen.quantize(a, matmul.a), w, **options, **out)

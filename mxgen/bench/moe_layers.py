@@ -45,6 +45,8 @@ class Routed(NamedTuple):
 def enter(moe: MoeContender, shape: MoeShape, place: torch.device) -> Entry:
     experts = shape.experts
     w_in, w_out, bias_in, bias_out = weights_of(experts, moe.w, place)
+    if moe.repacked:
+        w_in, w_out = w_in.repack(), w_out.repack()
     options: dict[str, Any] = {
         "bias_in": bias_in,
         "bias_out": bias_out,

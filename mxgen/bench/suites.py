@@ -68,6 +68,7 @@ class MatmulContender:
     swizzled: tuple[bool, bool] = (False, False)
     out: str = "bf16"
     casts_a: bool = False  # whether each call starts from bf16, so that the cast of A is in its time
+    repacked: bool = False
 
     @property
     def ours(self) -> bool:
@@ -81,7 +82,7 @@ class MatmulContender:
             return "torch bf16" if self.w == "bf16" else "torch, same recipe"
         operands = self.a if self.a == self.w else f"{self.a} by {self.w}"
         operands += ", row-major scales" * (self.by == "gemm" and self.a == "fp8_1x128")
-        return operands if self.precision == "exact" else f"{operands}, {self.precision}"
+        return _label(operands, self.precision, self.repacked)
 
     def amount(self, shape: Shape) -> int:
         """Floating-point operations."""
@@ -137,6 +138,7 @@ class MoeContender:
     w: str
     precision: str = "exact"
     by: Literal["moe", "humming"] = "moe"
+    repacked: bool = False
 
     @property
     def ours(self) -> bool:
@@ -144,9 +146,7 @@ class MoeContender:
 
     @property
     def name(self) -> str:
-        if not self.ours:
-            return "Humming"
-        return ", ".join([f"{self.a} by {self.w}", *[self.precision] * (self.precision != "exact")])
+        return _label(f"{self.a} by {self.w}", self.precision, self.repacked) if self.ours else "Humming"
 
     def amount(self, shape: MoeShape) -> int:
         """Floating-point operations of the two matmuls."""
@@ -196,6 +196,10 @@ class Suite:
         return {shape: list(contenders) for shape, contenders in heats.items()}
 
 
+def _label(operands: str, precision: str, repacked: bool) -> str:
+    return ", ".join([operands, *[precision] * (precision != "exact"), *["repacked"] * repacked])
+
+
 def _stored_bytes(format: Format, rows: int, k: int) -> int:
     scale_rows, columns = format.scale_shape(rows, k)
     return rows * format.element.bytes_for(k) + (format.scale.bytes_for(scale_rows * columns) if format.scale else 0)
@@ -219,9 +223,10 @@ def _beside_humming(weights: str, shapes: tuple[Shape, ...]) -> Comparison:
 
 def _with_fp8_rows(shapes: tuple[Shape, ...]) -> tuple[Comparison, ...]:
     """Humming keeps its sums in the tensor cores, as `fast` does."""
-    exact = MatmulContender("fp8_row", "mxfp4", casts_a=True)
-    ours = replace(exact, precision="fast"), exact
-    return tuple(Comparison(each, replace(exact, by="humming"), shapes) for each in ours)
+    fast = MatmulContender("fp8_row", "mxfp4", "fast", casts_a=True, repacked=True)
+    humming = MatmulContender("fp8_row", "mxfp4", by="humming", casts_a=True)
+    ours = fast, replace(fast, precision="exact"), replace(fast, repacked=False)
+    return tuple(Comparison(each, humming, shapes) for each in ours)
 
 
 def _moe_table(table: str, ours: Sequence[MoeContender], *models: Experts) -> tuple[Comparison, ...]:
@@ -267,8 +272,8 @@ FP8_BLOCK = MatmulContender("fp8_1x128", "fp8_128x128", by="scaled_mm")
 FP8_TENSOR_FAST = replace(FP8_TENSOR, precision="fast_accum")
 FP8_ROW_FAST = replace(FP8_ROW, precision="fast_accum")
 PACKED = ("mxfp4", "nvfp4", "mxfp8")
-MOE_BF16 = MoeContender("bf16", "mxfp4")
-MOE_FP8 = MoeContender("fp8_row", "mxfp4")
+MOE_BF16 = MoeContender("bf16", "mxfp4", repacked=True)
+MOE_FP8 = MoeContender("fp8_row", "mxfp4", repacked=True)
 MOE_FP8_FAST = replace(MOE_FP8, precision="fast")
 
 _MX_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4")
@@ -325,8 +330,10 @@ _SUITES = (
         "moe",
         "A mixture-of-experts layer",
         (
-            *_moe_table("bf16 activations", (MOE_BF16,), QWEN3, GPT_OSS),
-            *_moe_table("FP8 activations", (MOE_FP8_FAST, MOE_FP8), QWEN3, GPT_OSS),
+            *_moe_table("bf16 activations", (MOE_BF16, replace(MOE_BF16, repacked=False)), QWEN3, GPT_OSS),
+            *_moe_table(
+                "FP8 activations", (MOE_FP8_FAST, MOE_FP8, replace(MOE_FP8_FAST, repacked=False)), QWEN3, GPT_OSS
+            ),
             *_moe_table("A model that was not tuned", (MOE_BF16, MOE_FP8_FAST), DEEPSEEK_LITE),
         ),
         tuned=False,

@@ -167,6 +167,14 @@ def test_skewed_routing_has_popular_experts():
     assert uniform < 2 * 64 and skewed > 10 * 64  # an even share is 64 rows
 
 
+@pytest.mark.parametrize(("suite", "function"), [("moe", "moe"), ("packed_fp8", "gemm")])
+def test_weights_are_repacked_where_the_name_says_so(monkeypatch, suite, function):
+    monkeypatch.setattr(mxgen, function, lambda a, w, *tensors, **options: w.scale_layout)
+    for pair in SUITES[suite].comparisons:
+        layouts = {call() for call in contenders.enter(pair.ours, tiny(pair.shapes[0]), CPU).calls}
+        assert layouts == {"repacked" if "repacked" in pair.ours.name else "plain"}
+
+
 def test_a_rehearsal_leaves_no_unwritten_weights_behind():
     shape = tiny(MoeShape(QWEN3, 1))
     with dispatch.substituted(CPU, contenders.Recorder(Machine.typical(TARGETS["sm_90"]), lambda kernel: None)):
