@@ -189,7 +189,10 @@ class _ProductBound:
         """Where an operand leaves bf16's range, or fp32's is left by a sum or by the product of two scales."""
         a, w = self.a, self.w
         found = (a.inner > BF16.max).any(-1, keepdims=True) | (w.inner > BF16.max).any(-1, keepdims=True).mT
-        for left, right in ((a.inner, w.inner), (np.abs(a.values), np.abs(w.values))):
+        stages = [(a.inner, w.inner), (np.abs(a.values), np.abs(w.values))]
+        if self.may_use_fp8 and (a.shifted or w.shifted):
+            stages.append((a.accumulated, w.accumulated))
+        for left, right in stages:
             if left.max(initial=0) * right.max(initial=0) * self.k > FP32.max:
                 found = found | (_reach(left * np.sign(a.codes), right * np.sign(w.codes)) > FP32.max)
         if a.factors.max(initial=0) * w.factors.max(initial=0) > FP32.max:

@@ -35,7 +35,9 @@ class TensorCoreOperand:
 
         self.container = E5M2 if format.element == E5M2 else E4M3
         self._fine_groups = 0 < format.group_k < PROMOTION and format.scale != FP32
-        as_stored = format.element in FP8_TYPES and not self._fine_groups and format.group_k % 32 == 0
+        self._runs_as_stored = as_stored = (
+            format.element in FP8_TYPES and not self._fine_groups and format.group_k % 32 == 0
+        )
         if format.scale == E8M0:
             allowed = precision == "fp8" or (precision == "fast" and format.element != E2M1)
             self._rounds = allowed and format.element in (*FP8_TYPES, *NARROW_TYPES)
@@ -56,7 +58,16 @@ class TensorCoreOperand:
         """The most that multiplies a sum in fp32, for every 16 of K. One-byte scales of small groups go in earlier."""
         scales = np.abs(self.scales[..., ::16])
         scales = np.ones_like(scales) if self._fine_groups else scales
-        return np.maximum(scales, self._row_factor if self._rounds else 0) * np.maximum(np.abs(self.outer), 1)
+        if self._rounds:  # a row of zeros keeps the factor 1
+            scales = np.maximum(scales, np.maximum(self._row_factor, 1))
+        return scales * np.maximum(np.abs(self.outer), 1)
+
+    @cached_property
+    def accumulated(self) -> np.ndarray:
+        """Magnitudes as they reach an fp32 accumulator from the FP8 tensor cores, before the epilogue's factors."""
+        scaled = np.abs(self.codes * self.scales)
+        as_stored = (scaled if self.format.scaled_along_k else np.abs(self.codes)) * self._runs_as_stored
+        return np.maximum(as_stored, nearest(scaled / self._row_factor, self.container)) if self.shifted else as_stored
 
     @cached_property
     def unshrunk(self) -> np.ndarray:

@@ -224,3 +224,9 @@ def test_only_scales_that_meet_in_fp32_may_overflow():
     assert bound("fp8_row", 2.0**127, 4) == bound("e4m3_e8m0_128", 2.0**127, 4) == np.inf
     assert bound("fp8_row", 2.0**127, 1) == bound("mxfp8", 2.0**127, 4) == 0
     assert bound("fp8_1x128", [2.0**100, 1], [1, 2.0**100]) == 0
+
+
+def test_a_shifted_row_may_overflow_before_its_factor_is_applied():
+    a, w = from_codes([[1] * 16], "fp8_1x128", 2.0**120), from_codes([[1] * 16], "nvfp4", 2.0**-4)
+    assert np.isfinite(error_bound(a, w, out=FP32, precision="fast").item())
+    assert error_bound(a, w, out=FP32, precision="fp8").item() == np.inf
