@@ -9,13 +9,15 @@ from mxgen import resources
 from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.compiler.nvrtc import supported_archs
+from mxgen.formats import PRESETS
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.select import plan_gemm, possible_configs
+from mxgen.plan.moe.examples import example_layer, moe_kernels
 from mxgen.plan.variants import large_problem, spec_kernels
 from mxgen.spec import find_specs
 from mxgen.targets import TARGETS, Machine
 
-NOT_FROM_A_SPEC = {"base.cu.j2", "cast/quantize.cu.j2", "bench/read.cu.j2"}
+NOT_FROM_A_SPEC = {"base.cu.j2", "cast/quantize.cu.j2", "moe/rows.cu.j2", "bench/read.cu.j2"}
 
 
 def shipped_kernels(target):
@@ -35,6 +37,8 @@ def shipped_kernels(target):
         if kernel.template not in templates:
             templates.add(kernel.template)
             yield None, kernel
+    layer = example_layer(PRESETS["mxfp4"], 16, 8, 2, 256, 256, expression=None, activation=PRESETS["fp8_row"])
+    yield from ((None, kernel) for kernel in moe_kernels(layer, machine) if kernel.template.startswith("moe/"))
 
 
 def instructions(source):

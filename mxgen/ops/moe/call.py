@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -9,13 +13,43 @@ from torch.compiler import is_dynamo_compiling
 from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
 from mxgen.formats import checked_precision
 from mxgen.ops.arguments import check_tensor
-from mxgen.ops.dispatch import device_for
+from mxgen.ops.dispatch import PREPARED, Runner, allocator, device_for
 from mxgen.ops.moe.checks import Moe, checked_moe
 from mxgen.ops.moe.cpu import run_on_cpu
+from mxgen.ops.moe.lowering import lowered
 from mxgen.ops.operators import is_traced
-from mxgen.ops.prepared import Operator, Options, Prepared, Tensors
+from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
+from mxgen.plan.gemm.config import Config
+from mxgen.plan.moe.layer import Layer
+from mxgen.plan.moe.select import Configs, choose_ways, plan_moe, plan_ways
+from mxgen.plan.program import Program
+from mxgen.runtime.device import Device
+from mxgen.verify import first_use
 
 _REQUIRED = ("x", "w_in", "w_out", "expert_ids", "expert_weights")
+
+_forced: Configs = (None, None)
+
+
+@contextlib.contextmanager
+def forced(first: Config | None, second: Config | None) -> Iterator[None]:
+    """Makes every layer in this process use these configs for its matmuls for a while. It is for tuning and tests."""
+    global _forced
+    before, _forced = _forced, (first, second)
+    PREPARED.clear()
+    try:
+        yield
+    finally:
+        _forced = before
+        PREPARED.clear()
+
+
+def _plan(device: Device, layer: Layer, configs: Configs) -> Program:
+    ways = choose_ways(layer, device.machine, configs)
+    for way in ways:
+        if (machine := first_use.gemm_machine(device, way.problem, way.config)) is not device.machine:
+            return plan_moe(layer, machine)
+    return plan_ways(layer, device.machine, *ways)
 
 
 class MoeOperator(Operator):
@@ -57,7 +91,34 @@ class MoeOperator(Operator):
             return lambda tensors, _: tensors[0].new_zeros(tensors[0].shape)
         if device is None:
             return lambda tensors, _: run_on_cpu(self.described(tensors, options))
-        raise ArgumentError(f"x: got a tensor on {call.x.device}, expected a CPU tensor")
+        return PreparedMoe(self, options)
+
+    def settled(self, prepared: Prepared, tensors: Tensors) -> Prepared:
+        return prepared.in_place or prepared if isinstance(prepared, PreparedMoe) else prepared
+
+
+class PreparedMoe:
+    """Serves calls that are alike. If kernels can read the caller's tensors in place, later calls only launch."""
+
+    __slots__ = ("_operator", "_options", "_runners", "in_place")
+
+    def __init__(self, operator: MoeOperator, options: Options) -> None:
+        self._operator, self._options = operator, options
+        self.in_place: Prepared | None = None
+        self._runners: dict[Layer, Runner] = {}
+
+    def __call__(self, tensors: Tensors, addresses: list[int]) -> Tensor:
+        call, names = self._operator.described(tensors, self._options), self._operator.given(tensors)
+        place, (layer, read) = call.x.device, lowered(call)
+        if (runner := self._runners.get(layer)) is None:
+            device, plan = device_for(place), functools.partial(_plan, layer=layer, configs=_forced)
+            assert device is not None
+            runner = self._runners[layer] = Runner(device, place, plan(device), (*names, "out"), plan)
+        run = launching(runner, allocator(place, call.x.shape, call.x.dtype))
+        read_addresses = [read[name].data_ptr() for name in names]
+        if read_addresses == addresses:
+            self.in_place = run
+        return run(tensors, read_addresses)
 
 
 MOE = MoeOperator(

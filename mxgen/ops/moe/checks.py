@@ -103,6 +103,8 @@ def _experts(given: Arguments, hidden: int, gated: bool) -> tuple[Operand[Tensor
         raise ArgumentError(f"w_in: got shape {w_in.shape}, expected rows of {hidden} elements, as in x")
     if gated and rows % 2:
         raise ArgumentError(f"w_in: got {rows} rows, expected an even number: half for gate and half for up")
+    if hidden and not rows:
+        raise ArgumentError(f"w_in: got shape {w_in.shape}, expected at least one row for each expert")
     expected = (experts, hidden, rows // 2 if gated else rows)
     if w_out.shape != expected:
         raise ArgumentError(

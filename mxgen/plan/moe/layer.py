@@ -11,9 +11,9 @@ from mxgen.plan.gemm.problem import Bias
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Pointer
 
-MAX_EXPERTS = 8192
-MAX_TOP = 2048
-"""A block counts the pairs of every expert, and places all those of a token, in shared memory."""
+MAX_EXPERTS = 4096
+MAX_TOP = 1024
+"""A block counts every expert's pairs in shared memory, and has a thread for each pair of a token."""
 
 NO_BIAS = Bias()
 
@@ -38,7 +38,7 @@ class Routing:
 class Layer:
     """out[t] = the sum over j of weights[t, j] times what expert ids[t, j] makes of x[t].
 
-    Only the number of hidden values may be 0. The weights' K may be a little longer, with zeros, to fill whole bytes.
+    No size is 0. The weights' K may be a little longer, with zeros, to fill whole bytes.
     """
 
     x: Source
