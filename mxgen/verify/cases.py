@@ -15,6 +15,10 @@ from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import output_is_aligned, resized, with_output_rows, with_quantized_result
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm
+from mxgen.plan.moe.examples import resized_layer
+from mxgen.plan.moe.kernels import FEW_PAIRS
+from mxgen.plan.moe.layer import Layer
+from mxgen.plan.moe.select import Way, plan_ways
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Pointer, Program
 from mxgen.reference import Quantized
@@ -24,6 +28,7 @@ from mxgen.verify.cast_limits import check_cast
 from mxgen.verify.samples import first_difference, varied_values
 
 CAST_ROWS, CAST_K = 130, 272
+LAYER_EXPERTS, LAYER_TOP, LAYER_WIDTH = 3, 2, 256
 OUT_GLOBAL_SCALE = 2.0**-6
 
 Judge = Callable[[Mapping[str, np.ndarray]], str | None]
@@ -155,6 +160,42 @@ def gemm_trial(problem: Problem, machine: Machine, config: Config) -> Trial:
         return contents, judge
 
     return Trial(plan_gemm(small, replace(machine, sms=1), replace(config, split_k=min(config.split_k, 2))), setup)
+
+
+def moe_trial(layer: Layer, machine: Machine, ways: tuple[Way, Way]) -> Trial:
+    """The kernels of `layer`, on a small one. Each output takes one hidden value, which keeps its limits narrow."""
+    tokens = 9 + FEW_PAIRS // LAYER_TOP * (layer.pairs > FEW_PAIRS)
+    small = resized_layer(layer, tokens, LAYER_EXPERTS, LAYER_TOP, LAYER_WIDTH, LAYER_WIDTH)
+    number = small.x.number
+
+    def setup() -> tuple[dict[str, bytes], Judge]:
+        random, x = np.random.default_rng(0), _bytes_of(_values(0, tokens, LAYER_WIDTH), number)
+        ids = random.integers(-1, LAYER_EXPERTS + 1, (tokens, LAYER_TOP), np.int32)
+        weights = random.random(ids.shape, np.float32)
+        dense = _values(1, LAYER_EXPERTS * small.w_in.rows, LAYER_WIDTH).reshape(small.w_in.shape)
+        sparse = np.stack([np.eye(LAYER_WIDTH)[random.permutation(LAYER_WIDTH)] for _ in range(LAYER_EXPERTS)])
+        w_in, w_out = _quantized(dense, small.w_in.format), _quantized(sparse, small.w_out.format)
+        contents = _stored("w_in", w_in, small.w_in.scale_layout) | _stored("w_out", w_out, small.w_out.scale_layout)
+        contents |= {"x": x, "expert_ids": ids.tobytes(), "expert_weights": weights.tobytes()}
+        call = reference.MoeCall(
+            _values_in(np.frombuffer(x, np.uint8), number, tokens, LAYER_WIDTH),
+            w_in,
+            w_out,
+            ids,
+            weights,
+            number,
+            epilogue=small.expression.text if small.expression else None,
+            interleaved=small.interleaved,
+            activation=small.activation,
+            precision=small.precision,
+        )
+
+        def judge(memory: Mapping[str, np.ndarray]) -> str | None:
+            return reference.check_moe(_values_in(memory["out"], number, tokens, LAYER_WIDTH), call)
+
+        return contents | {"out": _blank(small.out).tobytes()}, judge
+
+    return Trial(plan_ways(small, replace(machine, sms=2), *ways), setup)
 
 
 def quantize_trial(cast: Cast, machine: Machine) -> Trial:

@@ -20,11 +20,14 @@ from mxgen.plan.cast.problem import Cast
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import candidates
+from mxgen.plan.moe.examples import outside_scratch
+from mxgen.plan.moe.layer import Layer
+from mxgen.plan.moe.select import Way
 from mxgen.runtime.device import Device
 from mxgen.runtime.gpu import Gpu
 from mxgen.runtime.isolated import GpuRig, NotStarted, Rig, run_isolated
 from mxgen.targets import NARROW_TYPES, Machine
-from mxgen.verify.cases import Trial, gemm_trial, quantize_trial
+from mxgen.verify.cases import Trial, gemm_trial, moe_trial, quantize_trial
 
 UNPROVEN_FAMILIES = {"tcgen05", "mma_scaled"}
 CONVERSIONS = "FP4 and FP6 cast"
@@ -107,6 +110,16 @@ def gemm_machine(device: Device, problem: Problem, config: Config) -> Machine:
         if not all(_passes(rig, config.family, gemm_trial(problem, machine, each)) for each in configs):
             return replace(machine, portable=True)
     return machine
+
+
+def moe_machine(device: Device, layer: Layer, ways: tuple[Way, Way]) -> Machine:
+    """As `gemm_machine`, for both of a layer's matmuls. Its other kernels use no instruction of Blackwell's own."""
+    machine = device.machine
+    if not machine.target.known:
+        _require_on_unknown_chip(device, partial(moe_trial, layer, machine, ways))
+        return machine
+    found = (gemm_machine(device, outside_scratch(way.problem), way.config) for way in ways)
+    return next((each for each in found if each is not machine), machine)
 
 
 def quantize_machine(device: Device, cast: Cast) -> Machine:

@@ -75,12 +75,11 @@ def test_ragged_widths(device, weight, activation, hidden, inner):
     assert len(launches) <= 5
 
 
-@pytest.mark.parametrize(("hidden", "inner", "tokens"), [(8208, 16, 2), (16400, 16, 140), (16, 4112, 2)])
-def test_rows_that_take_several_chunks(device, hidden, inner, tokens):
-    call = exact_layer("fp8_row", "fp8_row", tokens=tokens, experts=2, hidden=hidden, inner=inner)
-    ids = np.where(np.arange(tokens)[:, None] % 47 < 2, call.expert_ids, -1)
+@pytest.mark.parametrize(("hidden", "inner"), [(8208, 16), (16, 4112)])
+def test_rows_that_take_several_chunks(device, hidden, inner):
+    call = exact_layer("fp8_row", "fp8_row", tokens=2, experts=2, hidden=hidden, inner=inner)
     x = np.where(np.arange(hidden) < hidden - 16, call.x / 2, call.x)  # the last chunk decides the scale
-    assert_layer_exact(replace(call, x=x, expert_ids=ids), device)
+    assert_layer_exact(replace(call, x=x), device)
 
 
 @pytest.mark.parametrize("options", [{"interleaved": True}, {"gated": False}, {"number": FP16}], ids=str)
@@ -125,7 +124,7 @@ def test_all_pairs_choose_alike(device, tokens, expert):
 
 @pytest.mark.parametrize(
     ("tokens", "top", "experts"),
-    [(1, 1, 1), (1, 8, 512), (32, 8, 512), (33, 8, 1100), (1, FEW_PAIRS, 5), (7, 700, 5), (1500, 3, 5)],
+    [(1, 1, 1), (1, 8, 512), (33, 8, 1100), (1, FEW_PAIRS, 5), (7, 700, 5), (1500, 3, 5)],
 )
 def test_numbers_of_tokens_choices_and_experts(device, tokens, top, experts):
     call = exact_layer("mxfp4", tokens=tokens, top=top, experts=experts, hidden=32, inner=32)

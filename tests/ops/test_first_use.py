@@ -25,6 +25,7 @@ from mxgen.verify import first_use as proving
 from tests.emulator import emulated
 from tests.kernels.test_mma import assert_product, operand, tensor
 from tests.support.proving_rig import EmulatorRig
+from tests.support.routing import assert_layer_exact, exact_layer
 
 WRONG = ("INSTRUCTION | scale % 4 << 29", "INSTRUCTION")
 CRASHING = ("{tile.out_batch, m + row, n}", "{tile.out_batch, m + row, n - 64}")
@@ -145,6 +146,31 @@ def test_an_unknown_chip_that_fails_its_trial_serves_nothing(chip, children):
             with pytest.raises(DeviceError, match=r"portable kernels did not pass.*elements are wrong"):
                 multiply(place)
     assert len(children) == 1
+
+
+@pytest.mark.parametrize(("target", "gated", "kernel"), [("sm_100", False, "tcgen05"), ("sm_120", True, "mma")])
+def test_a_layer_of_experts_tries_both_its_matmuls(chip, children, target, gated, kernel):
+    with chip(target) as place, warnings.catch_warnings():
+        warnings.simplefilter("error", MxgenWarning)
+        assert_layer_exact(exact_layer("mxfp8", "mxfp8", gated=gated), place)
+    assert [program.kernels[0].template for program in children] == [f"gemm/{kernel}/kernel.cu.j2"] * 2
+
+
+def test_a_layer_whose_matmul_fails_its_trial_takes_the_portable_ones(chip):
+    with chip("sm_100", WRONG) as place, pytest.warns(MxgenWarning, match="tcgen05"):
+        assert_layer_exact(exact_layer("mxfp8", "mxfp8"), place)
+
+
+def test_an_unknown_chip_tries_a_whole_layer(chip, children):
+    call = exact_layer("mxfp4", "fp8_row")
+    with chip(UNKNOWN) as place:
+        assert_layer_exact(call, place)
+    assert [program.kernels[-1].template for program in children] == ["moe/combine.cu.j2"]
+    with (
+        chip(UNKNOWN, ("sums[1] = fmaf(weight", "sums[1] = fmaf(-weight"), name="a faulty chip") as place,
+        pytest.raises(DeviceError, match="elements are wrong"),
+    ):
+        assert_layer_exact(call, place)
 
 
 def test_verdicts_are_not_shared_between_sources_devices_or_compilers(chip, children, monkeypatch):

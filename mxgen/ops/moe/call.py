@@ -46,10 +46,8 @@ def forced(first: Config | None, second: Config | None) -> Iterator[None]:
 
 def _plan(device: Device, layer: Layer, configs: Configs) -> Program:
     ways = choose_ways(layer, device.machine, configs)
-    for way in ways:
-        if (machine := first_use.gemm_machine(device, way.problem, way.config)) is not device.machine:
-            return plan_moe(layer, machine)
-    return plan_ways(layer, device.machine, *ways)
+    machine = first_use.moe_machine(device, layer, ways)
+    return plan_ways(layer, machine, *ways) if machine is device.machine else plan_moe(layer, machine)
 
 
 class MoeOperator(Operator):

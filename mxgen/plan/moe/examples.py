@@ -60,6 +60,35 @@ def example_layer(
     )
 
 
+def resized_layer(layer: Layer, tokens: int, experts: int, top: int, hidden: int, inner: int) -> Layer:
+    """An `example_layer` with the same formats and options."""
+    first, second = (
+        example_layer(
+            w.format,
+            tokens,
+            experts,
+            top,
+            hidden,
+            inner,
+            expression=layer.expression,
+            interleaved=layer.interleaved,
+            activation=layer.activation,
+            precision=layer.precision,
+            number=layer.x.number,
+            w_layout=w.scale_layout,
+        )
+        for w in (layer.w_in, layer.w_out)
+    )
+    return replace(first, w_out=second.w_out)
+
+
+def outside_scratch(problem: Problem) -> Problem:
+    """One of a layer's matmuls, with A and the output at the start of buffers. `resized` keeps any offsets."""
+    a, out = problem.a, problem.out
+    a, out = replace(a, data=a.data + -a.data.pointer.offset), replace(out, data=out.data + -out.data.offset)
+    return replace(problem, a=a, out=out)
+
+
 def _every_config(problem: Problem, machine: Machine) -> Iterator[Config]:
     """Those of the tier that `machine` prefers, and the measured ones."""
     yield from next(filter(None, possible_configs(problem, machine)), ())
