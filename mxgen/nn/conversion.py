@@ -43,8 +43,9 @@ def convert(
     name and the layer. Also left alone are subclasses of `torch.nn.Linear`, which may use their weight in other ways,
     and layers that share their weight with a module that keeps it, such as an output head tied to the embedding.
 
-    With `fuse_mlp`, gated MLPs and experts run as two matmuls with the gate in the first, in calls that need no
-    gradient. Those that do anything else stay as they are without it, and so does the state dict.
+    In calls that need no gradient, experts with a known gate run as `mxgen.moe`. With `fuse_mlp`, so do those whose
+    `activation` has scales that span rows, and gated MLPs run as two matmuls with the gate in the first. Those that do
+    anything else stay as they are without it, and so does the state dict.
     """
     checked_flag("fuse_mlp", fuse_mlp)
     format, activation, precision = weight_format(weight), activation_format(activation), checked_precision(precision)
@@ -73,7 +74,7 @@ def convert(
 
 def _fuse_mlps(model: torch.nn.Module, layers: list[Any]) -> bool:
     """Fuses those that `layers` are part of, and says whether there was any."""
-    converted, fused = set(map(id, layers)), [layer.fuse_gate() for layer in layers if isinstance(layer, Experts)]
+    converted, fused = set(map(id, layers)), [layer.fuse() for layer in layers if isinstance(layer, Experts)]
     parents = [each for each in model.modules() if converted & set(map(id, each.children()))]
     for mlp in filter(FusedMLP.can_take_over, parents):
         FusedMLP.take_over(mlp)

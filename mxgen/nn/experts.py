@@ -4,19 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from mxgen.formats import E4M3
 from mxgen.nn.gates import full_name, gate_epilogue
 from mxgen.nn.packed import PackedModule, quantize_weight
 from mxgen.nn.patches import change_class
-from mxgen.nn.products import Gate, Projection, gated_product, needs_gradient, output_dtype, packed_product
+from mxgen.nn.products import needs_gradient, output_dtype, packed_product
+from mxgen.ops.moe import moe
+from mxgen.ops.storage import FORMATS, WIDE_DTYPES
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
+
+
+class Gate(NamedTuple):
+    epilogue: str
+    interleaved: bool = False
 
 
 def is_experts(module: Any) -> bool:
@@ -30,11 +38,12 @@ def is_experts(module: Any) -> bool:
 
 
 class Experts(PackedModule):
-    """Two grouped matmuls around the original module's gate. Routing stays on the device."""
+    """One call of `moe` where that is the same arithmetic, and else its steps. Routing stays on the device."""
 
     is_transposed: bool
     _gate: Callable[[torch.nn.Module, torch.Tensor], torch.Tensor]
-    _fused_gate: str | None = None  # the full name of `_gate`, if the first matmul is to apply it
+    _gate_name: str | None  # its full name, if it is a plain function
+    _casts_rows_alone = False  # whether `moe` may give each row the scales that `activation` shares between rows
 
     @classmethod
     def take_over(cls, module: Any, format: str, activation: str | None, precision: str) -> None:
@@ -43,15 +52,24 @@ class Experts(PackedModule):
         packed = {name: quantize_weight(w.mT if module.is_transposed else w, format) for name, w in stacks.items()}
         module._gate = type(module)._apply_gate
         change_class(module, cls)
+        module._name_gate()
         module._start_packing(activation, precision, stacks["down_proj"].dtype)
         for name, weight in packed.items():
             module._pack(name, weight)
 
-    def fuse_gate(self) -> bool:
-        """Lets the first matmul apply the gate, and says whether it can."""
-        if isinstance(self._gate, FunctionType) and not hasattr(self._gate, "__wrapped__"):
-            self._fused_gate = full_name(self._gate)
+    def fuse(self) -> bool:
+        """Lets `moe` serve every format of activations, and says whether it can apply the gate."""
+        self._casts_rows_alone = True
         return self._gate_epilogue() is not None
+
+    def _name_gate(self) -> None:
+        plain = isinstance(self._gate, FunctionType) and not hasattr(self._gate, "__wrapped__")
+        self._gate_name = full_name(self._gate) if plain else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles from 0.1.0 lack the gate's name."""
+        super().__setstate__(state)
+        self._name_gate()
 
     def __getattr__(self, name: str) -> Any:
         if name in PROJECTIONS:
@@ -61,31 +79,70 @@ class Experts(PackedModule):
         return super().__getattr__(name)
 
     def forward(self, hidden_states: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """`hidden_states` is (tokens, K); `experts` and `weights` are (tokens, experts per token)."""
-        tokens, per_token = experts.shape
-        chosen, order = experts.flatten().sort(stable=True)
-        every = torch.arange(self._qtensor("down_proj").data.shape[0], device=chosen.device)
-        offs = torch.searchsorted(chosen, every, right=True, out_int32=True)
-        outputs = self._multiply(hidden_states[order // per_token], offs)[order.argsort()]
-        return (outputs.unflatten(0, (tokens, per_token)) * weights[..., None]).sum(1).to(hidden_states.dtype)
+        """`hidden_states` is (tokens, K); `experts` and `weights` are (tokens, experts per token).
 
-    def _multiply(self, x: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-        if (gate := self._gate_epilogue()) is not None:
-            first, second = [Projection(self._qtensor(n), self._parameters.get(f"{n}_bias")) for n in PROJECTIONS]
-            if not needs_gradient(x, first.bias, second.bias):
-                return gated_product(x, first, gate, second, self.activation, self.precision, output_dtype(x), offs)
-        hidden = self._gate(self, self._project("gate_up_proj", x, offs))
-        return self._project("down_proj", hidden.contiguous(), offs)
+        An id that names no expert adds nothing.
+        """
+        gate, dtype = self._gate_epilogue(), output_dtype(hidden_states)
+        bias_in, bias_out = [self._parameters.get(f"{name}_bias") for name in PROJECTIONS]
+        if (
+            gate is None
+            or needs_gradient(hidden_states, weights, bias_in, bias_out)
+            or not self._suits_moe(hidden_states, experts, weights, dtype)
+        ):
+            return self._by_steps(hidden_states, experts, weights)
+        return moe(
+            hidden_states.to(dtype),
+            self._qtensor("gate_up_proj"),
+            self._qtensor("down_proj"),
+            experts,
+            weights,
+            bias_in=bias_in,
+            bias_out=bias_out,
+            epilogue=gate.epilogue,
+            interleaved=gate.interleaved,
+            activation=self.activation,
+            precision=self.precision,
+        ).to(hidden_states.dtype)
 
     def _gate_epilogue(self) -> Gate | None:
-        if self._fused_gate == _GPT_OSS_GATE and self.alpha == 1.702 and self.limit == 7:
+        """Asked at each call, since hooks and other settings may come at any time."""
+        if self._gate_name == _GPT_OSS_GATE and self.alpha == 1.702 and self.limit == 7:
             return Gate("swiglu_oai", interleaved=True)
-        epilogue = gate_epilogue(self.act_fn) if self._fused_gate == _DEFAULT_GATE else None
+        epilogue = gate_epilogue(getattr(self, "act_fn", None)) if self._gate_name == _DEFAULT_GATE else None
         return None if epilogue is None else Gate(epilogue)
 
-    def _project(self, name: str, x: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-        bias = self._parameters.get(f"{name}_bias")
-        return packed_product(x, self._qtensor(name), bias, self.activation, self.precision, offs=offs)
+    def _suits_moe(self, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor, dtype: torch.dtype) -> bool:
+        """Whether `moe` takes these, and gives what the steps do but for rounding."""
+        cast = None if self.activation is None else FORMATS[self.activation]
+        scales_span_rows = cast is not None and (cast.group_rows != 1 or cast.scale == E4M3)
+        return (
+            (self._casts_rows_alone or not scales_span_rows)
+            and dtype in (torch.bfloat16, torch.float16)
+            and x.dtype in (dtype, torch.float32)
+            and experts.dtype in (torch.int32, torch.int64)
+            and weights.dtype in WIDE_DTYPES
+            and weights.shape == experts.shape
+        )
+
+    def _by_steps(self, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Two grouped matmuls around the original module's gate. Pairs with no expert sort after the last group."""
+        (tokens, per_token), count = experts.shape, self._qtensor("down_proj").data.shape[0]
+        experts = experts.long()
+        absent = (experts < 0) | (experts >= count)
+        chosen, order = experts.masked_fill(absent, count).flatten().sort(stable=True)
+        offs = torch.searchsorted(chosen, torch.arange(count, device=chosen.device), right=True, out_int32=True)
+        unwritten = (chosen == count)[:, None]
+        hidden = self._gate(self, self._project("gate_up_proj", x[order // per_token], offs, unwritten))
+        outputs = self._project("down_proj", hidden.contiguous(), offs, unwritten)[order.argsort()]
+        weights = torch.where(absent, 0, weights)
+        return (outputs.unflatten(0, (tokens, per_token)) * weights[..., None]).sum(1).to(x.dtype)
+
+    def _project(self, name: str, x: torch.Tensor, offs: torch.Tensor, unwritten: torch.Tensor) -> torch.Tensor:
+        """Rows after the last group become zeros, in the product and in the gradient of `x`."""
+        x, bias = x.masked_fill(unwritten, 0) if x.requires_grad else x, self._parameters.get(f"{name}_bias")
+        y = packed_product(x, self._qtensor(name), bias, self.activation, self.precision, offs=offs)
+        return y.masked_fill(unwritten, 0)
 
     def _rows_first(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.mT if self.is_transposed else weight

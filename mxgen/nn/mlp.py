@@ -12,7 +12,7 @@ from mxgen.nn.gates import can_bypass, gate_epilogue, is_gated_mlp
 from mxgen.nn.joining import joined, lay_end_to_end
 from mxgen.nn.linear import Linear
 from mxgen.nn.patches import change_class, has_own_forward
-from mxgen.nn.products import Gate, Projection, check_features, gated_product, needs_gradient, output_dtype
+from mxgen.nn.products import Projection, check_features, gated_product, needs_gradient, output_dtype
 from mxgen.ops.operators import define, is_traced, refuse_tangents
 from mxgen.ops.qtensor import QTensor
 
@@ -132,7 +132,7 @@ def _multiply(
         # They were loaded equal. A later write in place shows only on the device, and must not go unnoticed.
         input_scale = input_scale.masked_fill(input_scale != up.input_scale, torch.nan)
     both = Projection(joined(gate.weight, up.weight), bias, input_scale)
-    return gated_product(x, both, Gate(epilogue), down, activation, precision, dtype)
+    return gated_product(x, both, epilogue, down, activation, precision, dtype)
 
 
 _TENSORS = ("Tensor {}_data", "Tensor {}_scale", "Tensor? {}_global", "Tensor? {}_bias", "Tensor? {}_input_scale")

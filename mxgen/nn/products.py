@@ -18,11 +18,6 @@ class Projection(NamedTuple):
     input_scale: torch.Tensor | None = None  # a calibrated global scale for the cast of its input
 
 
-class Gate(NamedTuple):
-    epilogue: str
-    interleaved: bool = False
-
-
 def output_dtype(x: torch.Tensor) -> torch.dtype:
     """What torch's own linear layer would return for `x`."""
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
@@ -75,26 +70,22 @@ def _multiply(
 def gated_product(
     x: torch.Tensor,
     first: Projection,
-    gate: Gate,
+    epilogue: str,
     second: Projection,
     activation: str | None,
     precision: str,
     dtype: torch.dtype,
-    offs: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Two matmuls with the gate in the first, which also casts the second's input where it can. It has no gradient."""
 
     def project(a: QTensor | torch.Tensor, by: Projection, **options: Any) -> Any:
-        if offs is None:
-            return gemm(a, by.weight, bias=by.bias, precision=precision, **options)
-        return grouped_gemm(a, by.weight, offs, bias=by.bias, precision=precision, **options)
+        return gemm(a, by.weight, bias=by.bias, precision=precision, **options)
 
     a = _operand(x, first.weight.k, activation, first.input_scale, dtype)
-    gating = {"epilogue": gate.epilogue, "interleaved": gate.interleaved}
     if activation is not None and FORMATS[activation].grouped_along_rows:
-        hidden = project(a, first, out_format=activation, out_global_scale=second.input_scale, **gating)
+        hidden = project(a, first, out_format=activation, out_global_scale=second.input_scale, epilogue=epilogue)
     else:
-        hidden = project(a, first, out_dtype=_narrow(dtype) if activation is None else dtype, **gating)
+        hidden = project(a, first, out_dtype=_narrow(dtype) if activation is None else dtype, epilogue=epilogue)
         hidden = _operand(hidden, second.weight.k, activation, second.input_scale, dtype)
     y = project(hidden, second, out_dtype=dtype)
     return y if activation is None or x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])

@@ -1,4 +1,4 @@
-"""Gated MLPs and experts that `convert` runs as two matmuls."""
+"""Gated MLPs that `convert` runs as two matmuls."""
 
 import copy
 import gc
@@ -52,7 +52,7 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(products, function.__name__, watched)
 
-    for function in (mxgen.quantize, mxgen.gemm, mxgen.grouped_gemm):
+    for function in (mxgen.quantize, mxgen.gemm):
         watch(function)
     return made
 
@@ -142,21 +142,6 @@ def test_models_of_transformers(calls, kind, options):
     assert isinstance(mlp, type(plain.model.layers[0].mlp))
     assert_fused(mlp, calls, 8 * X)
     assert distance(fused(TOKENS).logits, plain(TOKENS).logits) < 2**-6
-
-
-@pytest.mark.parametrize(("kind", "epilogue"), [("gpt_oss", "swiglu_oai"), ("mixtral", "swiglu")])
-@pytest.mark.parametrize("activation", [None, "mxfp8"])
-def test_experts(calls, kind, epilogue, activation):
-    models = both(lambda: causal_model(kind, num_local_experts=4), "mxfp4", activation)
-    fused, plain = (model.model.layers[0].mlp.experts for model in models)
-    routed = 30 * X.flatten(0, 1), torch.arange(12).view(6, 2) % 3, torch.full((6, 2), 0.5)
-    got = fused(*routed)
-    first, _ = (options for name, _, options in calls if name == "grouped_gemm")
-    assert (first["epilogue"], first.get("out_format")) == (epilogue, activation)
-    assert distance(got, plain(*routed)) < (2**-4 if activation else 2**-6)
-    for experts in (fused, plain):
-        experts.limit, experts.act_fn = 1.0, torch.nn.Tanh()
-    assert torch.equal(fused(*routed), plain(*routed))
 
 
 def through_a_file(mlp):

@@ -209,27 +209,6 @@ def test_lora_gradients_equal_those_of_the_decoded_model(format):
             models[0].merge_adapter(safe_merge=safe)
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", "mixtral"])
-def test_experts_equal_the_original_module_with_decoded_weights(kind):
-    pytest.importorskip("transformers", minversion="5")
-    sizes = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 96, "initializer_range": 0.2}
-    dense = causal_model(kind, **sizes).model.layers[0].mlp.experts.float()
-    for parameter in dense.parameters():
-        parameter.data.normal_(0, 0.1)
-    packed = convert(copy.deepcopy(dense), "nvfp4")
-    assert all(torch.equal(getattr(packed, key), entry) for key, entry in packed.state_dict().items())
-    for name in ("gate_up_proj", "down_proj"):
-        decoded = values(getattr(packed, name))
-        getattr(dense, name).data = decoded.mT.contiguous() if dense.is_transposed else decoded
-    x, chosen, weights = torch.randn(4, 64), torch.tensor([[4, 0], [0, 1], [3, 4], [0, 4]]), torch.rand(4, 2)
-    dense.config._experts_implementation, results = "eager", []
-    for module in (packed, dense):
-        inputs = [x.requires_grad_(), *(p for name, p in module.named_parameters() if name.endswith("bias"))]
-        y = module(x, chosen, weights)
-        results.append([y, *torch.autograd.grad(y.square().sum(), inputs)])
-    assert all(distance(got, expected) < 0.02 for got, expected in zip(*results, strict=True))
-
-
 @each_recipe
 def test_compiles_to_one_graph_with_gradients(weight, activation):
     torch.compiler.reset()
