@@ -44,10 +44,9 @@ class Op:
         self.spec = spec
 
     def __repr__(self) -> str:
-        operands = f"{self.spec.a} by {self.spec.b}" if self.spec.is_matmul else self.spec.a
         then = f", then {self.spec.epilogue}" if self.spec.epilogue else ""
         to = f", to {self.spec.quantized}" if self.spec.quantized else ""
-        return f"<mxgen op {self.spec.name}: {self.spec.op}, {operands}{then}{to}>"
+        return f"<mxgen op {self.spec.name}: {self.spec.op}, {self.spec.operands}{then}{to}>"
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         from mxgen.ops.loaded import CALLS

@@ -22,11 +22,11 @@ def file_name(spec: Spec, target: Target) -> str:
 
 def file_text(spec: Spec, target: Target) -> str:
     kernels = spec_kernels(spec, target, main_only=True)
-    operands = f"{spec.a} by {spec.b}, to {spec.quantized or spec.out.name}" if spec.is_matmul else spec.a
+    result = f", to {spec.quantized or spec.out.name}" if spec.is_matmul else ""
     call = f"an aligned call with M = N = K = {LARGE}" if spec.is_matmul else "a large, aligned call"
     banner = [
         f"{MARK} from the spec {spec.name} for {target.name}. Edits here are lost and have no effect.",
-        f"// {spec.op}: {operands}.",
+        f"// {spec.op}: {spec.operands}{result}.",
         *([fusion_comment(spec, target)] if spec.has_epilogue else []),
         "//",
         f"// The kernels of {call}. `mxgen inspect` also prints those for other calls.",

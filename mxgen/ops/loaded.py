@@ -13,6 +13,7 @@ from mxgen.ops import cast
 from mxgen.ops import gemm as matmul
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.gemm.fused import DeclaredInputs
+from mxgen.ops.moe import moe as run_moe
 from mxgen.ops.qtensor import QTensor
 from mxgen.ops.storage import DTYPES
 from mxgen.spec import OperandSpec, Spec
@@ -148,6 +149,35 @@ def grouped_gemm(
     return matmul.grouped_gemm(a, w, offs, bias=bias, out=out, out_scale=out_scale, **options)
 
 
+def moe(
+    spec: Spec,
+    x: Tensor,
+    w_in: MatmulInput,
+    w_out: MatmulInput,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    bias_in: Tensor | None = None,
+    bias_out: Tensor | None = None,
+) -> Tensor:
+    _check_dtype(spec, "x", x, (spec.out,))
+    _check_operand(spec, "w_in", w_in, spec.b)
+    _check_operand(spec, "w_out", w_out, spec.b)
+    return run_moe(
+        x,
+        w_in,
+        w_out,
+        expert_ids,
+        expert_weights,
+        bias_in=bias_in,
+        bias_out=bias_out,
+        epilogue=spec.epilogue,
+        interleaved=spec.interleaved,
+        activation=spec.a.format_name if spec.activation else None,
+        precision=spec.precision,
+    )
+
+
 def _cast_options(spec: Spec, argument: str, x: Tensor) -> dict[str, Any]:
     _check_dtype(spec, argument, x, spec.inputs)
     return {"scale_rounding": spec.scale_rounding, "scale_layout": spec.a.scale_layout}
@@ -179,6 +209,7 @@ def dequantize(spec: Spec, q: QTensor) -> Tensor:
 CALLS: dict[str, Callable[..., Any]] = {
     "gemm": gemm,
     "grouped_gemm": grouped_gemm,
+    "moe": moe,
     "quantize": quantize,
     "rmsnorm": rmsnorm_quantize,
     "swiglu": swiglu_quantize,

@@ -25,6 +25,9 @@ from mxgen.plan.gemm.examples import (
 )
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm, possible_configs
+from mxgen.plan.moe.examples import example_layer, moe_kernels
+from mxgen.plan.moe.layer import Layer
+from mxgen.plan.moe.select import plan_moe
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Kernel, Pointer, Program
 from mxgen.spec import OperandSpec, Spec
@@ -32,6 +35,7 @@ from mxgen.targets import TARGETS, Machine, Target, machine_for
 
 LARGE = 4096
 GROUPS = 8
+TOP = 2
 _SIZE = 1024
 _ANYWHERE = Pointer(Buffer("x", 8 * _SIZE * _SIZE))
 
@@ -229,6 +233,32 @@ def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
     ]
 
 
+def large_layer(spec: Spec) -> Layer:
+    return example_layer(
+        spec.b.format,
+        LARGE,
+        GROUPS,
+        TOP,
+        LARGE,
+        LARGE,
+        expression=spec.expression,
+        interleaved=spec.interleaved,
+        activation=spec.activation,
+        precision=spec.precision,
+        number=spec.out,
+        w_layout=spec.b.scale_layout,
+    )
+
+
+def _layer_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
+    layer = large_layer(spec)
+    try:
+        main = plan_moe(layer, machine).kernels
+        return main if main_only else main + moe_kernels(layer, machine, any_size=True)
+    except ArgumentError as error:
+        raise SpecError(f"{spec.origin}: {error}") from None
+
+
 def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
     format, scale_layout = spec.a.format, spec.a.scale_layout
     try:
@@ -254,7 +284,7 @@ def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]
 def spec_kernels(spec: Spec, target: Target, *, main_only: bool = False) -> list[Kernel]:
     """All that any call may launch on `target`, or with `main_only` those of one large, aligned call."""
     machine = machine_for(target, target.typical_sms)
-    list_kernels = _matmul_kernels if spec.is_matmul else _cast_kernels
+    list_kernels = _matmul_kernels if spec.is_matmul else _layer_kernels if spec.op == "moe" else _cast_kernels
     kernels = list_kernels(spec, machine, main_only)
     if (target.narrow_convert or not target.known) and not machine.portable and not main_only:
         # Blackwell's own kernels, and all on an unknown chip, prove themselves before they serve, a fused cast through

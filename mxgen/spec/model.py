@@ -41,7 +41,7 @@ Operand = OperandSpec  # the name that pickles from 0.1.0 ask for
 
 @dataclass(frozen=True)
 class Spec:
-    """A cast has one operand, which is both `a` and `b`."""
+    """A cast has one operand, which is both `a` and `b`. In a moe, `a` is what both matmuls take, `b` their weights."""
 
     name: str
     op: str
@@ -49,10 +49,10 @@ class Spec:
     b: OperandSpec
     targets: tuple[Target, ...] = ()  # what `mxgen build` builds for; empty means the GPU present
 
-    # gemm, grouped_gemm and dequantize
+    # all but quantize. For a moe it is also the type of the tokens
     out: Number = BF16
 
-    # gemm and grouped_gemm
+    # gemm and grouped_gemm; moe has a precision too
     tiles: tuple[tuple[str, Tile], ...] = ()  # by target's name; the others are auto
     precision: str = "exact"
     batch_invariant: bool = False
@@ -67,7 +67,7 @@ class Spec:
     origin: str = field(default="spec", compare=False)
     tile_origin: str = field(default="spec: tile", compare=False)
 
-    # The epilogue of gemm and grouped_gemm. Pickles from 0.1.0 lack these, and get the defaults from the class.
+    # The epilogue of gemm, grouped_gemm and moe. Pickles from 0.1.0 lack these, and get the defaults from the class.
     epilogue: str | None = None  # a preset's name or an expression, which parses
     epilogue_inputs: tuple[tuple[str, InputKind], ...] = ()  # in the expression's order
     interleaved: bool = False
@@ -83,7 +83,17 @@ class Spec:
 
     @property
     def has_epilogue(self) -> bool:
-        return self.epilogue is not None or self.quantized is not None
+        """Whether it is a matmul that does more to its product than add a bias."""
+        return self.is_matmul and (self.epilogue is not None or self.quantized is not None)
+
+    @property
+    def activation(self) -> Format | None:
+        """The format that a moe casts its matmuls' inputs to."""
+        return self.a.format if self.a.format.scale else None
+
+    @property
+    def operands(self) -> str:
+        return f"{self.a} by {self.b}" if self.is_matmul or self.op == "moe" else str(self.a)
 
     @property
     def expression(self) -> Expression | None:

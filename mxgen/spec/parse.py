@@ -39,6 +39,7 @@ _OP_KEYS = {
     "grouped_gemm": (*_MATMUL_KEYS, "grouping"),
     "quantize": ("in_dtype", "scale_rounding", "prologue"),
     "dequantize": ("out_dtype",),
+    "moe": ("a", "b", "out_dtype", "precision", "epilogue", "interleaved"),
 }
 KEYS = tuple(dict.fromkeys(key for keys in (_COMMON_KEYS, *_OP_KEYS.values()) for key in keys))
 
@@ -59,12 +60,19 @@ def parse(document: Node, stem: str | None = None) -> Spec:
             raise SpecError(f"{field.origin}: this key is for op {users}, but the op is {op}")
 
     shared = _parts(fields)
-    a, b = (_operand(shared, fields.get(side), document, side if fields.keys() & {"a", "b"} else "") for side in "ab")
+    # A moe makes the scales of `a` itself, so a layout at the top is that of its weights.
+    for_a = {key: part for key, part in shared.items() if op != "moe" or key != "scale_layout"}
+    a, b = (
+        _operand(parts, fields.get(side), document, side if fields.keys() & {"a", "b"} else "")
+        for side, parts in (("a", for_a), ("b", shared))
+    )
     name = _name(fields.get("name"), stem or f"{op}_{b.format.name}")
     targets = fields["target"].targets() if "target" in fields else ()
     spec = Spec(name, op, a, b, targets, origin=document.where)
     if spec.is_matmul:
         return with_epilogue_keys(_with_matmul_keys(spec, fields), fields)
+    if op == "moe":
+        return with_epilogue_keys(_with_moe_keys(spec, fields), fields)
     if a.format.scale is None:
         raise shared["dtype"][1].error(f"a format with scales for op {op}; in_dtype or out_dtype is the wide side")
     if op == "quantize":
@@ -168,6 +176,16 @@ def _with_matmul_keys(spec: Spec, fields: Fields) -> Spec:
     if spec.op == "grouped_gemm":
         grouping: Any = fields["grouping"].choice(("m", "n", "k")) if "grouping" in fields else "m"
         spec = replace(spec, grouping=grouping)
+    return spec
+
+
+def _with_moe_keys(spec: Spec, fields: Fields) -> Spec:
+    if spec.a.swizzled:
+        raise SpecError(f"{fields['a'].origin}: got swizzled scales, expected no scale_layout: op moe casts a itself")
+    spec = replace(_with_matmul_keys(spec, fields), epilogue="swiglu")
+    tokens = UNSCALED if spec.activation else {spec.a.format.name: spec.a.format.element}
+    if (field := fields.get("out_dtype")) and spec.out.name not in tokens:
+        raise field.error(f"{' or '.join(tokens)}: the result of op moe has the type of its tokens")
     return spec
 
 

@@ -35,6 +35,8 @@ from mxgen.verify.samples import first_difference, varied_values
 MATMUL_SHAPES = ((3, 136, 256), (70, 72, 204), (260, 136, 352))
 EPILOGUE_SHAPES = (*MATMUL_SHAPES, (19, 37, 128), (270, 128, 128))  # with N as the output's columns
 IN_PLACE_TURN = 2
+MOE_SHAPES = ((2, 256, 128), (37, 204, 72), (260, 128, 160))  # tokens, hidden and inner size
+EXPERTS, TOP = 4, 2
 CAST_SHAPES = ((128, 256), (67, 204))
 
 Outcomes = Iterator[str | None]
@@ -55,7 +57,8 @@ def find_device() -> tuple[torch.device, Target]:
 
 
 def run(op: Op, place: torch.device) -> Outcomes:
-    calls = _matmuls if op.spec.is_matmul else _quantizes if op.spec.op == "quantize" else _dequantizes
+    others = {"moe": _layers, "quantize": _quantizes, "dequantize": _dequantizes}
+    calls = _matmuls if op.spec.is_matmul else others[op.spec.op]
     return calls(op, place, np.random.default_rng(0))
 
 
@@ -195,3 +198,38 @@ def _matmuls(op: Op, place: torch.device, rng: np.random.Generator) -> Outcomes:
             got = np.where(own, got, nearest(bound.exact, spec.out))
         wrong = bound.check(got, spec.out) or wrong
         yield wrong and f"M = {m}, N = {n}, K = {k}: {wrong}"
+
+
+def _layers(op: Op, place: torch.device, rng: np.random.Generator) -> Outcomes:
+    """Values are sized as a model's are: the reference sets no limits where a hidden value may overflow."""
+    spec = op.spec
+
+    def normal(*shape: int, size: float = 1) -> torch.Tensor:
+        return torch.from_numpy(rng.normal(0, size, shape)).to(TORCH_DTYPES[spec.out])
+
+    for tokens, hidden, inner in MOE_SHAPES:
+        rows = 2 * inner if spec.gated else inner
+        w_in, in_stored = _operand(normal(EXPERTS, rows, hidden, size=hidden**-0.5), spec.b, place, None, 0)
+        w_out, out_stored = _operand(normal(EXPERTS, hidden, inner, size=inner**-0.5), spec.b, place, None, 0)
+        x, bias_in, bias_out = normal(tokens, hidden), normal(EXPERTS, rows), normal(EXPERTS, hidden)
+        ids = rng.integers(0, EXPERTS, (tokens, TOP))
+        ids[::5, -1], ids[3::7, 0] = EXPERTS, -1  # absent experts
+        weights = rng.uniform(0.1, 1, ids.shape).astype(np.float32)
+        routing = (torch.from_numpy(each).to(place) for each in (ids, weights))
+        got = op(x.to(place), w_in, w_out, *routing, bias_in=bias_in.to(place), bias_out=bias_out.to(place))
+        call = reference.MoeCall(
+            _floats(x),
+            in_stored,
+            out_stored,
+            ids,
+            weights,
+            spec.out,
+            bias_in=_floats(bias_in),
+            bias_out=_floats(bias_out),
+            epilogue=spec.epilogue,
+            interleaved=spec.interleaved,
+            activation=spec.activation,
+            precision=spec.precision,
+        )
+        wrong = reference.check_moe(_floats(got), call)
+        yield wrong and f"{tokens} tokens, H = {hidden}, I = {inner}: {wrong}"

@@ -59,7 +59,7 @@ CPU = torch.device("cpu")
         ("out_format: mxfp8\nout_dtype: bf16", "3:12: out_dtype: .*no out_dtype with out_format"),
         ("out_format: fp8_row\nout_scale_layout: swizzled", "3:19: out_scale_layout: .*plain for fp8_row"),
         ("out_scale_layout: swizzled", "2:19: out_scale_layout: .*only with out_format"),
-        ("op: quantize\nepilogue: relu", "3: epilogue: this key is for op gemm or grouped_gemm"),
+        ("op: quantize\nepilogue: relu", "3: epilogue: this key is for op gemm or grouped_gemm or moe"),
     ],
     ids=lambda value: ascii(value[:30]),
 )
