@@ -147,6 +147,10 @@ def test_a_wrong_layer_of_experts_fails_its_check(monkeypatch, contender, wrong)
     assert "off by more than" in contenders.enter(contender, tiny(MoeShape(GPT_OSS, 1)), CPU).check()
 
 
+def test_a_layer_of_experts_passes_its_check_on_generated_kernels(device):
+    assert contenders.enter(MOE_FP8_FAST, tiny(MoeShape(GPT_OSS, 1)), device).check() is None
+
+
 @pytest.mark.parametrize("skewed", [False, True])
 @pytest.mark.parametrize("tokens", [1, 4, 16, 256])
 def test_no_expert_is_used_again_before_many_others_were(tokens, skewed):

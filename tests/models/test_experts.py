@@ -10,6 +10,7 @@ import mxgen
 from mxgen.nn import convert, products
 from mxgen.nn import experts as experts_module
 from tests.support.tiny_models import causal_model, distance, values
+from tests.support.watching import watching
 
 pytest.importorskip("transformers", minversion="5")
 
@@ -72,6 +73,14 @@ def test_one_call_of_moe_equals_the_original_module(calls, kind):
     got = packed(X, IDS, WEIGHTS)
     assert len(calls) == 1 and got.dtype == X.dtype and distance(got, dense(X.float(), IDS, WEIGHTS)) < 2**-7
     assert packed(X[:0], IDS[:0], WEIGHTS[:0]).shape == (0, 64)
+
+
+@torch.no_grad()
+def test_experts_run_on_generated_kernels(device):
+    packed, dense = packed_and_decoded("gpt_oss")
+    with watching() as launches:
+        got = packed.to(device)(*(each.to(device) for each in (X, IDS, WEIGHTS))).cpu()
+    assert 0 < len(launches) <= 5 and distance(got, dense(X.float(), IDS, WEIGHTS)) < 2**-7
 
 
 @each_kind
