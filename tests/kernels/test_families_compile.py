@@ -10,9 +10,11 @@ from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.compiler.nvrtc import supported_archs
 from mxgen.formats import PRESETS
+from mxgen.plan.cast.repack import plan_repack
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.select import plan_gemm, possible_configs
-from mxgen.plan.moe.examples import example_layer, moe_kernels
+from mxgen.plan.placement import PlacedOperand
+from mxgen.plan.program import Buffer, Pointer
 from mxgen.plan.variants import large_problem, spec_kernels
 from mxgen.spec import find_specs
 from mxgen.targets import TARGETS, Machine
@@ -37,8 +39,8 @@ def shipped_kernels(target):
         if kernel.template not in templates:
             templates.add(kernel.template)
             yield None, kernel
-    layer = example_layer(PRESETS["mxfp4"], 16, 8, 2, 256, 256, expression=None, activation=PRESETS["fp8_row"])
-    yield from ((None, kernel) for kernel in moe_kernels(layer, machine) if kernel.template.startswith("moe/"))
+    weight = PlacedOperand.dense("q", PRESETS["mxfp4"], 128, 128)  # no spec repacks
+    yield from ((None, kernel) for kernel in plan_repack(weight, Pointer(Buffer("out", 1024)), machine).kernels)
 
 
 def instructions(source):
