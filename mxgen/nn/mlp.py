@@ -11,10 +11,10 @@ from torch import Tensor
 from mxgen.nn.gates import can_bypass, gate_epilogue, is_gated_mlp
 from mxgen.nn.joining import joined, lay_end_to_end
 from mxgen.nn.linear import Linear
+from mxgen.nn.packed import layer_weight
 from mxgen.nn.patches import change_class, has_own_forward
 from mxgen.nn.products import Projection, check_features, gated_product, needs_gradient, output_dtype
 from mxgen.ops.operators import define, is_traced, refuse_tangents
-from mxgen.ops.qtensor import QTensor
 
 _LAYERS = ("gate_proj", "up_proj", "down_proj")
 
@@ -131,7 +131,7 @@ def _multiply(
     if input_scale is not None and up.input_scale is not None:
         # They were loaded equal. A later write in place shows only on the device, and must not go unnoticed.
         input_scale = input_scale.masked_fill(input_scale != up.input_scale, torch.nan)
-    both = Projection(joined(gate.weight, up.weight), bias, input_scale)
+    both = Projection(joined(gate.weight.as_stored(), up.weight.as_stored()), bias, input_scale)
     return gated_product(x, both, epilogue, down, activation, precision, dtype)
 
 
@@ -147,7 +147,7 @@ def _real(x: Tensor, *arguments: Any) -> Tensor:
     layers = []
     for index, (format, k) in enumerate([(gate_format, x.shape[-1])] * 2 + [(down_format, len(tensors[0]))]):
         data, scale, outer, bias, input_scale = tensors[index * len(_TENSORS) :][: len(_TENSORS)]
-        layers.append(Projection(QTensor._wrap(data, scale, format, outer, "plain", k), bias, input_scale))
+        layers.append(Projection(layer_weight(data, scale, format, outer, k), bias, input_scale))
     gate, up, down = layers
     return _multiply(x, gate, up, down, epilogue, activation, precision, dtype)
 

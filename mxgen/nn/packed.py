@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +13,8 @@ from mxgen.checkpoint.fusing import global_scale_by_row
 from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FP32
+from mxgen.nn.repacked_scales import RepackedScales, as_plain, changing_layout, is_capturing
+from mxgen.nn.repacking import COMPILED, note_compiled, repack_if_unshared, repacking_wins
 from mxgen.ops.cast import quantize, unswizzle_scales
 from mxgen.ops.operators import is_traced
 from mxgen.ops.qtensor import DTYPES, FORMATS, QTensor
@@ -34,6 +37,21 @@ class PackedWeight(QTensor):
         if name in QTensor.__annotations__:  # each access makes a new view, so the layer would never see it
             _refuse_assignment(f"weight.{name}")
         super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        """Repacked scales are unpacked only for those who read them. Most callers want a dtype or a shape."""
+        if name != "scale" or "_scales" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        scales = self._scales
+        if isinstance(scales, RepackedScales) and scales.weight is None:  # the layer has moved on since
+            scales = unswizzle_scales(scales.repacked, *scales.shape[-2:])
+        return scales.view(_STORED_TYPES[self.format][1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if state.pop("_scales", None) is not None:
+            state["scale"] = self.scale
+        return state
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
@@ -59,6 +77,8 @@ class PackedModule(torch.nn.Module):
     _views: dict[str, tuple[object, QTensor, object]]
     # Parts still to come, and their keys, after a load with strict=False, which may bring one shard at a time.
     _awaited: Mapping[str, str] = {}
+    # Weights whose layout is settled until they get other memory, since a graph may have taken their address.
+    _settled: frozenset[str] = frozenset()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_packed", ()):
@@ -79,23 +99,93 @@ class PackedModule(torch.nn.Module):
             self._parameters[name + suffix] = torch.nn.Parameter(bits, requires_grad=False)
 
     def _qtensor(self, name: str) -> QTensor:
-        """The weight with its parts in their real dtypes. Making views is slow, so eager calls reuse them."""
+        """The weight for a forward pass. Making views in the real dtypes is slow, so eager calls reuse them."""
         if self._awaited:
             self._refuse_partial_weight()
         parameters: dict[str, Any] = self._parameters
         data, scale = parameters[name + "_data"], parameters[name + "_scale"]
         outer = parameters[name + "_global_scale"]
         if is_traced() or type(data) is not torch.nn.Parameter:
-            return self._typed(name, data, scale, outer)
+            return self._typed(name, data, self._lasting_scale(name), outer)
+        if type(scale) is RepackedScales:
+            if scale.stored is not None:
+                scale.keeps_stored |= is_capturing(scale)
+                if self._packed[name] not in COMPILED:
+                    scale.drop_stored()
+                if (stored := scale.stored) is not None:
+                    return self._typed(name, data, stored, outer)
+            scale = scale.repacked
         where = (id(data), data.data_ptr(), scale.data_ptr(), outer is None or outer.data_ptr())
         known = self._views.get(name)
         if known is None or known[0] != where:
+            if name not in self._settled:
+                del scale, known  # they would count as other users
+                self._settle(name)
+                return self._qtensor(name)
             # Offloading replaces the parameters after each call, and the views must not hold on to their memory.
             views = self._views
             forget = weakref.ref(data, lambda _: views.pop(name, None))
             with torch.inference_mode(False):
                 known = views[name] = (where, self._typed(name, data, scale, outer), forget)
         return known[1]
+
+    def _lasting_scale(self, name: str) -> torch.Tensor:
+        """The tensor that holds the scales now, for a graph. It will stay where it is and follow each load."""
+        scale: Any = self._parameters[name + "_scale"]
+        is_repacked = isinstance(scale, RepackedScales)
+        if is_repacked and scale.stored is None:
+            return scale.repacked
+        if torch.compiler.is_dynamo_compiling():
+            note_compiled(*self._packed[name])
+        elif is_repacked:
+            scale.keeps_stored = True
+        elif name not in self._settled:
+            self._settled |= {name}
+        return scale.stored if is_repacked else scale
+
+    def _settle(self, name: str) -> None:
+        """Chooses the layout, at the first eager call."""
+        with changing_layout():
+            if name in self._settled:
+                return
+            self._views.pop(name, None)
+            data, key = self.get_parameter(name + "_data"), name + "_scale"
+            parameters: dict[str, Any] = self._parameters
+            if (
+                self._packed[name] not in COMPILED
+                and not getattr(vars(self).get("_hf_hook"), "offload", False)
+                and repacking_wins(self._packed[name][0], data.dim() > 2, self.activation, self.precision, data.device)
+            ):
+                repack_if_unshared(parameters, key, lambda: self._typed(name, data, parameters[key], None))
+            self._settled |= {name}
+
+    @contextlib.contextmanager
+    def _replacing_weights(self, *, keeping_identity: bool) -> Iterator[None]:
+        """Shows torch plain parameters to load or move. Scales that stay where they were are repacked in place."""
+        self._views.clear()
+        parameters: dict[str, Any] = self._parameters
+        before = {name: parameters[name + "_scale"] for name in self._packed}
+        unpacked = {name for name, scale in before.items() if getattr(scale, "stored", None) is not None}
+        for name, scale in before.items():
+            if isinstance(scale, RepackedScales):
+                with torch.inference_mode(False):
+                    parameters[name + "_scale"] = torch.nn.Parameter(scale.unpack(), requires_grad=False)
+        places = {name: _place(parameters[name + "_scale"]) for name in before}
+        try:
+            yield
+        finally:
+            for name, scale in before.items():
+                key = name + "_scale"
+                if _place(parameters[key]) != places[name]:
+                    self._settled -= {name}
+                    if keeping_identity and isinstance(scale, RepackedScales):
+                        scale.move_to(parameters[key])
+                elif isinstance(scale, RepackedScales):
+                    parameters[key] = scale
+                    scale.follow(parameters[name + "_data"])
+                    if name not in unpacked or self._packed[name] not in COMPILED:
+                        scale.drop_stored()
+                    scale.pass_on()
 
     def _refuse_partial_weight(self) -> NoReturn:
         keys = ", ".join(self._awaited.values())
@@ -109,25 +199,37 @@ class PackedModule(torch.nn.Module):
         format, k = self._packed[name]
         data_type, scale_type = _STORED_TYPES[format]
         outer = None if outer is None else outer.view(torch.float32)
-        return QTensor._wrap(data.view(data_type), scale.view(scale_type), format, outer, "plain", k)
+        return layer_weight(data.view(data_type), scale.view(scale_type), format, outer, k)
 
     def _public(self, name: str) -> PackedWeight:
+        if self._awaited:
+            self._refuse_partial_weight()
+        parameters: dict[str, Any] = self._parameters
+        data, scale, outer = (parameters[name + suffix] for suffix in ("_data", "_scale", "_global_scale"))
+        for_graph = is_traced() or is_capturing(data)
+        lazy = not for_graph and isinstance(scale, RepackedScales) and scale.weight is not None
+        held = self._lasting_scale(name) if for_graph else scale.repacked if lazy else scale
         weight = object.__new__(PackedWeight)
-        vars(weight).update(vars(self._qtensor(name)), dtype=self.compute_dtype)
+        vars(weight).update(vars(self._typed(name, data, held, outer)), dtype=self.compute_dtype)
+        if lazy:
+            del vars(weight)["scale"]
+            vars(weight).update(_scales=scale, scale_layout="plain")
         return weight
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        self._views.clear()
         self.compute_dtype = fn(torch.empty(0, dtype=self.compute_dtype, device="cpu")).dtype
 
         def keeping_bits(tensor: torch.Tensor) -> torch.Tensor:
             changed = fn(tensor)  # Module.type converts integers too
             return changed if tensor.is_floating_point() or changed.dtype == tensor.dtype else tensor.to(changed.device)
 
-        return super()._apply(keeping_bits, recurse)
+        with self._replacing_weights(keeping_identity=True):
+            return super()._apply(keeping_bits, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_views": {}}
+        state = super().__getstate__() | {"_views": {}}
+        state.pop("_settled", None)
+        return state
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self._awaited:
@@ -153,8 +255,10 @@ class PackedModule(torch.nn.Module):
                 self._check_room(name, key)
         for name in self._packed:
             self._count_parts(name, prefix, state_dict)
-        self._views.clear()
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+            if (key := f"{prefix}{name}_scale") in state_dict:
+                state_dict[key] = as_plain(state_dict[key])
+        with self._replacing_weights(keeping_identity=False):
+            super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _check_stamp(self, name: str, key: str, saved: Stamp) -> None:
         format, k = self._packed[name]
@@ -198,6 +302,17 @@ class PackedModule(torch.nn.Module):
         return _stored_parts(weight, self._parameters[f"{name}_global_scale"] is not None)
 
 
+def layer_weight(
+    data: torch.Tensor, scale: torch.Tensor, format: str, global_scale: torch.Tensor | None, k: int
+) -> QTensor:
+    """From a layer's parts in their real dtypes. Its scales are plain, or repacked and then one axis short."""
+    return QTensor._wrap(data, scale, format, global_scale, "repacked" if scale.dim() < data.dim() else "plain", k)
+
+
+def _place(tensor: torch.Tensor) -> object:
+    return (tensor.device, tensor.data_ptr()) if type(tensor) is torch.nn.Parameter else id(tensor)
+
+
 def quantize_weight(weight: torch.Tensor, format: str) -> QTensor:
     """The cast with its defaults, but a global scale for each expert of a stack."""
     per_matrix = weight.dim() > 2 and FORMATS[format].scale == E4M3
@@ -211,7 +326,7 @@ def _grouping(format: str, shape: tuple[int, ...]) -> tuple[object, ...]:
 
 
 def _stored_parts(weight: QTensor, has_global: bool) -> dict[str, torch.Tensor]:
-    format, scale = FORMATS[weight.format], weight.scale
+    format, scale = FORMATS[weight.format], as_plain(weight.scale)
     *stack, rows, k = weight.shape
     if weight.scale_layout != "plain":
         scale = unswizzle_scales(scale.view(*stack, -1), *format.scale_shape(rows, k))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxgen.errors import ArgumentError
+from mxgen.nn.packed import layer_weight
 from mxgen.ops.cast import dequantize, quantize
 from mxgen.ops.gemm import gemm, grouped_gemm
 from mxgen.ops.qtensor import FORMATS, QTensor
@@ -125,7 +126,7 @@ class _PackedProduct(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(data, scale, global_scale, offs)
         ctx.format, ctx.k = format, k
-        w = QTensor._wrap(data, scale, format, global_scale, "plain", k)
+        w = layer_weight(data, scale, format, global_scale, k)
         # Detached, since autograd forbids in-place changes to a view that a Function returns.
         return _multiply(x, w, bias, activation, precision, input_scale, offs).detach()
 
@@ -135,7 +136,7 @@ class _PackedProduct(torch.autograd.Function):
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
             # This product sums along N, across the scales' groups, so the weight is decoded for the moment.
-            w = QTensor._wrap(data, scale, ctx.format, global_scale, "plain", ctx.k)
+            w = layer_weight(data, scale, ctx.format, global_scale, ctx.k)
             if offs is None:
                 grad_x = grad @ dequantize(w, dtype=grad.dtype)
             else:
