@@ -60,8 +60,8 @@ def _compare(good: Sequence[Spec]) -> bool:
 
 
 def _soak(specs: Sequence[Spec], calls: int, *, all_tuned: bool) -> bool:
-    if not any(spec.is_matmul for spec in specs):
-        raise ArgumentError("--soak: got no spec of a matmul, expected at least one of gemm or grouped_gemm")
+    if not any(spec.is_matmul or spec.op == "moe" for spec in specs):
+        raise ArgumentError("--soak: got no spec of a matmul, expected at least one of gemm, grouped_gemm or moe")
     start, soaked = time.monotonic(), []
     outcomes = supervise(partial(_soak_job, specs, all_tuned, calls))
     for recipe, same in itertools.groupby(outcomes, lambda outcome: outcome.case.recipe):

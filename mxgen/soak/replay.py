@@ -16,10 +16,14 @@ from mxgen.bench.supervisor import Failure, Watch
 from mxgen.formats import ceil_div
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.gemm.call import forced
+from mxgen.ops.moe import call as moe_call
+from mxgen.plan.moe.select import choose_ways
+from mxgen.runtime.device import Device
+from mxgen.soak.layers import LayerRound
 from mxgen.soak.rounds import Round, Weights
-from mxgen.soak.selection import Case, Soaked, cases_for, share_calls
+from mxgen.soak.selection import Case, LayerCase, Soaked, cases_for, layer_cases_for, share_calls
 from mxgen.spec import Spec
-from mxgen.verify.first_use import gemm_machine
+from mxgen.verify.first_use import gemm_machine, moe_machine
 
 NOISE_PIECES, NOISE_BYTES = 16, 2**23
 NOISE_SHARE = 0.5  # of a round's time
@@ -29,7 +33,7 @@ def run(specs: Sequence[Spec], all_tuned: bool, calls: int, watch: Watch) -> Ite
     """The job for `supervise`."""
     place = contenders.current_gpu()
     machine, weights = contenders.machine_of(place), Weights(place)
-    cases = cases_for(specs, machine, all_tuned=all_tuned)
+    cases: list[Case | LayerCase] = [*cases_for(specs, machine, all_tuned=all_tuned), *layer_cases_for(specs, machine)]
     pending = list(zip(cases, share_calls(cases, machine, calls), strict=True))[watch.delivered :]
     kernels = {case: case.kernels(machine) for case, _ in pending}
     pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))  # it compiles while the GPU soaks
@@ -45,19 +49,29 @@ def run(specs: Sequence[Spec], all_tuned: bool, calls: int, watch: Watch) -> Ite
         pool.shutdown(cancel_futures=True)
 
 
-def soak(case: Case, calls: int, weights: Weights, watch: Watch) -> tuple[int, str | None]:
+def soak(case: Case | LayerCase, calls: int, weights: Weights, watch: Watch) -> tuple[int, str | None]:
     """Makes at least `calls` calls. Returns how many it made, and what went wrong, be it a crash or a hang."""
     settle = partial(contenders.settle, weights.place)
     outcome = watch.attempt(("soak", case), partial(_replay, case, calls, weights), settle, 30 + calls / 50)
     return (0, outcome.reason) if isinstance(outcome, Failure) else outcome
 
 
-def _replay(case: Case, calls: int, weights: Weights) -> tuple[int, str | None]:
+def _is_proven(case: Case | LayerCase, device: Device) -> bool:
+    if isinstance(case, LayerCase):
+        return moe_machine(device, case.layer, choose_ways(case.layer, device.machine, case.configs)) == device.machine
+    return gemm_machine(device, case.problem, case.config) == device.machine
+
+
+def _replay(case: Case | LayerCase, calls: int, weights: Weights) -> tuple[int, str | None]:
     device = device_for(weights.place)
-    if device is not None and gemm_machine(device, case.problem, case.config) != device.machine:
+    if device is not None and not _is_proven(case, device):
         return 0, "it did not pass its check on first use, so it was not soaked"
-    round = Round(case.problem, weights)
-    with forced(case.config):
+    round: Round | LayerRound
+    if isinstance(case, LayerCase):
+        round, forcing = LayerRound(case.layer, case.configs, weights.place), moe_call.forced(*case.configs)
+    else:
+        round, forcing = Round(case.problem, weights), forced(case.config)
+    with forcing:
         replay = timer.capture([round], seconds=0)
     replays = ceil_div(calls, 2 * round.size)
     for _ in range(replays):

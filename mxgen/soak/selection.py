@@ -13,8 +13,11 @@ from mxgen.plan.gemm.examples import resized
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import choose, estimate, plan_gemm
 from mxgen.plan.gemm.stream_k import StreamK
+from mxgen.plan.moe.examples import every_way, resized_layer
+from mxgen.plan.moe.layer import Layer
+from mxgen.plan.moe.select import Configs, choose_ways, plan_moe
 from mxgen.plan.program import Kernel
-from mxgen.plan.variants import large_problem, selectable
+from mxgen.plan.variants import large_layer, large_problem, selectable
 from mxgen.spec import Spec
 from mxgen.targets import Machine
 
@@ -22,6 +25,7 @@ from mxgen.targets import Machine
 UP = 28672, 4096
 DOWN = 4096, 14336
 SPLITS = 4
+EXPERTS = 32, 4, 2048, 768  # how many, top, hidden and inner: those of Qwen3-30B-A3B, with fewer of them
 MAX_TILES_DOWN = 32
 
 
@@ -54,8 +58,33 @@ class Case:
 
 
 @dataclass(frozen=True)
+class LayerCase:
+    """A call of `moe`."""
+
+    layer: Layer
+    configs: Configs
+
+    def kernels(self, machine: Machine) -> list[Kernel]:
+        return plan_moe(self.layer, machine, self.configs).kernels
+
+    def cycles(self, machine: Machine) -> float | None:
+        ways = choose_ways(self.layer, machine, self.configs)
+        first, second = (Case(way.problem, way.config).cycles(machine) for way in ways)
+        return first + second if first and second else None
+
+    @property
+    def recipe(self) -> str:
+        layer = self.layer
+        notes = [layer.precision] * (layer.precision != "exact")
+        return ", ".join([f"experts of {layer.w_in.format.name} on {layer.row_format.name}", *notes])
+
+    def __str__(self) -> str:
+        return f"{self.recipe}, {self.layer.x.rows} tokens: {self.configs[0]}, then {self.configs[1]}"
+
+
+@dataclass(frozen=True)
 class Soaked:
-    case: Case
+    case: Case | LayerCase
     kernels: tuple[str, ...]
     calls: int
     fault: str | None
@@ -79,7 +108,28 @@ def cases_for(specs: Iterable[Spec], machine: Machine, *, all_tuned: bool) -> li
     return sorted(cases, key=lambda case: (case.recipe, repr(case.problem.w), repr(case.problem)))
 
 
-def share_calls(cases: Sequence[Case], machine: Machine, calls: int) -> list[int]:
+def layer_cases_for(specs: Iterable[Spec], machine: Machine) -> list[LayerCase]:
+    """They launch every config of both matmuls of the specs' layers, and both dispatch kernels."""
+    cases, covered = [], set[Kernel]()
+    for spec in specs:
+        for case in _layer_cases(large_layer(spec), machine) if spec.op == "moe" else ():
+            if not covered.issuperset(kernels := case.kernels(machine)):
+                covered.update(kernels)
+                cases.append(case)
+    return cases
+
+
+def _layer_cases(recipe: Layer, machine: Machine) -> Iterator[LayerCase]:
+    """Each pair of configs with a tile's rows for the average expert, if it is meant for so many; and with a few."""
+    experts, top, *_ = EXPERTS
+    for first, second in every_way(resized_layer(recipe, 1, *EXPERTS), machine):
+        for tokens in (max(first.config.m, second.config.m) * experts // top, 2):
+            case = LayerCase(resized_layer(recipe, tokens, *EXPERTS), (first.config, second.config))
+            if case.cycles(machine):
+                yield case
+
+
+def share_calls(cases: Sequence[Case | LayerCase], machine: Machine, calls: int) -> list[int]:
     """Divides `calls`. A short kernel gets a little more time than a long one, as each start and end is a chance."""
     weights = [(case.cycles(machine) or math.inf) ** -1.5 for case in cases]
     total = sum(weights)

@@ -20,10 +20,12 @@ from mxgen.plan.gemm.examples import accumulating, example_problem, with_column_
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import choose
 from mxgen.plan.gemm.stream_k import StreamK
-from mxgen.plan.variants import spec_kernels
-from mxgen.soak import exact, replay, rounds
+from mxgen.plan.moe.examples import every_way, example_layer, resized_layer
+from mxgen.plan.moe.select import choose_ways
+from mxgen.plan.variants import large_layer, spec_kernels
+from mxgen.soak import exact, layers, replay, rounds
 from mxgen.soak.rounds import Round, Weights
-from mxgen.soak.selection import Case, Soaked, cases_for, share_calls
+from mxgen.soak.selection import EXPERTS, Case, Soaked, cases_for, layer_cases_for, share_calls
 from mxgen.spec import find_specs, load_spec
 from mxgen.targets import TARGETS, Machine
 from mxgen.tune.saving import add_choices
@@ -190,6 +192,35 @@ def test_the_serving_kernels_pass_their_soak(device):
     outcomes = list(replay.run([load_spec("weight_mxfp4")], False, 20_000, Watch()))
     assert [f"{each.case}: {each.fault}" for each in outcomes if each.fault] == []
     assert sum(each.calls for each in outcomes) >= 20_000
+
+
+@pytest.mark.parametrize("name", ["moe_mxfp4", "moe_mxfp4_fp8"])
+def test_every_config_of_a_layer_has_a_case(name):
+    cases = layer_cases_for([spec := load_spec(name)], HOPPER)
+    soaked = [choose_ways(case.layer, HOPPER, case.configs) for case in cases]
+    possible = list(every_way(resized_layer(large_layer(spec), 1, *EXPERTS), HOPPER))
+    for matmul in (0, 1):
+        assert {ways[matmul].config for ways in soaked} == {ways[matmul].config for ways in possible}
+    assert {case.kernels(HOPPER)[0].template for case in cases} == {"moe/dispatch.cu.j2", "moe/dispatch_few.cu.j2"}
+
+
+def test_a_round_of_layers_counts_only_the_wrong_call(device, monkeypatch):
+    monkeypatch.setattr(layers, "TURNS", 1)
+    layer = example_layer(get_format("mxfp4"), 5, 3, 2, 128, 128, expression=parse("swiglu"))
+    round = layers.LayerRound(layer, (None, None), device)
+    round()
+    assert round.tally() == (4, 0)
+    round._expected[2][-1, -1] ^= 1
+    round()
+    assert round.tally() == (8, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(240)
+def test_a_layers_kernels_pass_their_soak(device):
+    outcomes = list(replay.run([load_spec("moe_mxfp4_fp8")], False, 5_000, Watch()))
+    assert [f"{each.case}: {each.fault}" for each in outcomes if each.fault] == []
+    assert sum(each.calls for each in outcomes) >= 5_000
 
 
 def command(capsys, *arguments):
