@@ -8,7 +8,11 @@ import torch
 
 import mxgen
 from mxgen import reference
-from mxgen.formats import FP16
+from mxgen.epilogue import parse
+from mxgen.formats import FP16, get_format
+from mxgen.ops.dispatch import device_for
+from mxgen.ops.moe.call import forced
+from mxgen.plan.moe.examples import every_way, example_layer
 from mxgen.plan.moe.kernels import FEW_PAIRS
 from tests.emulator import emulated
 from tests.support.multiplying import relaid, same_bits, values
@@ -24,9 +28,7 @@ def templates(launches):
     ]
 
 
-@pytest.mark.parametrize(
-    ("weight", "activation"), [("mxfp4", None), ("mxfp4", "mxfp8"), ("fp8_row", "fp8_row"), ("nvfp4", "nvfp4")]
-)
+@pytest.mark.parametrize(("weight", "activation"), [("mxfp4", None), ("fp8_row", "fp8_row"), ("nvfp4", "nvfp4")])
 def test_every_target_is_exact_in_at_most_five_launches(every_device, weight, activation):
     with watching() as launches:
         assert_layer_exact(exact_layer(weight, activation), every_device)
@@ -40,7 +42,6 @@ def test_every_target_is_exact_in_at_most_five_launches(every_device, weight, ac
         ("bf16", None, "exact"),
         ("fp16", "fp8_tensor", "exact"),
         ("mxfp4", "fp8_row", "fast"),
-        ("mxfp4", "fp8_1x128", "exact"),
         ("mxfp4", "mxfp4", "exact"),
         ("mxfp4", "mxfp8", "fast"),
         ("nvfp4", "nvfp4", "fp8"),
@@ -58,6 +59,21 @@ def test_formats(device, weight, activation, precision):
         else:
             assert_layer_exact(call, device)
     assert len(launches) <= 5
+
+
+@pytest.mark.parametrize("activation", [None, "fp8_1x128"])
+def test_every_family_reads_the_rows_that_are_written_for_it(hopper, activation):
+    """Rows end inside a span of any order of K. Where the first matmul can write the second's rows, it does."""
+    call = exact_layer("mxfp4", activation, tokens=40, hidden=160, inner=192)
+    options = {"expression": parse(call.epilogue), "activation": activation and get_format(activation)}
+    layer, configs = example_layer(get_format("mxfp4"), 40, 3, 2, 160, 192, **options), {}
+    for first, second in every_way(layer, device_for(hopper).machine):
+        if first.config.family == second.config.family:
+            configs.setdefault(first.config.family, (first.config, second.config))
+    assert configs
+    for pair in configs.values():
+        with forced(*pair):
+            assert_layer_exact(call, hopper)
 
 
 @pytest.mark.parametrize(

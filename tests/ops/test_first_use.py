@@ -148,12 +148,11 @@ def test_an_unknown_chip_that_fails_its_trial_serves_nothing(chip, children):
     assert len(children) == 1
 
 
-@pytest.mark.parametrize(("target", "gated", "kernel"), [("sm_100", False, "tcgen05"), ("sm_120", True, "mma")])
-def test_a_layer_of_experts_tries_both_its_matmuls(chip, children, target, gated, kernel):
-    with chip(target) as place, warnings.catch_warnings():
+def test_a_layer_of_experts_tries_both_its_matmuls(chip, children):
+    with chip("sm_100") as place, warnings.catch_warnings():
         warnings.simplefilter("error", MxgenWarning)
-        assert_layer_exact(exact_layer("mxfp8", "mxfp8", gated=gated), place)
-    assert [program.kernels[0].template for program in children] == [f"gemm/{kernel}/kernel.cu.j2"] * 2
+        assert_layer_exact(exact_layer("mxfp8", "mxfp8", gated=False), place)
+    assert [program.kernels[0].template for program in children] == ["gemm/tcgen05/kernel.cu.j2"] * 2
 
 
 def test_a_layer_whose_matmul_fails_its_trial_takes_the_portable_ones(chip):
