@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, fields
 
 from mxgen.formats import ceil_div
@@ -58,14 +59,24 @@ class Config:
         return f"{self.family} {self.label}" + f" in {self.split_k} splits" * (self.split_k > 1)
 
     def work_items(self, problem: Problem, *, typical: bool = False) -> int:
-        """How many cluster-sized tiles there are at most, or with `typical`, when the groups are even."""
+        """How many cluster-sized tiles there are at most, or with `typical`, when rows fall to groups at random."""
 
         def along(axis: str, size: int, step: int) -> int:
             if problem.grouping != axis:
                 return ceil_div(size, step)
             if typical:
-                return min(size, problem.groups * ceil_div(ceil_div(size, problem.groups), step))
+                return _typical_steps(size, problem.groups, step)
             return min(size, size // step + problem.groups)
 
         tiles = along("m", problem.m, self.m * self.cluster_m) * along("n", problem.n, self.n * self.cluster_n)
         return tiles * self.split_k * (problem.groups if problem.grouping in ("batch", "k") else 1)
+
+
+def _typical_steps(size: int, groups: int, step: int) -> int:
+    """The mean number of steps that cover all groups, whose sizes are nearly Poisson."""
+    mean = size / groups
+    spread = math.sqrt(2 * mean)
+    sure = max(1, int((mean - 3 * spread) / step))  # every group that has any rows has this many steps
+    ends = range(sure * step, int(mean + 3 * spread) + 1, step)
+    likely = sum(math.erfc((end + 0.5 - mean) / spread) / 2 for end in ends)
+    return min(max(round(groups * (-math.expm1(-mean) * sure + likely)), ceil_div(size, step)), size)

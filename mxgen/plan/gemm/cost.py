@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from mxgen.formats import ceil_div
@@ -29,6 +30,7 @@ class Cost:
     a_bits: float  # for each element of A as the matmul kernel reads it
     w_bits: float
     blocks_per_sm: int = 1
+    rows: int = 0  # of A that a typical tile loads, if tiles follow their groups' sizes
     start_cycles: float = 4900  # spent once, from the launch to the first product
     traffic: float = 1.0  # from L2, for each byte of the operands
     passes: int = 0  # other launches
@@ -39,14 +41,14 @@ class Cost:
 
 def cycles(problem: Problem, machine: Machine, config: Config, cost: Cost) -> float:
     def per_group(axis: str, size: int) -> int:
-        return ceil_div(size, problem.groups) if problem.grouping == axis else size
+        return math.ceil(size / problem.busy_groups) if problem.grouping == axis else size
 
     blocks = config.work_items(problem, typical=True) * config.cluster
     waves = ceil_div(blocks, machine.sms)
     iterations = ceil_div(ceil_div(per_group("k", problem.k), config.k), config.split_k)
     dram = DRAM_PER_SM * machine.sms
 
-    a_bytes = min(config.m, per_group("m", problem.m)) * config.k * cost.a_bits / 8 * cost.traffic
+    a_bytes = min(config.m, per_group("m", problem.m), cost.rows or config.m) * config.k * cost.a_bits / 8 * cost.traffic
     w_bytes = min(config.n, per_group("n", problem.n)) * config.k * cost.w_bits / 8 * cost.traffic
     fetched = a_bytes / config.cluster_n + w_bytes / config.cluster_m
     from_l2 = fetched * iterations * blocks / (L2_PER_SM * machine.sms)
@@ -59,7 +61,8 @@ def cycles(problem: Problem, machine: Machine, config: Config, cost: Cost) -> fl
         if problem.m > config.m * config.cluster_m:  # blocks at different depths miss L2 about one time in 16
             fixup += stream.shared_iterations * config.cluster * (a_bytes + w_bytes) / (16 * dram)
     in_sm = busiest * max(cost.iteration_cycles, (a_bytes + w_bytes) / ONE_SM)
-    stored = problem.k * (problem.a.batch * problem.m * cost.a_bits + problem.w.batch * problem.n * cost.w_bits) / 8
+    w_rows = min(problem.w.batch, problem.busy_groups) * problem.n
+    stored = problem.k * (problem.a.batch * problem.m * cost.a_bits + w_rows * cost.w_bits) / 8
 
     # The slowest resource sets the pace, and the others slow it more the closer they come.
     main_loop = (in_sm**4 + from_l2**4 + (stored / dram) ** 4) ** 0.25

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -98,6 +99,16 @@ class Problem:
     @property
     def k(self) -> int:
         return self.a.k
+
+    @property
+    def busy_groups(self) -> float:
+        """How many groups have any rows, if offsets that cut M send each row to one at random."""
+        return max(1.0, -self.groups * math.expm1(-self.m / self.groups)) if self.grouping == "m" else self.groups
+
+    @property
+    def typical_rows(self) -> float:
+        """Of A, for each matrix of W that is read."""
+        return self.m / self.busy_groups if self.grouping == "m" else self.m
 
     @property
     def gated(self) -> bool:

@@ -106,6 +106,11 @@ def _kernel(problem: Problem, machine: Machine, config: GemvConfig) -> GemvKerne
     return GemvKernel(Signature.of(problem, _decodes(problem)), config, machine.target)
 
 
+def _grid(problem: Problem, config: GemvConfig) -> tuple[int, int, int]:
+    across, matrices = ceil_div(problem.n, config.n), problem.out_matrices
+    return across, config.work_items(problem) // (across * matrices), matrices
+
+
 class GemvFamily:
     """Each warp loads weights straight into registers, decodes them and multiplies with mma.sync."""
 
@@ -115,9 +120,9 @@ class GemvFamily:
     def serves(self, problem: Problem, machine: Machine) -> bool:
         a, w = problem.a.format, problem.w.format
         wide = wide_type(a, w)
-        if wide is None or problem.grouping != "batch":
+        if wide is None or problem.grouping not in ("batch", "m"):
             return False
-        return w.element.bits in (4, 8) and folds_into(w, wide) and (a.scale is None or folds_into(a, wide))
+        return w.element.bits in (4, 8) and folds_into(w, wide) and (not a.scaled_along_k or folds_into(a, wide))
 
     def configs(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[GemvConfig]:
         lane_k = _lane_k(problem.w.format)
@@ -147,16 +152,16 @@ class GemvFamily:
             return reason
         if k % (4 * problem.w.format.group_k):
             return "its K must hold a multiple of four groups"
-        if max(ceil_div(problem.m, m), problem.groups) > MAX_GRID:
+        if max(_grid(problem, config)[1:]) > MAX_GRID:
             return "the call has too many rows or matrices"
         return None
 
     def cost(self, problem: Problem, machine: Machine, config: GemvConfig) -> Cost | None:
-        if problem.m > MAX_ROWS and problem.tile is None:
+        if problem.typical_rows > MAX_ROWS and problem.tile is None:
             return None
         kernel, passes = _kernel(problem, machine, config), rewrites(problem, _decodes(problem), aligns=True)
         depth = min(config.k, round_up(problem.k, config.k // config.k_slices))  # warps with no work leave early
-        resident = min(kernel.blocks_per_sm, ceil_div(config.work_items(problem), machine.sms))
+        resident = min(kernel.blocks_per_sm, ceil_div(config.work_items(problem, typical=True), machine.sms))
         return Cost(
             iteration_cycles=math.hypot(config.n * depth / WEIGHTS_PER_CYCLE, LOAD_CYCLES / resident),
             tile_cycles=BLOCK_CYCLES,
@@ -181,7 +186,7 @@ class GemvFamily:
             "gemm/gemv/kernel.cu.j2",
             kernel,
             args,
-            grid=(ceil_div(problem.n, config.n), ceil_div(problem.m, config.m), problem.groups),
+            grid=_grid(problem, config),
             threads=kernel.threads,
             shared=kernel.shared,
         )
