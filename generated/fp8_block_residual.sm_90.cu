@@ -17,7 +17,7 @@
 //   offset   bytes
 //        0  147456  SMEM_STAGES           3 stages of both operands, as TMA writes them
 //   147456   65536  SMEM_OUTPUTS          outputs on their way to TMA
-//   212992    3120  SMEM_SCALES           each stage's decoded scales
+//   212992    3120  SMEM_SCALES           each stage's scales
 //   216112    2048  SMEM_TERMS            what the epilogue needs for each row and column
 //   218160      32  SMEM_TILE_BARRIERS    full and empty for the terms
 //   218192      64  SMEM_INPUT_BARRIERS   full for each buffer of outputs
@@ -105,6 +105,9 @@ __device__ __forceinline__ bool elect_one() {
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
     return elected;
 }
+
+// The same value, which the compiler can now neither compute again later nor move out of a loop. For whole warps.
+__device__ __forceinline__ u32 computed_here(u32 value) { return __shfl_sync(0xFFFFFFFFu, value, threadIdx.x % 32); }
 
 __device__ __forceinline__ void cluster_arrive() {
     asm volatile("barrier.cluster.arrive;" ::: "memory");
@@ -566,8 +569,8 @@ __device__ __forceinline__ int a_tile_row(const Params& p, const Tile& tile, int
 __device__ __forceinline__ int w_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.n + i, tile.n_end - 1); }
 
 // The row of this lane's load i. Rows past the end repeat the last.
-__device__ __forceinline__ int a_scale_row(const Params& p, const Tile& tile, int i) {
-    return a_tile_row(p, tile, int(threadIdx.x % 32 + 32 * i) / A_ROW_LOADS);
+__device__ __forceinline__ int a_scale_row(const Params& p, const Tile& tile, int i, u32 lane = threadIdx.x % 32) {
+    return a_tile_row(p, tile, int(lane + 32 * i) / A_ROW_LOADS);
 }
 
 __device__ __forceinline__ int a_scale_column(u32 k) { return k / 128 + threadIdx.x % A_ROW_LOADS * A_SCALES_PER_LOAD; }
@@ -582,10 +585,12 @@ __device__ __forceinline__ void fetch_a_scales(u32 (&codes)[A_LANE_LOADS], const
     auto from = first;
     first += PRODUCER_WARPS * A_SCALE_COLUMNS * p.a_scale_column_stride;
     codes[0] = *reinterpret_cast<const u32*>(from);
+    const u32 lane = computed_here(threadIdx.x % 32);  // or every row's address would keep its registers
+    const i64 step = 32 / A_ROW_LOADS * p.a_scale_row_stride + lane / 32;
     #pragma unroll
     for (int i = 1; i < A_LANE_LOADS; ++i) {  // here, rows past the end get zeros
-        from += 32 / A_ROW_LOADS * p.a_scale_row_stride;
-        codes[i] = tile.m + int(threadIdx.x % 32 + 32 * i) / A_ROW_LOADS < tile.m_end ? *reinterpret_cast<const u32*>(from) : 0;
+        from += step;
+        codes[i] = tile.m + int(lane + 32 * i) / A_ROW_LOADS < tile.m_end ? *reinterpret_cast<const u32*>(from) : 0;
     }
 }
 
@@ -602,7 +607,7 @@ __device__ __forceinline__ void stage_a_scales(const u32 (&codes)[A_LANE_LOADS],
 }
 
 // The row of this lane's load i. Rows past the end repeat the last.
-__device__ __forceinline__ int w_scale_row(const Params& p, const Tile& tile, int i) {
+__device__ __forceinline__ int w_scale_row(const Params& p, const Tile& tile, int i, u32 lane = threadIdx.x % 32) {
     return w_tile_row(p, tile, 0);
 }
 
@@ -791,7 +796,7 @@ __device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int
     return {stage, me.first_row + 64 * mma_m, k};
 }
 
-__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from) {
+__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
     #pragma unroll
     for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
         left[mma_k] = descriptor<LEFT_ROWS>(from.stage, left_offset(0), me, from.row, from.k + mma_k * MMA_K);
@@ -802,7 +807,7 @@ constexpr int IN_FLIGHT = 1;  // products of one consumer
 
 // Promotion: each product of COMMIT_K starts from zero and is then added in fp32, times its scales.
 // While one consumer adds, another has the tensor cores.
-__device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, PipelineState& state, int depth) {
+__device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, PipelineState& state, int depth) {
     bool full_already = false;
     #pragma unroll 1
     for (PipelineState next = state; depth > 0; depth -= TILE_K, state = next) {
@@ -813,7 +818,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, 
             #pragma unroll
             for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) {
                 Left left;
-                make_left(left, me, fetch_left(me, state.stage, mma_m, k));
+                make_left(left, me, fetch_left(me, state.stage, mma_m, k), 0);
                 #pragma unroll
                 for (int first = 0; first < MMAS_N; first += IN_FLIGHT) {
                     const bool last = k + COMMIT_K == SLICE_K && mma_m == MMAS_M - 1 && first + IN_FLIGHT == MMAS_N;
@@ -1011,7 +1016,7 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
 }
 
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
-    const Consumer me = make_consumer(warpgroup);
+    Consumer me = make_consumer(warpgroup);
     Scheduler scheduler;
     PipelineState state;
     u32 parity = 0;  // of the tile barriers

@@ -17,7 +17,7 @@
 //   offset   bytes
 //        0  196608  SMEM_STAGES           4 stages of both operands, as TMA writes them
 //   196608   18944  SMEM_OUTPUTS          outputs on their way to the cast
-//   215552    2112  SMEM_SCALES           each stage's decoded scales
+//   215552    2112  SMEM_SCALES           each stage's scales
 //   217664    2560  SMEM_TERMS            what the epilogue needs for each row and column
 //   220224      32  SMEM_TILE_BARRIERS    full and empty for the terms
 //   220256      64  SMEM_BARRIERS         full and empty for each stage
@@ -634,8 +634,8 @@ __device__ __forceinline__ int a_tile_row(const Params& p, const Tile& tile, int
 __device__ __forceinline__ int w_tile_row(const Params& p, const Tile& tile, int i) { return gated_row<OUT_N>(p, tile.n, i); }
 
 // The row of this lane's load i. Rows past the end repeat the last.
-__device__ __forceinline__ int a_scale_row(const Params& p, const Tile& tile, int i) {
-    return a_tile_row(p, tile, int(threadIdx.x % 32 + 32 * i) / A_ROW_LOADS);
+__device__ __forceinline__ int a_scale_row(const Params& p, const Tile& tile, int i, u32 lane = threadIdx.x % 32) {
+    return a_tile_row(p, tile, int(lane + 32 * i) / A_ROW_LOADS);
 }
 
 __device__ __forceinline__ int a_scale_column(u32 k) { return k / 128 + threadIdx.x % A_ROW_LOADS * A_SCALES_PER_LOAD; }
@@ -670,8 +670,8 @@ __device__ __forceinline__ void stage_a_scales(const u32 (&codes)[A_LANE_LOADS],
 }
 
 // The row of this lane's load i. Rows past the end repeat the last.
-__device__ __forceinline__ int w_scale_row(const Params& p, const Tile& tile, int i) {
-    return w_tile_row(p, tile, int(threadIdx.x % 32 + 32 * i) / W_ROW_LOADS * 128);
+__device__ __forceinline__ int w_scale_row(const Params& p, const Tile& tile, int i, u32 lane = threadIdx.x % 32) {
+    return w_tile_row(p, tile, int(lane + 32 * i) / W_ROW_LOADS * 128);
 }
 
 __device__ __forceinline__ int w_scale_column(u32 k) { return k / 128 + threadIdx.x % W_ROW_LOADS * W_SCALES_PER_LOAD; }
@@ -869,7 +869,7 @@ __device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int
     return {stage, me.first_row + 64 * mma_m, k};
 }
 
-__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from) {
+__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
     #pragma unroll
     for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
         left[mma_k] = descriptor<LEFT_ROWS>(from.stage, left_offset(0), me, from.row, from.k + mma_k * MMA_K);
@@ -880,7 +880,7 @@ constexpr int IN_FLIGHT = 1;  // products of one consumer
 
 // Promotion: each product of COMMIT_K starts from zero and is then added in fp32, times its scales.
 // While one consumer adds, another has the tensor cores.
-__device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, PipelineState& state, int depth) {
+__device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, PipelineState& state, int depth) {
     bool full_already = false;
     #pragma unroll 1
     for (PipelineState next = state; depth > 0; depth -= TILE_K, state = next) {
@@ -891,7 +891,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, 
             #pragma unroll
             for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) {
                 Left left;
-                make_left(left, me, fetch_left(me, state.stage, mma_m, k));
+                make_left(left, me, fetch_left(me, state.stage, mma_m, k), 0);
                 #pragma unroll
                 for (int first = 0; first < MMAS_N; first += IN_FLIGHT) {
                     const bool last = k + COMMIT_K == SLICE_K && mma_m == MMAS_M - 1 && first + IN_FLIGHT == MMAS_N;
@@ -1057,7 +1057,7 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
 }
 
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
-    const Consumer me = make_consumer(warpgroup);
+    Consumer me = make_consumer(warpgroup);
     Scheduler scheduler;
     PipelineState state;
     u32 parity = 0;  // of the tile barriers

@@ -663,7 +663,7 @@ __device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int
     return {stage, me.first_row + 64 * mma_m, k};
 }
 
-__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from) {
+__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
     #pragma unroll
     for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
         left[mma_k] = descriptor<LEFT_ROWS>(from.stage, left_offset(0), me, from.row, from.k + mma_k * MMA_K);
@@ -674,7 +674,7 @@ constexpr int IN_FLIGHT = 2;  // products of one consumer
 
 // Promotion: each product of COMMIT_K starts from zero and is then added in fp32.
 // While one consumer adds, another has the tensor cores.
-__device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, PipelineState& state, int depth) {
+__device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, PipelineState& state, int depth) {
     #pragma unroll 1
     for (; depth > 0; depth -= TILE_K, advance(state)) {
         await_full(state);
@@ -683,7 +683,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, 
             #pragma unroll
             for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) {
                 Left left;
-                make_left(left, me, fetch_left(me, state.stage, mma_m, k));
+                make_left(left, me, fetch_left(me, state.stage, mma_m, k), 0);
                 #pragma unroll
                 for (int first = 0; first < MMAS_N; first += IN_FLIGHT) {
                     const bool last = k + COMMIT_K == SLICE_K && mma_m == MMAS_M - 1 && first + IN_FLIGHT == MMAS_N;
@@ -835,7 +835,7 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
 }
 
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
-    const Consumer me = make_consumer(warpgroup);
+    Consumer me = make_consumer(warpgroup);
     Scheduler scheduler;
     PipelineState state;
     u32 parity = 0;  // of the tile barriers

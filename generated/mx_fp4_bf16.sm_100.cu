@@ -142,6 +142,12 @@ __device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, int x, in
                  :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
 }
 
+// Copies `bytes` to shared memory and counts them on `barrier`. They and both addresses are multiples of 16.
+__device__ __forceinline__ void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
+    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :: "r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
 // Orders this thread's ordinary shared-memory loads and stores before the accesses of the copy engine and the tensor
 // cores. Barriers alone do not.
 __device__ __forceinline__ void fence_async_proxy() {
@@ -173,12 +179,6 @@ __device__ __forceinline__ void tmem_fence_after_sync() {
 // Arrives on `barrier` once all of this thread's earlier copies and products have ended.
 __device__ __forceinline__ void tmem_commit(u32 barrier) {
     asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" :: "r"(barrier) : "memory");
-}
-
-// Copies `bytes` to shared memory and counts them on `barrier`. They and both addresses are multiples of 16.
-__device__ __forceinline__ void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
-    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :: "r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
 // Starts a copy of 32 rows of 16 bytes to four columns, in each quarter of the lanes.
@@ -721,37 +721,37 @@ __device__ __forceinline__ void run_epilogue(const Params& p, u32 lanes) {
     }
 }
 
-__device__ __forceinline__ void produce_stages(const Params& p) {
-    Scheduler scheduler;
-    PipelineState state;
-    for (Tile tile; next_tile(p, scheduler, tile);) {
-        for (int k = tile.k; k < tile.k_end; k += TILE_K, advance(state)) {
-            const u32 barrier = full_barrier(state.stage);
-            await_empty(state);
-            barrier_arrive_expecting(barrier, LOADED_BYTES);
-            tma_load(stage_address(state.stage), p.a_map, k / 2, tile.m, a_batch(tile.group), barrier);
-            tma_load(stage_address(state.stage) + W_TILE, p.w_map, k / 2, tile.n, w_batch(tile.group), barrier);
-        }
+__device__ __forceinline__ void produce_tile(const Params& p, const Tile& tile, PipelineState& state) {
+    for (int k = tile.k; k < tile.k_end; k += TILE_K, advance(state)) {
+        const u32 barrier = full_barrier(state.stage);
+        await_empty(state);
+        barrier_arrive_expecting(barrier, LOADED_BYTES);
+        tma_load(stage_address(state.stage), p.a_map, k / 2, tile.m, a_batch(tile.group), barrier);
+        tma_load(stage_address(state.stage) + W_TILE, p.w_map, k / 2, tile.n, w_batch(tile.group), barrier);
     }
 }
 
-__device__ __forceinline__ void multiply_tiles(const Params& p, u32 tmem) {
-    Scheduler scheduler;
-    PipelineState state;
-    AccumulatorState accumulator;
-    for (Tile tile; next_tile(p, scheduler, tile);) {
-        int k = tile.k;
-        for (int runs = count_runs(tile); runs > 0; --runs, advance(accumulator)) {
-            await_empty(accumulator);
-            const int first = k, end = run_end(tile, k);
-            for (; k < end; k += TILE_K, advance(state)) {
-                await_full(state);
-                tmem_fence_after_sync();
-                multiply_stage(tmem, state.stage, tmem + accumulator.index * TILE_N, k > first);
-                tmem_commit(empty_barrier(state.stage));
-            }
-            tmem_commit(accumulator_full_barrier(accumulator.index));
+__device__ __forceinline__ void multiply_tile(u32 tmem, const Tile& tile, PipelineState& state, AccumulatorState& accumulator) {
+    int k = tile.k;
+    for (int runs = count_runs(tile); runs > 0; --runs, advance(accumulator)) {
+        await_empty(accumulator);
+        const int first = k, end = run_end(tile, k);
+        for (; k < end; k += TILE_K, advance(state)) {
+            await_full(state);
+            tmem_fence_after_sync();
+            multiply_stage(tmem, state.stage, tmem + accumulator.index * TILE_N, k > first);
+            tmem_commit(empty_barrier(state.stage));
         }
+        tmem_commit(accumulator_full_barrier(accumulator.index));
+    }
+}
+
+// The whole warp finds each tile, and then one lane, always the same, does the work.
+template <typename Work>
+__device__ __forceinline__ void for_each_tile_alone(const Params& p, Work work) {
+    Scheduler scheduler;
+    for (Tile tile; next_tile(p, scheduler, tile); __syncwarp()) {
+        if (elect_one()) work(tile);
     }
 }
 
@@ -776,9 +776,12 @@ gemm_mxfp4_swizzled_to_bf16_tcgen05_128x256x256(const __grid_constant__ Params p
     if (warp < PRODUCER_WARP) {
         run_epilogue(p, tmem + (32 * warp << 16));  // a warp reaches its own quarter of the lanes
     } else if (warp == PRODUCER_WARP) {
-        if (elect_one()) produce_stages(p);
+        PipelineState state;
+        for_each_tile_alone(p, [&](const Tile& tile) { produce_tile(p, tile, state); });
     } else if (warp == MMA_WARP) {
-        if (elect_one()) multiply_tiles(p, tmem);
+        PipelineState state;
+        AccumulatorState accumulator;
+        for_each_tile_alone(p, [&](const Tile& tile) { multiply_tile(tmem, tile, state, accumulator); });
     } else {
         produce_scales(p, warp - MMA_WARP - 1);
     }

@@ -87,6 +87,13 @@ __device__ __forceinline__ u32 mul_fp16x2(u32 a, u32 b) {
     return product;
 }
 
+// Like __byte_perm, but a selector digit with its top bit set gives the byte's sign in all eight bits.
+__device__ __forceinline__ u32 permute_bytes(u32 low, u32 high, u32 selector) {
+    u32 result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+    return result;
+}
+
 __device__ __forceinline__ u16 cvt_fp16x2_to_e4m3x2(u32 halves) {
     u16 pair;
     asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(pair) : "r"(halves));
@@ -99,12 +106,17 @@ struct Group {
 
 constexpr int WARP_K = 512;  // each lane writes 16 bytes at a time
 constexpr int IN_FLIGHT = 4;  // loads of one lane
-constexpr int NAN_SCALE = 255;
+constexpr int NAN_BINADE = 255;
 constexpr int SAFE_BINADES = 56;  // two row factors this close to 1 have a normal fp32 product
 
-// The range of a row's scale codes. Blocks of zeros do not count, unless their scale is NaN.
+// Code 0 is 2^-127, an fp32 subnormal, and code 255 is NaN.
+__device__ __forceinline__ float e8m0_value(u32 code) {
+    return __uint_as_float(code << 23 | (code == 0 || code == 255) << 22);
+}
+
+// The binades of a row's scales. Blocks of zeros do not count, unless their binade is the one that stands for NaN.
 struct Range {
-    int low = NAN_SCALE, high = -1;
+    int low = NAN_BINADE, high = -1;
 };
 
 __device__ __forceinline__ int warp_max(int value) { return __reduce_max_sync(0xFFFFFFFFu, value); }
@@ -115,11 +127,6 @@ __device__ __forceinline__ int a_batch(const Group& group) { return group.index;
 
 __device__ __forceinline__ const u8* a_row(const Params& p, const Group& group, int row) {
     return p.a_data + a_batch(group) * p.a_batch_stride + row * p.a_row_stride;
-}
-
-// Code 0 is 2^-127, an fp32 subnormal, and code 255 is NaN.
-__device__ __forceinline__ float e8m0_value(u32 code) {
-    return __uint_as_float(code << 23 | (code == 0 || code == 255) << 22);
 }
 
 __device__ __forceinline__ int a_scale_columns(const Params& p, const Group& group) {
@@ -155,7 +162,7 @@ __device__ __forceinline__ u32 a_scale_quad(const Params& p, const Group& group,
     return quad;
 }
 
-// Turns a row of the whole stack into a group and a row. False if no group has it.
+// Turns a row of the whole stack into a group and a row. False if no group has it. A whole warp calls it.
 __device__ __forceinline__ bool a_find_row(const Params& p, Group& group, int& row) {
     group.index = row / p.m;
     row -= group.index * p.m;
@@ -179,51 +186,50 @@ __device__ __forceinline__ void a_load_ragged(u32 (&codes)[2], const Params& p, 
     for (int i = 0; i < 8; ++i) codes[i / 4] |= i < bytes ? u32(from[i]) << i % 4 * 8 : 0;
 }
 
-// Codes 2i and 2i + 1.
-__device__ __forceinline__ u32 e2m1_pair_at(const u32 (&codes)[2], int i) {
-    return codes[i / 4] >> i % 4 * 8 & 0xFFu;
+__device__ __forceinline__ int a_binade(u32 scale) {
+    return scale;
 }
 
-// Moves the sign and the magnitude of each half's code to their fp16 places. One multiply makes both shifts.
-// The exponent keeps its old bias, so the values come out 2^14 times too small, subnormals included.
-__device__ __forceinline__ u32 e2m1_spread_to_small_fp16(u32 halves) {
-    return (halves << 9 & 0x0E000E00u) | (halves << 12 & 0x80008000u);
+// As fp16, in both halves.
+__device__ __forceinline__ u32 a_multiplier(u32 scale, int top) {
+    const float power = __uint_as_float((127 + 6 - min(top - int(scale), 64)) << 23);
+    return pack_fp16(power, power);
 }
 
-__device__ __forceinline__ u32 e2m1_rebias_fp16(u32 small) {
-    return mul_fp16x2(small, 0x74007400u);  // 2^14
+// The fp16 product is exact wherever e4m3 is not zero.
+__device__ __forceinline__ u16 a_round_pair(u32 pair, u32 multiplier) { return cvt_fp16x2_to_e4m3x2(mul_fp16x2(pair, multiplier)); }
+
+// The largest magnitude among this lane's share of a row's scales, as a code.
+__device__ __forceinline__ u32 a_largest_scale(const Params& p, const Group& group, int row) {
+    u32 largest = 0;
+    for (int column = threadIdx.x % 32 * 4; column < a_scale_columns(p, group); column += 4 * 32) {
+        largest = __vmaxu4(largest, a_scale_quad(p, group, row, column) & 0xFFFFFFFFu);
+    }
+    return max(max(largest & 0xFF, largest >> 8 & 0xFF), max(largest >> 16 & 0xFF, largest >> 24));
 }
 
-// Two adjacent codes to the low bits of each half.
-__device__ __forceinline__ u32 spread_e2m1_pair(u32 codes) {
-    return codes * 0x1001u & 0x000F000Fu;
-}
-
-__device__ __forceinline__ u32 e2m1_pair_to_small_fp16(u32 codes) {
-    return e2m1_spread_to_small_fp16(spread_e2m1_pair(codes));
-}
-
-__device__ __forceinline__ u32 e2m1_pair_to_fp16(u32 codes) {
-    return e2m1_rebias_fp16(e2m1_pair_to_small_fp16(codes));
-}
-
-// Two adjacent codes, with zeros above them.
-__device__ __forceinline__ u32 a_decode_pair(u32 codes) { return e2m1_pair_to_fp16(codes); }
-
-// Sixteen codes with this scale, as e4m3 on the scale of `top`. The fp16 product is exact wherever e4m3 is not zero.
-__device__ __forceinline__ uint4 a_shift_codes(const u32 (&codes)[2], int scale, int top, Range& range) {
+// Sixteen codes with this scale, as e4m3 on the scale of the binade `top`.
+__device__ __forceinline__ uint4 a_shift_codes(const u32 (&codes)[2], u32 scale, int top, Range& range) {
     u32 magnitudes = 0;
     magnitudes |= codes[0] & 0x77777777u;
     magnitudes |= codes[1] & 0x77777777u;
-    if (magnitudes || scale == NAN_SCALE) range.low = min(range.low, scale), range.high = max(range.high, scale);
+    const int binade = a_binade(scale);
+    if (magnitudes || binade == NAN_BINADE) range.low = min(range.low, binade), range.high = max(range.high, binade);
 
-    const float power = __uint_as_float((127 + 6 - min(max(top - scale, 0), 64)) << 23);
-    const u32 powers = pack_fp16(power, power);
+    // Only zeros lie above `top` for good, and their multiplier must stay finite.
+    const auto multiplier = a_multiplier(scale, max(top, binade));
     u32 shifted[4] = {};
+    // There are only eight magnitudes: round those, and look the codes up.
+    u32 table[2] = {};
+    table[0] |= u32(a_round_pair(0x38000000u, multiplier));  // 0, 0.5
+    table[0] |= u32(a_round_pair(0x3E003C00u, multiplier)) << 16;  // 1, 1.5
+    table[1] |= u32(a_round_pair(0x42004000u, multiplier));  // 2, 3
+    table[1] |= u32(a_round_pair(0x46004400u, multiplier)) << 16;  // 4, 6
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        const u32 pair = mul_fp16x2(a_decode_pair(e2m1_pair_at(codes, i)), powers);
-        shifted[i / 2] |= u32(cvt_fp16x2_to_e4m3x2(pair)) << i % 2 * 16;
+    for (int i = 0; i < 4; ++i) {
+        const u32 word = codes[i / 2];
+        const u32 signs = permute_bytes(word << 4, word, i % 2 ? 0x7362 : 0x5140);
+        shifted[i] = permute_bytes(table[0], table[1], (word & 0x77777777u) >> i % 2 * 16) ^ (signs & 0x80808080u);
     }
     return make_uint4(shifted[0], shifted[1], shifted[2], shifted[3]);
 }
@@ -236,12 +242,8 @@ __device__ __forceinline__ void convert_a(const Params& p, int stacked_row, int)
     uint4* to = p.a_to + i64(stacked_row) * ceil_div(p.k, 16);
     const int lane = threadIdx.x % 32;
 
-    // Guess the top scale from the scales alone. The guess fails only if a block of zeros holds the largest.
-    u32 largest = 0;
-    for (int column = 4 * lane; column < a_scale_columns(p, group); column += 4 * 32) {
-        largest = __vmaxu4(largest, a_scale_quad(p, group, row, column));
-    }
-    int top = warp_max(max(max(largest & 0xFF, largest >> 8 & 0xFF), max(largest >> 16 & 0xFF, largest >> 24)));
+    // Guess the top binade from the scales alone. The guess fails only if a block of zeros holds the largest.
+    int top = warp_max(a_binade(a_largest_scale(p, group, row)));
 
     Range range;
     const int whole = p.a_aligned ? p.k - p.k % (WARP_K * IN_FLIGHT) : 0;
@@ -249,8 +251,9 @@ __device__ __forceinline__ void convert_a(const Params& p, int stacked_row, int)
         for (int k = 16 * lane; k < whole; k += WARP_K * IN_FLIGHT) {
             u32 codes[IN_FLIGHT][2], scales[IN_FLIGHT];
             #pragma unroll
+            for (int step = 0; step < IN_FLIGHT; ++step) a_load_whole(codes[step], from, k + step * WARP_K);
+            #pragma unroll
             for (int step = 0; step < IN_FLIGHT; ++step) {
-                a_load_whole(codes[step], from, k + step * WARP_K);
                 scales[step] = a_scale_code(p, group, row, (k + step * WARP_K) / 32);
             }
             #pragma unroll
@@ -272,7 +275,7 @@ __device__ __forceinline__ void convert_a(const Params& p, int stacked_row, int)
 
     const bool zeros = range.high < 0;
     const int low = -warp_max(-range.low);
-    const bool lossy = !zeros && top != NAN_SCALE && (top - low > 14 || abs(top - 127) > SAFE_BINADES);
+    const bool lossy = !zeros && top != NAN_BINADE && (top - low > 14 || abs(top - 127) > SAFE_BINADES);
     if (lane == 0) p.a_marks[stacked_row] = lossy;
     if (lane == 0) p.a_factors[stacked_row] = zeros ? 1.0f : e8m0_value(top) * 0x1p-6f;
 }
@@ -316,7 +319,7 @@ __device__ __forceinline__ u32 w_scale_quad(const Params& p, const Group& group,
     return quad;
 }
 
-// Turns a row of the whole stack into a group and a row. False if no group has it.
+// Turns a row of the whole stack into a group and a row. False if no group has it. A whole warp calls it.
 __device__ __forceinline__ bool w_find_row(const Params& p, Group& group, int& row) {
     group.index = row / p.n;
     row -= group.index * p.n;
@@ -340,23 +343,50 @@ __device__ __forceinline__ void w_load_ragged(u32 (&codes)[2], const Params& p, 
     for (int i = 0; i < 8; ++i) codes[i / 4] |= i < bytes ? u32(from[i]) << i % 4 * 8 : 0;
 }
 
-// Two adjacent codes, with zeros above them.
-__device__ __forceinline__ u32 w_decode_pair(u32 codes) { return e2m1_pair_to_fp16(codes); }
+__device__ __forceinline__ int w_binade(u32 scale) {
+    return scale;
+}
 
-// Sixteen codes with this scale, as e4m3 on the scale of `top`. The fp16 product is exact wherever e4m3 is not zero.
-__device__ __forceinline__ uint4 w_shift_codes(const u32 (&codes)[2], int scale, int top, Range& range) {
+// As fp16, in both halves.
+__device__ __forceinline__ u32 w_multiplier(u32 scale, int top) {
+    const float power = __uint_as_float((127 + 6 - min(top - int(scale), 64)) << 23);
+    return pack_fp16(power, power);
+}
+
+// The fp16 product is exact wherever e4m3 is not zero.
+__device__ __forceinline__ u16 w_round_pair(u32 pair, u32 multiplier) { return cvt_fp16x2_to_e4m3x2(mul_fp16x2(pair, multiplier)); }
+
+// The largest magnitude among this lane's share of a row's scales, as a code.
+__device__ __forceinline__ u32 w_largest_scale(const Params& p, const Group& group, int row) {
+    u32 largest = 0;
+    for (int column = threadIdx.x % 32 * 4; column < w_scale_columns(p, group); column += 4 * 32) {
+        largest = __vmaxu4(largest, w_scale_quad(p, group, row, column) & 0xFFFFFFFFu);
+    }
+    return max(max(largest & 0xFF, largest >> 8 & 0xFF), max(largest >> 16 & 0xFF, largest >> 24));
+}
+
+// Sixteen codes with this scale, as e4m3 on the scale of the binade `top`.
+__device__ __forceinline__ uint4 w_shift_codes(const u32 (&codes)[2], u32 scale, int top, Range& range) {
     u32 magnitudes = 0;
     magnitudes |= codes[0] & 0x77777777u;
     magnitudes |= codes[1] & 0x77777777u;
-    if (magnitudes || scale == NAN_SCALE) range.low = min(range.low, scale), range.high = max(range.high, scale);
+    const int binade = w_binade(scale);
+    if (magnitudes || binade == NAN_BINADE) range.low = min(range.low, binade), range.high = max(range.high, binade);
 
-    const float power = __uint_as_float((127 + 6 - min(max(top - scale, 0), 64)) << 23);
-    const u32 powers = pack_fp16(power, power);
+    // Only zeros lie above `top` for good, and their multiplier must stay finite.
+    const auto multiplier = w_multiplier(scale, max(top, binade));
     u32 shifted[4] = {};
+    // There are only eight magnitudes: round those, and look the codes up.
+    u32 table[2] = {};
+    table[0] |= u32(w_round_pair(0x38000000u, multiplier));  // 0, 0.5
+    table[0] |= u32(w_round_pair(0x3E003C00u, multiplier)) << 16;  // 1, 1.5
+    table[1] |= u32(w_round_pair(0x42004000u, multiplier));  // 2, 3
+    table[1] |= u32(w_round_pair(0x46004400u, multiplier)) << 16;  // 4, 6
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        const u32 pair = mul_fp16x2(w_decode_pair(e2m1_pair_at(codes, i)), powers);
-        shifted[i / 2] |= u32(cvt_fp16x2_to_e4m3x2(pair)) << i % 2 * 16;
+    for (int i = 0; i < 4; ++i) {
+        const u32 word = codes[i / 2];
+        const u32 signs = permute_bytes(word << 4, word, i % 2 ? 0x7362 : 0x5140);
+        shifted[i] = permute_bytes(table[0], table[1], (word & 0x77777777u) >> i % 2 * 16) ^ (signs & 0x80808080u);
     }
     return make_uint4(shifted[0], shifted[1], shifted[2], shifted[3]);
 }
@@ -369,12 +399,8 @@ __device__ __forceinline__ void convert_w(const Params& p, int stacked_row, int)
     uint4* to = p.w_to + i64(stacked_row) * ceil_div(p.k, 16);
     const int lane = threadIdx.x % 32;
 
-    // Guess the top scale from the scales alone. The guess fails only if a block of zeros holds the largest.
-    u32 largest = 0;
-    for (int column = 4 * lane; column < w_scale_columns(p, group); column += 4 * 32) {
-        largest = __vmaxu4(largest, w_scale_quad(p, group, row, column));
-    }
-    int top = warp_max(max(max(largest & 0xFF, largest >> 8 & 0xFF), max(largest >> 16 & 0xFF, largest >> 24)));
+    // Guess the top binade from the scales alone. The guess fails only if a block of zeros holds the largest.
+    int top = warp_max(w_binade(w_largest_scale(p, group, row)));
 
     Range range;
     const int whole = p.w_aligned ? p.k - p.k % (WARP_K * IN_FLIGHT) : 0;
@@ -382,8 +408,9 @@ __device__ __forceinline__ void convert_w(const Params& p, int stacked_row, int)
         for (int k = 16 * lane; k < whole; k += WARP_K * IN_FLIGHT) {
             u32 codes[IN_FLIGHT][2], scales[IN_FLIGHT];
             #pragma unroll
+            for (int step = 0; step < IN_FLIGHT; ++step) w_load_whole(codes[step], from, k + step * WARP_K);
+            #pragma unroll
             for (int step = 0; step < IN_FLIGHT; ++step) {
-                w_load_whole(codes[step], from, k + step * WARP_K);
                 scales[step] = w_scale_code(p, group, row, (k + step * WARP_K) / 32);
             }
             #pragma unroll
@@ -405,7 +432,7 @@ __device__ __forceinline__ void convert_w(const Params& p, int stacked_row, int)
 
     const bool zeros = range.high < 0;
     const int low = -warp_max(-range.low);
-    const bool lossy = !zeros && top != NAN_SCALE && (top - low > 14 || abs(top - 127) > SAFE_BINADES);
+    const bool lossy = !zeros && top != NAN_BINADE && (top - low > 14 || abs(top - 127) > SAFE_BINADES);
     if (lane == 0) p.w_marks[stacked_row] = lossy;
     if (lane == 0) p.w_factors[stacked_row] = zeros ? 1.0f : e8m0_value(top) * 0x1p-6f;
 }
@@ -1088,7 +1115,7 @@ __device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int
     return {stage, me.first_row + 64 * mma_m, k};
 }
 
-__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from) {
+__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
     #pragma unroll
     for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
         left[mma_k] = descriptor<LEFT_ROWS>(from.stage, left_offset(0), me, from.row, from.k + mma_k * MMA_K);
@@ -1099,7 +1126,7 @@ constexpr int IN_FLIGHT = 2;  // products of one consumer
 
 // Promotion: each product of COMMIT_K starts from zero and is then added in fp32.
 // While one consumer adds, another has the tensor cores.
-__device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, PipelineState& state, int depth) {
+__device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, PipelineState& state, int depth) {
     #pragma unroll 1
     for (; depth > 0; depth -= TILE_K, advance(state)) {
         await_full(state);
@@ -1108,7 +1135,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, 
             #pragma unroll
             for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) {
                 Left left;
-                make_left(left, me, fetch_left(me, state.stage, mma_m, k));
+                make_left(left, me, fetch_left(me, state.stage, mma_m, k), 0);
                 #pragma unroll
                 for (int first = 0; first < MMAS_N; first += IN_FLIGHT) {
                     const bool last = k + COMMIT_K == SLICE_K && mma_m == MMAS_M - 1 && first + IN_FLIGHT == MMAS_N;
@@ -1260,7 +1287,7 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
 }
 
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
-    const Consumer me = make_consumer(warpgroup);
+    Consumer me = make_consumer(warpgroup);
     Scheduler scheduler;
     PipelineState state;
     u32 parity = 0;  // of the tile barriers

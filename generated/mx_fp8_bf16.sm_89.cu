@@ -130,7 +130,7 @@ __device__ __forceinline__ float a_scale(const Params& p, const Group& group, in
     return e8m0_value(a_scale_code(p, group, row, column));
 }
 
-// Turns a row of the whole stack into a group and a row. False if no group has it.
+// Turns a row of the whole stack into a group and a row. False if no group has it. A whole warp calls it.
 __device__ __forceinline__ bool a_find_row(const Params& p, Group& group, int& row) {
     group.index = row / p.m;
     row -= group.index * p.m;
@@ -237,7 +237,7 @@ __device__ __forceinline__ float w_scale(const Params& p, const Group& group, in
     return e8m0_value(w_scale_code(p, group, row, column));
 }
 
-// Turns a row of the whole stack into a group and a row. False if no group has it.
+// Turns a row of the whole stack into a group and a row. False if no group has it. A whole warp calls it.
 __device__ __forceinline__ bool w_find_row(const Params& p, Group& group, int& row) {
     group.index = row / p.n;
     row -= group.index * p.n;

@@ -115,7 +115,7 @@ __device__ __forceinline__ float w_scale(const Params& p, const Group& group, in
     return e8m0_value(w_scale_code(p, group, row, column));
 }
 
-// Turns a row of the whole stack into a group and a row. False if no group has it.
+// Turns a row of the whole stack into a group and a row. False if no group has it. A whole warp calls it.
 __device__ __forceinline__ bool w_find_row(const Params& p, Group& group, int& row) {
     group.index = row / p.n;
     row -= group.index * p.n;
@@ -543,6 +543,7 @@ constexpr int OUT_N = TILE_N / PAIR;
 constexpr int MMA_N = 128;
 constexpr int MMA_K = 16;
 constexpr int COMMIT_K = 64;  // between waits
+constexpr int FETCH_K = 64;  // of the left operand, that a thread loads at once
 constexpr int MMAS_M = LEFT_ROWS / 64 * CONCURRENT_TILES / CONSUMERS_PER_SLICE;  // in one consumer
 constexpr int MMAS_N = RIGHT_ROWS / MMA_N;
 constexpr int MMAS_K = COMMIT_K / MMA_K;
@@ -846,7 +847,7 @@ __device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int
     return {stage, me.first_row + 64 * mma_m, k};
 }
 
-__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from) {
+__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
     #pragma unroll
     for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
         left[mma_k] = descriptor<LEFT_ROWS>(from.stage, left_offset(0), me, from.row, from.k + mma_k * MMA_K);
@@ -855,7 +856,7 @@ __device__ __forceinline__ void make_left(Left& left, const Consumer& me, const 
 
 // The tensor cores accumulate to the end. One group of wgmmas runs while the next is prepared, so a stage is released
 // one group late.
-__device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, PipelineState& state, int depth) {
+__device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, PipelineState& state, int depth) {
     const auto admit_other_consumer = [&] { barrier_arrive(order_barrier(1 - me.slot)); };
     if (depth <= 0) return admit_other_consumer();
     Fetched fetched[MMAS_M];
@@ -874,7 +875,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, const Consumer& me, 
             fetch(k);
             Left left[MMAS_M];
             #pragma unroll
-            for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) make_left(left[mma_m], me, fetched[mma_m]);
+            for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) make_left(left[mma_m], me, fetched[mma_m], k % FETCH_K);
             if (k + COMMIT_K == SLICE_K) advance(state);
             wgmma_fence();
             #pragma unroll
@@ -1013,7 +1014,7 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
 }
 
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
-    const Consumer me = make_consumer(warpgroup);
+    Consumer me = make_consumer(warpgroup);
     Scheduler scheduler;
     PipelineState state;
     u32 parity = 0;  // of the tile barriers

@@ -15,7 +15,7 @@ from mxgen.bench import moe_layers
 from mxgen.bench.checks import rows_differ
 from mxgen.bench.matmuls import CHECKED_ROWS
 from mxgen.bench.operands import Entry, Matrix, normal, operand, spread
-from mxgen.bench.suites import Experts, MatmulContender, MoeContender, MoeShape, Shape
+from mxgen.bench.suites import ExpertsShape, MatmulContender, MoeContender, MoeShape, Shape
 from mxgen.bench.timer import copies_needed
 from mxgen.formats import E8M0, get_format
 from mxgen.ops.qtensor import QTensor
@@ -31,7 +31,7 @@ _GATES = {  # as Humming's cast kernel takes them
 _building = threading.Lock()  # threads compile side by side, but each layer is made once
 
 
-class Layer:
+class HummingMatmul:
     """A matrix or a stack of them. Humming takes an MX `w` as it is, and casts bf16 values to `format` itself."""
 
     def __init__(self, w: Matrix, format: str, activation: str, bias: torch.Tensor | None = None) -> None:
@@ -117,14 +117,16 @@ def enter_moe(moe: MoeContender, shape: MoeShape, place: torch.device) -> Entry:
 
 
 @functools.lru_cache(maxsize=4)
-def _dense_layer(matmul: MatmulContender, n: int, k: int, place: torch.device) -> Layer:
-    return Layer(operand(matmul.w if matmul.casts_a else "bf16", (n, k), place, 1), matmul.w, matmul.a)
+def _dense_layer(matmul: MatmulContender, n: int, k: int, place: torch.device) -> HummingMatmul:
+    return HummingMatmul(operand(matmul.w if matmul.casts_a else "bf16", (n, k), place, 1), matmul.w, matmul.a)
 
 
 @functools.cache
-def _expert_layers(moe: MoeContender, experts: Experts, place: torch.device) -> tuple[Layer, Layer]:
+def _expert_layers(
+    moe: MoeContender, experts: ExpertsShape, place: torch.device
+) -> tuple[HummingMatmul, HummingMatmul]:
     w_in, w_out, bias_in, bias_out = moe_layers.weights_of(experts, moe.w, place)
-    return Layer(w_in, moe.w, moe.a, bias_in), Layer(w_out, moe.w, moe.a, bias_out)
+    return HummingMatmul(w_in, moe.w, moe.a, bias_in), HummingMatmul(w_out, moe.w, moe.a, bias_out)
 
 
 def _weight_config(name: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import mxgen
 from mxgen.bench.checks import rows_differ
 from mxgen.bench.operands import WIDE_DTYPES, Entry, layer_weight, normal, spread
-from mxgen.bench.suites import Experts, MoeContender, MoeShape
+from mxgen.bench.suites import ExpertsShape, MoeContender, MoeShape
 from mxgen.formats import ceil_div
 from mxgen.ops import dispatch
 from mxgen.ops.qtensor import QTensor
@@ -27,7 +27,7 @@ _GATES = {
 }
 
 
-class Weights(NamedTuple):
+class ExpertWeights(NamedTuple):
     w_in: QTensor
     w_out: QTensor
     bias_in: torch.Tensor | None
@@ -65,19 +65,19 @@ def entry_for(layer: Callable[..., torch.Tensor], moe: MoeContender, shape: MoeS
     return Entry(calls, lambda: _check(moe, shape.experts, inputs[-1], calls[-1]()))
 
 
-def weights_of(experts: Experts, format: str, place: torch.device) -> Weights:
+def weights_of(experts: ExpertsShape, format: str, place: torch.device) -> ExpertWeights:
     made_by: object = dispatch.device_for(place)
     return _weights(experts, format, place, made_by)
 
 
 @functools.lru_cache(maxsize=1)
-def _weights(experts: Experts, format: str, place: torch.device, made_by: object) -> Weights:
+def _weights(experts: ExpertsShape, format: str, place: torch.device, made_by: object) -> ExpertWeights:
     """`made_by` keeps a rehearsal's weights, which no kernel has written, from a real call."""
     sizes = (experts.count, 2 * experts.inner, experts.hidden), (experts.count, experts.hidden, experts.inner)
     w_in, w_out = (layer_weight(format, size, place, seed) for seed, size in enumerate(sizes, 1))
     if not experts.biased:
-        return Weights(w_in, w_out, None, None)
-    return Weights(w_in, w_out, normal(sizes[0][:2], place, 3) / 4, normal(sizes[1][:2], place, 4) / 4)
+        return ExpertWeights(w_in, w_out, None, None)
+    return ExpertWeights(w_in, w_out, normal(sizes[0][:2], place, 3) / 4, normal(sizes[1][:2], place, 4) / 4)
 
 
 def routings(shape: MoeShape, place: torch.device) -> list[Routed]:
@@ -107,7 +107,7 @@ def _draw(shape: MoeShape, rng: np.random.Generator) -> np.ndarray:
     return np.searchsorted(np.unique(ranks), ranks)
 
 
-def _check(moe: MoeContender, experts: Experts, routed: Routed, out: torch.Tensor) -> str | None:
+def _check(moe: MoeContender, experts: ExpertsShape, routed: Routed, out: torch.Tensor) -> str | None:
     """Every output must be finite, and a few tokens' within rounding of what torch computes in fp32."""
     if unwritten := int((~out.isfinite()).sum()):
         return f"{unwritten} of {out.numel()} outputs are not finite"

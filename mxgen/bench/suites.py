@@ -29,7 +29,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertsShape:
     """The gated experts in one layer of a model. Each token takes `top` of them."""
 
     model: str
@@ -46,7 +46,7 @@ class Experts:
 class MoeShape:
     """M tokens. With `skewed`, the expert of rank r is drawn in proportion to 1 / r."""
 
-    experts: Experts
+    experts: ExpertsShape
     m: int
     skewed: bool = False
 
@@ -229,7 +229,7 @@ def _with_fp8_rows(shapes: tuple[Shape, ...]) -> tuple[Comparison, ...]:
     return tuple(Comparison(each, humming, shapes) for each in ours)
 
 
-def _moe_table(table: str, ours: Sequence[MoeContender], *models: Experts) -> tuple[Comparison, ...]:
+def _moe_table(table: str, ours: Sequence[MoeContender], *models: ExpertsShape) -> tuple[Comparison, ...]:
     shapes = tuple(MoeShape(model, m, skewed) for model in models for m in MOE_TOKENS for skewed in (False, True))
     return tuple(Comparison(each, MoeContender(each.a, each.w, by="humming"), shapes, table) for each in ours)
 
@@ -260,9 +260,9 @@ CAST = _shapes((16384, 0, 16384))
 TINY = _shapes((16, 256, 256))
 BATCHES = _shapes(*((m, 8192, 8192) for m in (16, 64, 128, 256, 512, 1024, 8192)))
 
-QWEN3 = Experts("Qwen3-30B-A3B", 128, 8, 2048, 768)
-GPT_OSS = Experts("gpt-oss-120b", 128, 4, 2880, 2880, "swiglu_oai", interleaved=True, biased=True)
-DEEPSEEK_LITE = Experts("DeepSeek-V2-Lite", 64, 6, 2048, 1408)
+QWEN3 = ExpertsShape("Qwen3-30B-A3B", 128, 8, 2048, 768)
+GPT_OSS = ExpertsShape("gpt-oss-120b", 128, 4, 2880, 2880, "swiglu_oai", interleaved=True, biased=True)
+DEEPSEEK_LITE = ExpertsShape("DeepSeek-V2-Lite", 64, 6, 2048, 1408)
 MOE_TOKENS = (1, 16, 256, 4096)
 
 TORCH_BF16 = MatmulContender("bf16", "bf16", by="torch")

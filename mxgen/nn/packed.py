@@ -14,7 +14,7 @@ from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FP32
 from mxgen.nn.repacked_scales import RepackedScales, as_plain, changing_layout, is_capturing
-from mxgen.nn.repacking import COMPILED, note_compiled, repack_if_unshared, repacking_wins
+from mxgen.nn.repacking import COMPILED, note_compiled, repack_if_unshared, should_repack
 from mxgen.ops.cast import quantize, unswizzle_scales
 from mxgen.ops.operators import is_traced
 from mxgen.ops.qtensor import DTYPES, FORMATS, QTensor
@@ -154,7 +154,7 @@ class PackedModule(torch.nn.Module):
             if (
                 self._packed[name] not in COMPILED
                 and not getattr(vars(self).get("_hf_hook"), "offload", False)
-                and repacking_wins(self._packed[name][0], data.dim() > 2, self.activation, self.precision, data.device)
+                and should_repack(self._packed[name][0], data.dim() > 2, self.activation, self.precision, data.device)
             ):
                 repack_if_unshared(parameters, key, lambda: self._typed(name, data, parameters[key], None))
             self._settled |= {name}

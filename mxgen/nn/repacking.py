@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from mxgen.formats import get_format
 from mxgen.nn.repacked_scales import RepackedScales, is_capturing, is_only_user
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import QTensor
+from mxgen.plan.gemm.select import repacking_wins
 from mxgen.switches import switch
 
 # The format and K of weights that torch.compile has traced with stored scales. Its code serves every layer like the
@@ -27,14 +29,11 @@ def note_compiled(format: str, k: int) -> None:
 note_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def repacking_wins(format: str, is_stack: bool, activation: str | None, precision: str, place: torch.device) -> bool:
-    """As measured on Hopper. No other GPU has been."""
-    on_fp8 = activation in ("fp8_row", "fp8_1x128", "fp8_tensor") or (activation == "mxfp8" and precision != "exact")
-    suits = (is_stack or on_fp8) if format == "mxfp4" else (format == "nvfp4" and on_fp8 and precision == "fp8")
-    if not suits or place.type not in ("cpu", "cuda") or not switch("MXGEN_REPACK", default=True):
+def should_repack(format: str, is_stack: bool, activation: str | None, precision: str, place: torch.device) -> bool:
+    if place.type not in ("cpu", "cuda") or not switch("MXGEN_REPACK", default=True):
         return False
-    device = device_for(place)
-    return device is not None and device.machine.target.wgmma and not device.machine.portable
+    device, a = device_for(place), get_format(activation or "bf16")
+    return device is not None and repacking_wins(a, get_format(format), precision, device.machine, stacked=is_stack)
 
 
 def repack_if_unshared(parameters: dict[str, Any], key: str, weight: Callable[[], QTensor]) -> None:

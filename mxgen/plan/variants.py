@@ -11,6 +11,7 @@ from mxgen.formats import E4M3, Format, Number
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
+from mxgen.plan.cast.repack import plan_repack
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.config import Config
@@ -24,7 +25,7 @@ from mxgen.plan.gemm.examples import (
     with_quantized_result,
 )
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.select import plan_gemm, possible_configs
+from mxgen.plan.gemm.select import plan_gemm, possible_configs, repacking_wins
 from mxgen.plan.moe.examples import example_layer, moe_kernels
 from mxgen.plan.moe.layer import Layer
 from mxgen.plan.moe.select import plan_moe
@@ -281,11 +282,23 @@ def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]
         raise SpecError(f"{spec.origin}: {error}") from None
 
 
+def repacked_spec(spec: Spec, machine: Machine) -> Spec | None:
+    """The same matmul or layer as kernels see it with repacked weights, if layers would repack them here."""
+    if spec.op not in ("gemm", "grouped_gemm", "moe") or spec.grouping in ("n", "k"):
+        return None
+    if not repacking_wins(spec.a.format, spec.b.format, spec.precision, machine, stacked=spec.op != "gemm"):
+        return None
+    return replace(spec, b=replace(spec.b, scale_layout="swizzled"))
+
+
 def spec_kernels(spec: Spec, target: Target, *, main_only: bool = False) -> list[Kernel]:
     """All that any call may launch on `target`, or with `main_only` those of one large, aligned call."""
     machine = machine_for(target, target.typical_sms)
     list_kernels = _matmul_kernels if spec.is_matmul else _layer_kernels if spec.op == "moe" else _cast_kernels
     kernels = list_kernels(spec, machine, main_only)
+    if not main_only and (repacked := repacked_spec(spec, machine)):
+        weight = PlacedOperand.dense("q", spec.b.format, _SIZE, _SIZE)
+        kernels += plan_repack(weight, _ANYWHERE, machine).kernels + list_kernels(repacked, machine, main_only)
     if (target.narrow_convert or not target.known) and not machine.portable and not main_only:
         # Blackwell's own kernels, and all on an unknown chip, prove themselves before they serve, a fused cast through
         # the plain one. On Blackwell, the portable kernels stand in for any that fail.

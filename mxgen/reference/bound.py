@@ -175,7 +175,7 @@ class _ProductBound:
             if stays:
                 # The sum carried in began at some earlier run, since K may be split.
                 carried = np.maximum(total - least, greatest - total) + error + moved
-                largest = np.minimum(largest + carried, reach)
+                largest = np.where(self.w.may_have_outliers.mT, reach, np.minimum(largest + carried, reach))
                 last = finest = np.minimum(finest, last)
                 total = total + self.a.values[run] @ self.w.values[run].mT
                 least, greatest = np.minimum(least, total), np.maximum(greatest, total)

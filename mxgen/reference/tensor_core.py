@@ -70,6 +70,13 @@ class TensorCoreOperand:
         return np.maximum(as_stored, nearest(scaled / self._row_factor, self.container)) if self.shifted else as_stored
 
     @cached_property
+    def may_have_outliers(self) -> np.ndarray:
+        """Rows of FP4 of which some blocks may be added apart from the rest, so that they cancel none of its sums."""
+        assert self.format.scale is not None
+        least, most = (extreme(self.scales, -1, keepdims=True) for extreme in (np.min, np.max))
+        return (self.format.element == E2M1) & ((most > 16 * least) | (least < _smallest_normal(self.format.scale)))
+
+    @cached_property
     def unshrunk(self) -> np.ndarray:
         """Magnitudes without their factors below 1: the most that an underflowed factor can be multiplied by."""
         headroom = 2.0**self._shift if self.shifted else 1

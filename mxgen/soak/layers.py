@@ -13,6 +13,7 @@ from torch import Tensor
 
 import mxgen
 from mxgen.ops.moe.call import forced
+from mxgen.ops.qtensor import QTensor
 from mxgen.ops.storage import TORCH_DTYPES
 from mxgen.plan.moe.layer import Layer
 from mxgen.plan.moe.select import Configs
@@ -27,6 +28,8 @@ class LayerRound:
 
     def __init__(self, layer: Layer, configs: Configs, place: torch.device) -> None:
         w_in, w_out = (make_operand(w, place, 2, stacked=True).stored for w in (layer.w_in, layer.w_out))
+        if layer.w_in.swizzled:  # the same kernels, which then read the rows' tops too
+            w_in, w_out = (w.repack() if isinstance(w, QTensor) else w for w in (w_in, w_out))
         run = partial(
             mxgen.moe,
             epilogue=layer.expression.text if layer.expression else None,

@@ -17,7 +17,7 @@ from mxgen.plan.moe.examples import every_way, resized_layer
 from mxgen.plan.moe.layer import Layer
 from mxgen.plan.moe.select import Configs, choose_ways, plan_moe
 from mxgen.plan.program import Kernel
-from mxgen.plan.variants import large_layer, large_problem, selectable
+from mxgen.plan.variants import large_layer, large_problem, repacked_spec, selectable
 from mxgen.spec import Spec
 from mxgen.targets import Machine
 
@@ -90,9 +90,13 @@ class Soaked:
     fault: str | None
 
 
+def with_repacked(specs: Iterable[Spec], machine: Machine) -> list[Spec]:
+    return [each for spec in specs for each in (spec, repacked_spec(spec, machine)) if each]
+
+
 def cases_for(specs: Iterable[Spec], machine: Machine, *, all_tuned: bool) -> list[Case]:
     """They launch all the kernels of the specs' matmuls. Those with the same weights come together."""
-    recipes = [large_problem(spec, machine.target) for spec in specs if spec.is_matmul]
+    recipes = [large_problem(spec, machine.target) for spec in with_repacked(specs, machine) if spec.is_matmul]
     cases = list(_tuned_cases(machine)) if all_tuned else []
     others = [case for each in cases for case in _swizzled(each)]
     others += [_at_layer_size(*call, machine) for recipe in recipes for call in selectable(recipe, machine)]
@@ -111,7 +115,7 @@ def cases_for(specs: Iterable[Spec], machine: Machine, *, all_tuned: bool) -> li
 def layer_cases_for(specs: Iterable[Spec], machine: Machine) -> list[LayerCase]:
     """They launch every config of both matmuls of the specs' layers, and both dispatch kernels."""
     cases, covered = [], set[Kernel]()
-    for spec in specs:
+    for spec in with_repacked(specs, machine):
         for case in _layer_cases(large_layer(spec), machine) if spec.op == "moe" else ():
             if not covered.issuperset(kernels := case.kernels(machine)):
                 covered.update(kernels)

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import mxgen
 from mxgen.nn import Linear, convert
 from mxgen.nn.repacked_scales import RepackedScales
-from mxgen.nn.repacking import COMPILED, repacking_wins
+from mxgen.nn.repacking import COMPILED, should_repack
 from tests.emulator import emulated
 from tests.support.tiny_models import causal_model, distance, values
 
@@ -83,12 +83,12 @@ def test_only_the_measured_wins_repack(hopper, monkeypatch):
         ("nvfp4", True, "fp8_row", "fast"),
         ("mxfp8", True, "fp8_row", "fp8"),
     ]
-    assert [case for case in wins + others if repacking_wins(*case, hopper)] == wins
+    assert [case for case in wins + others if should_repack(*case, hopper)] == wins
     for target in ("sm_89", "sm_100", "sm_120"):
         with emulated(target) as place:
-            assert not repacking_wins(*wins[0], place)
+            assert not should_repack(*wins[0], place)
     monkeypatch.setenv("MXGEN_REPACK", "0")
-    assert not repacking_wins(*wins[0], hopper)
+    assert not should_repack(*wins[0], hopper)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

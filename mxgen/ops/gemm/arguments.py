@@ -26,7 +26,7 @@ from mxgen.ops.planes import global_scale_plane, operand_of
 from mxgen.ops.storage import NUMBERS, scale_shape
 
 
-def _operand(name: str, given: Arguments, cut_layout: str | None = None) -> Operand[Tensor]:
+def checked_operand(name: str, given: Arguments, cut_layout: str | None = None) -> Operand[Tensor]:
     """Checks the parts of a QTensor, which an operator may also be given loose. A vector becomes one row."""
     data, scale, global_scale = (given[name + suffix] for suffix in PLANES.values())
     format_name, scale_layout, k = given[f"{name}_format"], given[f"{name}_layout"], given[f"{name}_k"]
@@ -89,7 +89,7 @@ def _describe(a: Operand[Tensor], w: Operand[Tensor], given: Arguments) -> Matmu
 def describe_gemm(given: Arguments) -> Matmul:
     if given["w"].dim() < 2:
         raise ArgumentError(f"w: got {given['w'].dim()} axes, expected a matrix of shape (N, K)")
-    call = _describe(_operand("a", given), _operand("w", given), given)
+    call = _describe(checked_operand("a", given), checked_operand("w", given), given)
     return replace(call, shape=(call.w.rows,)) if given["a"].dim() == 1 else call
 
 
@@ -97,7 +97,10 @@ def describe_grouped(given: Arguments) -> Matmul:
     check_groups("offs", given["offs"], a=given["a"], w=given["w"])
     cuts_a, cuts_w = given["a"].dim() == 2, given["w"].dim() == 2
     layout = "grouped_k" if cuts_a and cuts_w else "grouped_rows"
-    a, w = _operand("a", given, layout if cuts_a else None), _operand("w", given, layout if cuts_w else None)
+    a, w = (
+        checked_operand("a", given, layout if cuts_a else None),
+        checked_operand("w", given, layout if cuts_w else None),
+    )
     return _describe(a, w, given)
 
 

@@ -60,12 +60,12 @@ def gemm(
         if type(a) is QTensor and a.offs_axis is None
         else (a, None, None, None, "plain", 0)
         if type(a) is Tensor
-        else _unpacked(a)
+        else unpacked(a)
     )
     w_data, w_scale, w_global, w_format, w_layout, w_k = (
         (w.data, w.scale, w.global_scale, w.format, w.scale_layout, w.k)
         if type(w) is QTensor and w.offs_axis is None
-        else _unpacked(w)
+        else unpacked(w)
     )
     sizes = tuple(tile) if type(tile) is list else tile
     options = a_format, a_layout, a_k, w_format, w_layout, w_k, out_dtype, precision, batch_invariant, sizes
@@ -103,8 +103,8 @@ def grouped_gemm(
     `bias` is (N,) or (G, N). If `w` is (N, K), the offsets cut N when `a` is (G, M, K), and K when it is (M, K).
     The other options are those of `gemm`.
     """
-    a_data, a_scale, a_global, a_format, a_layout, a_k = _unpacked(a, True)
-    w_data, w_scale, w_global, w_format, w_layout, w_k = _unpacked(w, True)
+    a_data, a_scale, a_global, a_format, a_layout, a_k = unpacked(a, True)
+    w_data, w_scale, w_global, w_format, w_layout, w_k = unpacked(w, True)
     sizes = tuple(tile) if type(tile) is list else tile
     options = a_format, a_layout, a_k, w_format, w_layout, w_k, out_dtype, precision, batch_invariant, sizes
     plain = epilogue is None and inputs is None and out_format is None and out_global_scale is None
@@ -118,7 +118,7 @@ def grouped_gemm(
     )
 
 
-def _unpacked(x: Any, cut: bool = False) -> tuple[Tensor, Tensor | None, Tensor | None, str | None, str, int]:
+def unpacked(x: Any, cut: bool = False) -> tuple[Tensor, Tensor | None, Tensor | None, str | None, str, int]:
     """An operand as operators take it: its planes, its format, the layout of its scales, and K.
 
     `cut` says that offsets may cut it.

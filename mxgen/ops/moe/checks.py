@@ -11,7 +11,7 @@ from mxgen.epilogue import Expression, parse
 from mxgen.errors import ArgumentError, checked_flag
 from mxgen.formats import Format, FormatLike, checked_precision, get_format
 from mxgen.operand import Operand
-from mxgen.ops.gemm.arguments import _operand
+from mxgen.ops.gemm.arguments import checked_operand
 from mxgen.ops.gemm.call import Arguments
 from mxgen.ops.gemm.checks import check_axes, check_dtype, has_shape
 from mxgen.ops.storage import FORMATS, NUMBERS, WIDE_DTYPES, format_name
@@ -95,7 +95,7 @@ def _check_routing(ids: Tensor, weights: Tensor, tokens: int) -> None:
 def _experts(given: Arguments, hidden: int, gated: bool) -> tuple[Operand[Tensor], Operand[Tensor]]:
     for name in ("w_in", "w_out"):
         check_axes(name, given[name], 3)
-    w_in, w_out = _operand("w_in", given), _operand("w_out", given)
+    w_in, w_out = checked_operand("w_in", given), checked_operand("w_out", given)
     experts, rows, k = w_in.shape
     if experts > MAX_EXPERTS:
         raise ArgumentError(f"w_in: got {experts} experts, expected at most {MAX_EXPERTS}")

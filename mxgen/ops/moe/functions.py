@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from mxgen.formats import FormatLike
-from mxgen.ops.gemm.functions import _unpacked
+from mxgen.ops.gemm.functions import unpacked
 from mxgen.ops.moe.call import MOE
 from mxgen.ops.moe.checks import activation_name
 from mxgen.ops.qtensor import QTensor
@@ -40,8 +40,8 @@ def moe(
         interleaved: `gate` and `up` are the even and odd rows of `w_in`, and not its halves.
         activation: A format to cast both matmuls' inputs to. Each row is cast as a matrix of its own.
     """
-    in_data, in_scale, in_global, in_format, in_layout, in_k = _unpacked(w_in)
-    out_data, out_scale, out_global, out_format, out_layout, out_k = _unpacked(w_out)
+    in_data, in_scale, in_global, in_format, in_layout, in_k = unpacked(w_in)
+    out_data, out_scale, out_global, out_format, out_layout, out_k = unpacked(w_out)
     name = None if activation is None else activation_name(activation)
     return MOE.call(
         (

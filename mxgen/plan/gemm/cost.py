@@ -48,7 +48,9 @@ def cycles(problem: Problem, machine: Machine, config: Config, cost: Cost) -> fl
     iterations = ceil_div(ceil_div(per_group("k", problem.k), config.k), config.split_k)
     dram = DRAM_PER_SM * machine.sms
 
-    a_bytes = min(config.m, per_group("m", problem.m), cost.rows or config.m) * config.k * cost.a_bits / 8 * cost.traffic
+    a_bytes = (
+        min(config.m, per_group("m", problem.m), cost.rows or config.m) * config.k * cost.a_bits / 8 * cost.traffic
+    )
     w_bytes = min(config.n, per_group("n", problem.n)) * config.k * cost.w_bits / 8 * cost.traffic
     fetched = a_bytes / config.cluster_n + w_bytes / config.cluster_m
     from_l2 = fetched * iterations * blocks / (L2_PER_SM * machine.sms)

@@ -12,7 +12,7 @@ from mxgen.targets import NARROW_TYPES
 Site = Literal["nowhere", "pass", "registers"]
 """Where codes become the type that the tensor cores take: they are that type, or in a pass, or in the main loop."""
 
-Scaling = Literal["epilogue", "values", "accumulator", "instruction", "row"]
+Scaling = Literal["epilogue", "values", "accumulator", "instruction", "row", "table"]
 """Where the scale applies.
 
 | epilogue    | once, since it does not change along K                                         |
@@ -20,6 +20,7 @@ Scaling = Literal["epilogue", "values", "accumulator", "instruction", "row"]
 | accumulator | to each group's product, as it is added to the accumulator in fp32             |
 | instruction | in a block-scaled instruction                                                  |
 | row         | the values shift onto one power of two for each row, which the epilogue applies |
+| table       | the scale picks a table of values, relative to a power of two for each row     |
 """
 
 

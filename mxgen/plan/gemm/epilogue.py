@@ -13,6 +13,7 @@ from mxgen.formats import WIDE, Format, Number
 from mxgen.plan.cast.config import Rounding
 from mxgen.plan.cast.problem import RUN, Result
 from mxgen.plan.gemm.problem import Grouping, Problem
+from mxgen.plan.k_order import KOrder
 from mxgen.plan.program import Argument, Long
 from mxgen.targets import FP8_TYPES, Target
 
@@ -63,6 +64,7 @@ class Epilogue:
     interleaved: bool = False
     inputs: tuple[EpilogueInput, ...] = ()
     cast: OutputCast | None = None
+    order: KOrder | None = None  # of the output's columns
 
     @classmethod
     def of(cls, problem: Problem, *, applies_factors: bool = True, deferred_exponent: int = 0) -> Epilogue:
@@ -77,7 +79,17 @@ class Epilogue:
         q = problem.quantized.matrix if problem.quantized else None
         cast = None if q is None else OutputCast(q.format, q.scale_layout)
         out = problem.out.number
-        return cls(out, applies_factors, True, deferred_exponent, expression, problem.interleaved, inputs, cast)
+        return cls(
+            out,
+            applies_factors,
+            True,
+            deferred_exponent,
+            expression,
+            problem.interleaved,
+            inputs,
+            cast,
+            problem.out_order,
+        )
 
     @property
     def gated(self) -> bool:
@@ -136,7 +148,8 @@ class Epilogue:
             return "to_partials"
         parts = [_name_of(self.expression), *(each.kind for each in self.inputs)] if self.expression else []
         parts += ["interleaved"] * self.interleaved
-        return "_".join([*parts, "to", self.cast.label if self.cast else self.out.name])
+        parts += ["to", self.cast.label if self.cast else self.out.name]
+        return "_".join([*parts, self.order.name] if self.order else parts)
 
     def args(self, problem: Problem) -> dict[str, Argument]:
         out, bias = problem.out, problem.bias

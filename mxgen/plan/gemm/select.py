@@ -9,12 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import ceil_div
+from mxgen.formats import PRESETS, Format, ceil_div
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import Cost, cycles
+from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families import FAMILIES, FEW_ROWS, NATIVE, PORTABLE
 from mxgen.plan.gemm.families.interface import Family
+from mxgen.plan.gemm.families.wgmma.family import WGMMA_LOOKUP
 from mxgen.plan.gemm.passes.finish import Fused, add_later_passes, later_passes, matmul_part, ways_to_fuse
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.stream_k import StreamK
@@ -23,6 +25,9 @@ from mxgen.targets import Machine
 
 SMALL_M = 256
 """Up to this many rows a group, the weights are read once as stored and never copied."""
+
+LOOKUP_M = 1024
+"""The same, where they can become FP8 in registers."""
 
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
 
@@ -41,11 +46,14 @@ def _tiers(problem: Problem, machine: Machine) -> list[Tier]:
 
 def fusion(problem: Problem, machine: Machine, config: Config) -> tuple[Fused, Problem] | None:
     """The most of the epilogue that fits in this config's kernel, and what it then computes. None if nothing fits."""
-    if problem.out_order:
+    family = FAMILIES[config.family]
+    if problem.a.k_order and problem.a.k_order != family.decodes(problem, machine, config)["a"].k_order:
         return None
     for fused in ways_to_fuse(problem, config.split_k):
+        if problem.out_order and not (fused == "all" and family.orders_output):
+            break
         part = matmul_part(Program(machine), problem, fused, config.split_k)
-        if not FAMILIES[config.family].misfit(part, machine, config):
+        if not family.misfit(part, machine, config):
             return fused, part
     return None
 
@@ -140,7 +148,8 @@ def _bare_cost(problem: Problem, machine: Machine, config: Config) -> Cost:
 
 def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> list[Config]:
     """The configs for this call, the likely fastest first. `wide` adds those worth a search."""
-    small = problem.m <= SMALL_M * (problem.groups if problem.grouping == "m" else 1)
+    few = LOOKUP_M if WGMMA_LOOKUP.serves(problem, machine) and not machine.portable else SMALL_M
+    small = problem.m <= few * (problem.groups if problem.grouping == "m" else 1)
     keep_packed = small and problem.tile is None and not problem.batch_invariant
     for configs in possible_configs(problem, machine, wide=wide):
         timed = {}
@@ -186,3 +195,11 @@ def add_gemm(program: Program, problem: Problem, config: Config | None = None) -
     part = matmul_part(program, problem, fused, config.split_k)
     FAMILIES[config.family].emit(program, part, config)
     add_later_passes(program, problem, fused, config.split_k, part.out)
+
+
+def repacking_wins(a: Format, w: Format, precision: str, machine: Machine, *, stacked: bool) -> bool:
+    """As measured on Hopper: for MXFP4 experts, and for weights that become FP8 in registers."""
+    if not machine.target.wgmma or machine.portable:
+        return False
+    on_fp8 = WGMMA_LOOKUP.serves(example_problem(a, w, 1, 1, 128, precision=precision), machine)
+    return on_fp8 or (stacked and w == PRESETS["mxfp4"])

@@ -50,7 +50,8 @@ class KernelOperand:
 
     @property
     def label(self) -> str:
-        return self.format.name + "_swizzled" * self.swizzled
+        order = f"_{self.decode.k_order.name}" if self.decode.k_order and self.name == "a" else ""
+        return self.format.name + "_swizzled" * self.swizzled + order
 
     def data_args(self, placed: PlacedOperand) -> dict[str, Argument]:
         """For `<name>_row` of operand/address. Kernels that read through tensor maps do without."""

@@ -29,6 +29,7 @@ MAX_BLOCKS_PER_SM = 16  # that every target allows
 WEIGHTS_PER_CYCLE = 32
 LOAD_CYCLES = 1500  # for which an iteration waits, unless other blocks fill the time
 BLOCK_CYCLES = 2100
+FINDING_CYCLES = 600  # for a block to find its group
 START_CYCLES = 1200
 
 
@@ -82,7 +83,8 @@ class GemvKernel:
         """A cap gains a block on each SM. It fits Hopper, a short decode and no expression; all else would spill."""
         element = self.signature.w.format.element
         short = element.specials == "none" or self.target.converts(element)
-        return self.target.measured and short and not self.signature.epilogue.work
+        plain = not self.signature.epilogue.work and self.signature.grouping == "batch"
+        return self.target.measured and short and plain
 
     @property
     def blocks_per_sm(self) -> int:
@@ -116,6 +118,7 @@ class GemvFamily:
 
     name = "gemv"
     config_type = GemvConfig
+    orders_output = False
 
     def serves(self, problem: Problem, machine: Machine) -> bool:
         a, w = problem.a.format, problem.w.format
@@ -127,6 +130,8 @@ class GemvFamily:
     def configs(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[GemvConfig]:
         lane_k = _lane_k(problem.w.format)
         shapes = [(1, 8, 4), (2, 8, 4), (4, 8, 8), (4, 4, 4)]
+        if problem.grouping == "m":  # experts have short rows, and there are many
+            shapes = [(2, 8, 1), (2, 8, 2), (4, 8, 4)]
         most_warps = MAX_WARPS if machine.target.measured else MAX_WARPS // 2  # elsewhere threads need more registers
         together = Epilogue.of(problem).adjacent_columns if "all" in ways_to_fuse(problem, 1) else 1
         for rows, loads, warps in itertools.product((1, 2, 4), (4, 8), (2, 4, 8)) if wide else shapes:
@@ -164,7 +169,7 @@ class GemvFamily:
         resident = min(kernel.blocks_per_sm, ceil_div(config.work_items(problem, typical=True), machine.sms))
         return Cost(
             iteration_cycles=math.hypot(config.n * depth / WEIGHTS_PER_CYCLE, LOAD_CYCLES / resident),
-            tile_cycles=BLOCK_CYCLES,
+            tile_cycles=BLOCK_CYCLES + FINDING_CYCLES * (problem.grouping == "m"),
             start_cycles=START_CYCLES,
             a_bits=0,  # it stays in L1
             w_bits=problem.w.format.element.bits,

@@ -24,6 +24,11 @@ class Family(Protocol[OwnConfig]):
     @property
     def config_type(self) -> type[OwnConfig]: ...
 
+    @property
+    def orders_output(self) -> bool:
+        """Whether some of its configs can write `Problem.out_order`."""
+        ...
+
     def serves(self, problem: Problem, machine: Machine) -> bool:
         """Whether it can run these formats, this precision and this grouping here. Sizes do not count."""
         ...

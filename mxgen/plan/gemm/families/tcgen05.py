@@ -174,6 +174,7 @@ def _tensor_map(program: Program, kernel: Tcgen05Kernel, operand: KernelOperand,
 class Tcgen05Family:
     name = "tcgen05"
     config_type = Config  # it has no choices beside the tile
+    orders_output = False
 
     def serves(self, problem: Problem, machine: Machine) -> bool:
         has_kind = kind_for(problem.a.format, problem.w.format) is not None

@@ -1,15 +1,34 @@
-"""The pass that copies an operand whose rows do not start on 16 bytes."""
+"""The pass that copies an operand whose rows do not start on 16 bytes, or must lie in another order of K."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from mxgen.formats import ceil_div, round_up
 from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.k_order import KOrder
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Argument, Long, Program
 
 THREADS = 128
+
+
+@dataclass(frozen=True)
+class RowCopy:
+    """What gemm/passes/align is rendered from."""
+
+    order: KOrder | None = None
+    element_bytes: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"reorder_rows_{self.order.name}" if self.order else "align_rows"
+
+    @property
+    def piece_bytes(self) -> int:
+        """That stay together."""
+        assert self.order is not None
+        return self.element_bytes << next(bit for bit, source in enumerate(self.order.sources) if source != bit)
 
 
 def needs_aligning(operand: PlacedOperand) -> bool:
@@ -21,11 +40,14 @@ def align(program: Program, operand: PlacedOperand) -> PlacedOperand:
     return copy_rows(program, operand, round_up(operand.row_bytes, 16)) if needs_aligning(operand) else operand
 
 
-def align_operands(program: Program, problem: Problem) -> Problem:
-    return replace(problem, a=align(program, problem.a), w=align(program, problem.w))
+def align_operands(program: Program, problem: Problem, a_order: KOrder | None = None) -> Problem:
+    a = problem.a
+    if a.k and a.k_order != a_order:
+        a = copy_rows(program, a, replace(a, k_order=a_order).row_bytes, a_order)
+    return replace(problem, a=align(program, a), w=align(program, problem.w))
 
 
-def copy_rows(program: Program, operand: PlacedOperand, stride: int) -> PlacedOperand:
+def copy_rows(program: Program, operand: PlacedOperand, stride: int, order: KOrder | None = None) -> PlacedOperand:
     """A copy whose rows are filled up with zeros to `stride` bytes, a multiple of 16."""
     nbytes = operand.batch * operand.rows * stride
     copy = View(program.scratch(nbytes), operand.rows * stride, stride)
@@ -39,6 +61,10 @@ def copy_rows(program: Program, operand: PlacedOperand, stride: int) -> PlacedOp
         "row_bytes": operand.row_bytes,
         "words_per_row": stride // 16,
     }
+    plan = RowCopy()
+    if order:
+        plan = RowCopy(order, operand.format.element.bytes_for(1))
+        args["in_pieces"] = int(operand.rows_start_on(plan.piece_bytes) and operand.row_bytes % plan.piece_bytes == 0)
     blocks = ceil_div(nbytes // 16, THREADS)
-    program.launch("align_rows", "gemm/passes/align.cu.j2", None, args, grid=blocks, threads=THREADS)
-    return replace(operand, data=copy)
+    program.launch(plan.name, "gemm/passes/align.cu.j2", plan, args, grid=blocks, threads=THREADS)
+    return replace(operand, data=copy, k_order=order or operand.k_order)

@@ -37,6 +37,7 @@ class MmaFamily:
     name: str
     choose_route: Callable[[Problem, Target], Route | None]
     config_type = MmaConfig
+    orders_output = False
 
     def serves(self, problem: Problem, machine: Machine) -> bool:
         return self.choose_route(problem, machine.target) is not None

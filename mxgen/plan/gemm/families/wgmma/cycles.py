@@ -2,20 +2,42 @@
 
 from __future__ import annotations
 
+from mxgen.formats import ceil_div
 from mxgen.plan.gemm.families.wgmma.kernel import WgmmaKernel
 from mxgen.plan.gemm.problem import Problem
 
 MACS_PER_CYCLE = {8: 4096, 16: 2048}
 DECODED_PER_CYCLE = {4: 20.0, 6: 12.0, 8: 25.0}  # weights that an SM decodes in registers, by their bits
+REORDERED_PER_CYCLE = {
+    "by_words": 36.7,
+    "by_blocks": 52.4,
+}  # the same for FP4 with A in these orders, by four consumers
+
+
+def typical_rows(problem: Problem, kernel: WgmmaKernel) -> int:
+    """Of A, that a tile multiplies."""
+    config, right = kernel.config, kernel.stage.right
+    if not right.fitted:
+        return config.m
+    tiles = config.work_items(problem, typical=True) // ceil_div(problem.n, config.n)
+    return min(config.m, max(right.row_step, problem.m // tiles + right.row_step // 2))
 
 
 def iteration_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
     """For which one K tile keeps an SM busy."""
-    (m, n, k), loop, left = kernel.config.tile, kernel.loop, kernel.stage.left
+    m, n, k = typical_rows(problem, kernel), kernel.config.n, kernel.config.k
+    loop, left = kernel.loop, kernel.stage.left
     if loop.kind == "mma_sync":  # it decodes, then regroups and multiplies each row of A
         return k * (n / 36 + m * (n + 90) / 2000)
+    if loop.left in REORDERED_PER_CYCLE:
+        multiplying = (
+            max(m, 16) * n * k / MACS_PER_CYCLE[left.operand.decode.to.bits] * (1.37 if loop.promotion_k else 1)
+        )
+        decoding = n * k / REORDERED_PER_CYCLE[loop.left] * (1 + 0.085 * (4 - kernel.consumers.count))
+        decoding *= 1.27 if kernel.stage.gathered_scales else 1
+        return 38 + (multiplying**1.6 + decoding**1.6) ** (1 / 1.6)
     # Narrow wgmmas wait for their left operand, and promotion needs a second consumer to hide behind.
-    columns, paired = loop.mma_n * loop.in_flight, loop.in_flight > 1
+    columns, paired = m if kernel.stage.right.fitted else loop.mma_n * loop.in_flight, loop.in_flight > 1
     width = max(columns, 16 if loop.left_in_registers else 64 + columns // 3)
     cycles = m * n * k / MACS_PER_CYCLE[left.operand.decode.to.bits] * width / columns
     if loop.promotion_k:
@@ -37,8 +59,10 @@ def iteration_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
 
 def tile_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
     """For which the tensor cores wait between tiles."""
-    m, n, k = kernel.config.tile
+    m, n, k = typical_rows(problem, kernel), kernel.config.n, kernel.config.k
     cycles = 700 + m * n / 20 + 5 * max(0, kernel.stage.right.rows - 128) * (not kernel.loop.left_in_registers)
+    if kernel.loop.left in REORDERED_PER_CYCLE:  # the whole accumulator costs, however few rows a tile has
+        cycles = 830 + kernel.config.m * n / 13
     cycles += m * n * (kernel.signature.epilogue.work / 128 + kernel.loads_matrices / 4)
     if kernel.config.ping_pong:  # it takes longer alone, but only what outlasts the other consumer's tile counts
         return max(100, 1.5 * cycles - iteration_cycles(problem, kernel) * problem.k / k)

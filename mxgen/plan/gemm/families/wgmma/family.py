@@ -11,7 +11,7 @@ from mxgen.plan.gemm.decode import Shift
 from mxgen.plan.gemm.families.mma.family import redo_marked
 from mxgen.plan.gemm.families.wgmma import overlap, routes
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
-from mxgen.plan.gemm.families.wgmma.cycles import iteration_cycles, tile_cycles
+from mxgen.plan.gemm.families.wgmma.cycles import iteration_cycles, tile_cycles, typical_rows
 from mxgen.plan.gemm.families.wgmma.kernel import WgmmaKernel, plan_kernel
 from mxgen.plan.gemm.families.wgmma.output import OutputChunks
 from mxgen.plan.gemm.passes.align import align_operands
@@ -20,11 +20,12 @@ from mxgen.plan.gemm.problem import Output, Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
 from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.gemm.tensor_maps import operand_map, output_map
-from mxgen.plan.placement import PlacedOperand
-from mxgen.plan.program import Program
+from mxgen.plan.placement import ABSENT, PlacedOperand
+from mxgen.plan.program import Argument, Long, Program
 from mxgen.targets import Machine
 
 STRADDLING_TRAFFIC = 1.6  # rows that do not start on a line of L2 touch two for each box
+PREFETCH_M = 64
 PREFETCH_K = 1024  # of the weights, at small M; more gets in the way of the kernel before
 
 
@@ -34,6 +35,7 @@ class WgmmaFamily:
     choose_decodes: Callable[[Problem], Decodes | None]  # None for operands that it does not take
     offer: Callable[[routes.MakeConfig, Problem, Decodes, bool], Iterator[WgmmaConfig]]
     config_type = WgmmaConfig
+    orders_output = True
 
     def serves(self, problem: Problem, machine: Machine) -> bool:
         return machine.target.wgmma and problem.grouping != "k" and self.choose_decodes(problem) is not None
@@ -52,10 +54,11 @@ class WgmmaFamily:
         scales = kernel.stage.w.scales
         if scales and scales.gate == "halves" and problem.out_columns % scales.rows_per_scale:
             return "the rows of up must start with a block of scales"
-        if problem.in_place and any(
-            isinstance(each, Shift) and each.marks_rows for each in self._decodes(problem).values()
-        ):
+        marks = any(isinstance(each, Shift) and each.marks_rows for each in self._decodes(problem).values())
+        if problem.in_place and marks:
             return "marked rows are computed again, and would find their input overwritten"
+        if problem.out_order and (marks or (not problem.quantized and problem.out_columns % problem.out_order.span)):
+            return "it cannot write these outputs in another order"
         return kernel.misfit
 
     def cost(self, problem: Problem, machine: Machine, config: WgmmaConfig) -> Cost | None:
@@ -68,6 +71,8 @@ class WgmmaFamily:
         if config.overlap:
             pass_bytes -= overlap.hidden_traffic(problem, machine, config, passes)
             workspace_bytes += counter_bytes(problem)
+        reorders = problem.a.k_order != decodes["a"].k_order
+        reordered_bytes = reorders * problem.a.batch * problem.m * decodes["a"].to.bytes_for(problem.k)
         straddles = decodes["w"].site != "pass" and problem.w.data.row_stride % 128
         return Cost(
             iteration_cycles(problem, kernel),
@@ -75,9 +80,10 @@ class WgmmaFamily:
             a_bits=kernel.signature.a.format.element.bits,
             w_bits=kernel.signature.w.format.element.bits,
             traffic=STRADDLING_TRAFFIC if straddles else 1.0,
-            passes=len(passes),
-            pass_bytes=pass_bytes,
-            workspace_bytes=workspace_bytes,
+            rows=typical_rows(problem, kernel),
+            passes=len(passes) + reorders,
+            pass_bytes=pass_bytes + 2 * reordered_bytes,
+            workspace_bytes=workspace_bytes + reordered_bytes,
             copies_weights="w" in passes,
         )
 
@@ -100,7 +106,14 @@ class WgmmaFamily:
         fast_accum = problem.precision != "exact" and signature.a.decode.to.bits == 8
         # Families may arrive at the same kernel, and so may any number of splits.
         shape, staged = replace(config, family="", split_k=1), next(iter(_stageable_inputs(problem, signature)), "")
-        return plan_kernel(signature, shape, fast_accum, machine.target.shared_bytes, staged)
+        return plan_kernel(signature, shape, fast_accum, machine.target.shared_bytes, staged, _has_scale_tiles(problem))
+
+
+def _has_scale_tiles(problem: Problem) -> bool:
+    """Whether W's swizzled scales can be copied as they lie: they are aligned, and gate and up each start a tile."""
+    w = problem.w
+    in_step = problem.interleaved or not problem.gated or problem.out_columns % 128 == 0
+    return w.swizzled and in_step and w.scale.pointer.aligned(16, w.scale.batch_stride)
 
 
 def _stageable_inputs(problem: Problem, signature: Signature) -> dict[str, Output]:
@@ -124,8 +137,26 @@ def _gate_and_up(w: PlacedOperand, interleaved: bool) -> tuple[PlacedOperand, Pl
     return gate, replace(gate, data=gate.data + stride * (1 if interleaved else rows))
 
 
+def _scale_args(problem: Problem, kernel: WgmmaKernel) -> dict[str, Argument]:
+    args: dict[str, Argument] = {}
+    for scales in kernel.stage.scales:
+        name, placed = scales.operand.name, problem.operands[scales.operand.name]
+        if scales.with_tops:
+            tops = placed.tops if placed.tops.pointer.aligned(16, placed.tops.batch_stride) else ABSENT
+            args |= {f"{name}_tops": tops.pointer, f"{name}_tops_batch_stride": Long(tops.batch_stride)}
+        elif scales.strided and scales.per_load == 4:
+            view = placed.scale
+            in_halves = view.column_stride == 1 and view.pointer.aligned(
+                2, view.batch_stride, view.row_stride, placed.scale_columns
+            )
+            args[f"{name}_scale_in_halves"] = int(in_halves)
+        if scales.operand.decode.scaling == "table":  # for the outliers
+            args |= kernel.signature.a.data_args(problem.a) | kernel.signature.w.data_args(problem.w)
+    return args
+
+
 def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config: WgmmaConfig) -> None:
-    problem = align_operands(program, converted.problem)
+    problem = align_operands(program, converted.problem, kernel.signature.a.decode.k_order)
     args = kernel.signature.args(problem, config) | dict(converted.rest_args)
     for staged in kernel.stage.operands:
         name, placed = staged.operand.name, problem.operands[staged.operand.name]
@@ -136,6 +167,7 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
         args[f"{name}_map"] = operand_map(placed, staged.span, staged.box_rows if has_whole_box else 0)
         if staged.has_edge:
             args[f"{name}_edge_map"] = operand_map(placed, staged.span, placed.rows % staged.box_rows)
+    args |= _scale_args(problem, kernel)
     if isinstance(kernel.output, OutputChunks):
         box = kernel.output.span * 8 // problem.out.number.bits, kernel.output.m
         args["out_map"] = out_map = output_map(problem, problem.out, config.split_k, *box)
@@ -143,7 +175,7 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
         if kernel.staged_input:
             staged_input = _stageable_inputs(problem, kernel.signature)[kernel.staged_input]
             args["input_map"] = output_map(problem, staged_input, 1, *box)
-    args["prefetch_k"] = PREFETCH_K if problem.m <= 64 and config.split_k == 1 else 0
+    args["prefetch_k"] = PREFETCH_K if problem.m <= PREFETCH_M and config.split_k == 1 else 0
     clusters = min(config.work_items(problem), max(1, program.machine.sms // config.cluster))
     if config.stream_k:
         stream = StreamK.of(problem, program.machine, config)
@@ -160,9 +192,12 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
     )
 
 
+WGMMA_LOOKUP = WgmmaFamily("wgmma_lookup", routes.lookup_decodes, routes.lookup_configs)
 WGMMA_FAMILIES = (
     WgmmaFamily("wgmma", routes.direct_decodes, routes.direct_configs),
     WgmmaFamily("wgmma_packed", routes.packed_decodes, routes.packed_configs),
     WgmmaFamily("wgmma_decoded", routes.decoded_decodes, routes.decoded_configs),
     WgmmaFamily("wgmma_shifted", routes.shifted_decodes, routes.shifted_configs),
+    WgmmaFamily("wgmma_reordered", routes.reordered_decodes, routes.reordered_configs),
+    WGMMA_LOOKUP,
 )

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
+from mxgen.formats import round_up
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.main_loop import Consumers, MainLoop, suits_mma_sync
 from mxgen.plan.gemm.families.wgmma.output import (
     OutputChunks,
     OutputCodes,
+    OutputDirect,
     OutputValues,
     buffers_whole_tile,
     quantized_output,
 )
 from mxgen.plan.gemm.families.wgmma.stage import Stage
+from mxgen.plan.gemm.lookup import Lookup
 from mxgen.plan.gemm.passes.convert import Conversion
 from mxgen.plan.gemm.signature import Signature
 from mxgen.plan.shared_memory import Region, SharedMemory
@@ -24,6 +27,8 @@ REGISTER_FILE = 65536
 MAX_STAGES = 12
 STAGE_BARRIER_BYTES = 16
 TILE_BARRIER_BYTES = 32
+NEXT_TILE_WORDS = 8
+DIRECT_ROWS = 64  # up to which outputs may go straight from the registers
 CONVERTER_REGISTERS = 120  # for the producer warpgroup, when it also converts operands
 SCALE_PRODUCERS = 3  # warps that take turns at filling stages, when stages hold scales
 
@@ -41,7 +46,7 @@ class WgmmaKernel:
     stage: Stage
     consumers: Consumers
     loop: MainLoop
-    output: OutputChunks | OutputCodes | OutputValues
+    output: OutputChunks | OutputCodes | OutputDirect | OutputValues
     shared_limit: int
     staged_input: str = ""  # the epilogue's input that TMA brings to the output's buffers
     overlapped: Conversion | None = None  # what the producer warpgroup's spare warps do
@@ -51,9 +56,24 @@ class WgmmaKernel:
         instruction = "tma" if self.config.mma_sync else "wgmma"
         stored = [f"{each.name}_{each.label}" for each in self.overlapped.operands] if self.overlapped else []
         parts = ["gemm", self.signature.label, instruction, self.config.label, *stored]
-        return (
-            "_".join(parts) + "_fast_accum" * self.fast_accum + f"_staged_{self.staged_input}" * bool(self.staged_input)
-        )
+        parts += ["fast_accum"] * self.fast_accum + [f"staged_{self.staged_input}"] * bool(self.staged_input)
+        return "_".join(parts + ["bulk_scales" for each in self.stage.scales if each.in_bulk])
+
+    @property
+    def widths(self) -> list[int]:
+        """Of wgmma. A fitted tile takes the least that covers its rows."""
+        right = self.stage.right
+        return list(range(right.row_step, right.rows + 1, right.row_step)) if right.fitted else [self.loop.mma_n]
+
+    @property
+    def hands_over_tiles(self) -> bool:
+        """Whether the warp that brings a tile's terms also finds the next tile for the consumers."""
+        return self.stage.right.fitted and not self.config.ping_pong
+
+    @property
+    def uses_stmatrix(self) -> bool:
+        chunks = self.output
+        return isinstance(chunks, OutputChunks) and chunks.suits_stmatrix and not self.signature.epilogue.order
 
     @property
     def skips_terms(self) -> bool:
@@ -75,12 +95,12 @@ class WgmmaKernel:
 
     @property
     def producer_warps(self) -> int:
-        return SCALE_PRODUCERS if self.stage.scales else 1
+        return SCALE_PRODUCERS if self.stage.gathered_scales else 1
 
     @property
     def releasing_lanes(self) -> int:
         """In each warp. Where all of them read a stage's scales, all signal, unless that means 32 remote signals."""
-        return 32 if self.stage.scales and self.config.cluster == 1 else 1
+        return 32 if self.stage.gathered_scales and self.config.cluster == 1 else 1
 
     @property
     def launch_registers(self) -> int:
@@ -95,7 +115,7 @@ class WgmmaKernel:
         if self.loop.registers + margin <= even or consumers == 1:
             return even, even
         producer = PRODUCER_REGISTERS[consumers]
-        if self.stage.scales and self.loop.registers <= 216 and self.loop.in_flight == 1:
+        if self.stage.gathered_scales and self.loop.registers <= 216 and self.loop.in_flight == 1:
             producer = max(producer, 56)
         if self.config.overlap:
             producer = CONVERTER_REGISTERS
@@ -113,7 +133,9 @@ class WgmmaKernel:
         config, epilogue, tiles = self.config, self.signature.epilogue, self.consumers.concurrent_tiles
         terms = len(epilogue.row_terms + epilogue.inputs_of("row")) * config.m + len(epilogue.column_terms) * config.n
         terms += len(epilogue.inputs_of("column")) * config.n // epilogue.columns_per_output
+        terms += NEXT_TILE_WORDS * self.hands_over_tiles
         staged = self.output.consumers * self.output.buffers if isinstance(self.output, OutputChunks) else 0
+        tables = lookup.tables + 1 if isinstance(lookup := self.signature.w.decode, Lookup) else 0
         order = ", and the order of ping-pong" * config.ping_pong
         return SharedMemory.of(
             [
@@ -122,7 +144,8 @@ class WgmmaKernel:
                 ),
                 Region("outputs", output_bytes, f"outputs on their way to {'the cast' if epilogue.cast else 'TMA'}"),
                 Region("partials", 4 * (config.k_slices - 1) * config.m * config.n, "accumulators of the K slices"),
-                Region("scales", stages * self.stage.scale_bytes, "each stage's decoded scales"),
+                Region("scales", stages * self.stage.scale_bytes, "each stage's scales"),
+                Region("tables", round_up(8 * tables, 16), "FP4's magnitudes as e4m3, under each scale of the window"),
                 Region("terms", 4 * terms * tiles, "what the epilogue needs for each row and column"),
                 Region("tile_barriers", TILE_BARRIER_BYTES * tiles, f"full and empty for the terms{order}"),
                 Region("input_barriers", 8 * staged * bool(self.staged_input), "full for each buffer of outputs"),
@@ -142,6 +165,21 @@ class WgmmaKernel:
     def shared(self) -> SharedMemory:
         return self._shared(self.stages, self.output.nbytes)
 
+    @property
+    def _orders_output(self) -> bool:
+        """Outputs change places on their way through shared memory: within a chunk, or within a group that is cast."""
+        epilogue, output = self.signature.epilogue, self.output
+        if epilogue.order is None:
+            return True
+        if not self.stage.swap_ab or epilogue.inputs:
+            return False
+        if isinstance(output, OutputDirect):
+            return epilogue.order.span <= 32
+        if isinstance(output, OutputChunks):
+            return output.n % epilogue.order.span == 0
+        in_fours = all(epilogue.order.place_of(k) == k for k in range(4))
+        return bool(in_fours and epilogue.cast and epilogue.cast.format.group_k == epilogue.order.span)
+
     @functools.cached_property
     def misfit(self) -> str | None:
         config, loop, consumers = self.config, self.loop, self.consumers
@@ -154,6 +192,8 @@ class WgmmaKernel:
             return f"its {right.operand.axis.upper()} must be a multiple of {multiple}, up to 256"
         if loop.slice_k % (4 * loop.mma_k) or config.k & (config.k - 1):
             return f"its K must be a power of two, at least {4 * loop.mma_k * config.k_slices}"
+        if self.stage.raw_scales and loop.slice_k < 128:
+            return f"its K must be at least {128 * config.k_slices}"
         in_place = not loop.promotion_k and not loop.left_in_registers
         if config.ping_pong and (not in_place or config.stream_k):
             return "ping-pong needs an accumulator that stays in the tensor cores, and whole tiles"
@@ -167,6 +207,8 @@ class WgmmaKernel:
             return "with a gate, at most two blocks can share W"
         if reason := self.signature.epilogue.misfit(config.n, self.signature.grouping):
             return reason
+        if not self._orders_output:
+            return "it cannot write these outputs in another order"
         if consumers.count > 4:
             return "it needs more than four consumer warpgroups"
         if any(each.rows % (8 * each.sharers) for each in (left, right)):
@@ -183,15 +225,18 @@ class WgmmaKernel:
 
 @functools.lru_cache(maxsize=4096)
 def plan_kernel(
-    signature: Signature, config: WgmmaConfig, fast_accum: bool, shared_limit: int, staged_input: str
+    signature: Signature, config: WgmmaConfig, fast_accum: bool, shared_limit: int, staged_input: str, scale_tiles: bool
 ) -> WgmmaKernel:
     """It may not fit: see `misfit`."""
-    stage, number, cast = Stage.of(signature, config), signature.epilogue.out, signature.epilogue.cast
+    stage, number, cast = Stage.of(signature, config, scale_tiles), signature.epilogue.out, signature.epilogue.cast
     consumers, loop = Consumers.of(stage, config), MainLoop.of(signature, config, stage, fast_accum)
     chunks = OutputChunks.of(number, stage, consumers, loop)
     kernel = WgmmaKernel(signature, config, fast_accum, stage, consumers, loop, chunks, shared_limit, staged_input)
     if cast:
         return replace(kernel, output=quantized_output(cast.format, stage, consumers))
+    # A gate's outputs would go to shared memory one by one, so nothing is gained there for any number of rows.
+    if (stage.right.fitted or signature.w.decode.k_order) and (config.m <= DIRECT_ROWS or stage.w.gated):
+        return replace(kernel, output=OutputDirect(), staged_input="")
 
     # Half-size chunks may make room for a stage that a short pipeline needs.
     one_each = chunks.consumers * chunks.chunk_bytes

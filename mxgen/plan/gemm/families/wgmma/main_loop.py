@@ -20,7 +20,8 @@ def mma_k(signature: Signature) -> int:
 def suits_mma_sync(signature: Signature) -> bool:
     """Whether the weights decode in fewer steps in mma.sync's free order of K."""
     w = signature.w.decode
-    return w.site == "registers" and w.e2m1_to_bf16 and w.scaling == "values" and not signature.a.format.scaled_along_k
+    packed = w.site == "registers" and w.e2m1_to_bf16 and w.scaling == "values" and not w.k_order
+    return packed and not signature.a.format.scaled_along_k
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,13 @@ class Consumers:
 
 @dataclass(frozen=True)
 class MainLoop:
-    kind: Literal["in_place", "promoted", "mma_sync"]
-    left_in_registers: bool
+    kind: Literal["in_place", "drained", "promoted", "mma_sync"]
+    left: str  # names the template that gives wgmma its left operand
     mma_n: int
     mma_k: int
     slice_k: int  # of each K tile, that one consumer takes
     commit_k: int  # between waits
+    fetch_k: int  # of the left operand, that a thread loads at once
     promotion_k: int  # after which a product is scaled and added in fp32; 0 if the tensor cores accumulate to the end
     in_flight: int  # promoted products. With two, a consumer adds one while the tensor cores make the other
     fetches_ahead: bool  # codes are loaded before the last wgmmas start. K slices hide that wait anyway
@@ -70,23 +72,30 @@ class MainLoop:
 
         commit_k = promotion_k or slice_k
         if in_registers and not promotion_k:  # two sets of fragments, as one is read while the next is written
-            roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or right <= 32)
-            commit_k = 64 if slice_k % 128 == 0 and roomy else 32
+            roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or right <= 48)
+            commit_k = depth * (4 if slice_k % (8 * depth) == 0 and roomy else 2)
+        order = signature.w.decode.k_order
 
+        drains = in_registers and stage.right.fitted
         accumulators = consumers.mmas_m * right // 2 + (mma_n // 2 * in_flight if promotion_k else 0)
-        fragments = consumers.mmas_m * commit_k // depth * 4 * (1 if promotion_k else 3)
+        fragments = consumers.mmas_m * commit_k // depth * 4 * (1 if promotion_k else 2 if drains else 3)
         return cls(
-            kind="mma_sync" if config.mma_sync else "promoted" if promotion_k else "in_place",
-            left_in_registers=in_registers,
+            kind="mma_sync" if config.mma_sync else "promoted" if promotion_k else "drained" if drains else "in_place",
+            left=order.name if order else "in_registers" if in_registers else "in_shared",
             mma_n=mma_n,
             mma_k=depth,
             slice_k=slice_k,
             commit_k=commit_k,
+            fetch_k=4 * depth if order else commit_k,
             promotion_k=promotion_k,
             in_flight=in_flight,
             fetches_ahead=in_registers and config.k_slices == 1,
-            registers=accumulators + (fragments + 32 if in_registers else 22),
+            registers=accumulators + (fragments + (24 if order and promotion_k else 32) if in_registers else 22),
         )
+
+    @property
+    def left_in_registers(self) -> bool:
+        return self.left != "in_shared"
 
     @property
     def only_wgmma_reads_boxes(self) -> bool:

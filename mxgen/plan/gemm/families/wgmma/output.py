@@ -1,4 +1,4 @@
-"""How outputs leave a Hopper matmul, by way of shared memory."""
+"""How outputs leave a Hopper matmul."""
 
 from __future__ import annotations
 
@@ -13,6 +13,12 @@ from mxgen.plan.gemm.families.wgmma.stage import Stage, StagedOperand
 
 def _outputs(staged: StagedOperand, rows: int) -> int:
     return rows // 2 if staged.gated else rows
+
+
+def _rows_at_once(right: StagedOperand, most: int, *sizes: int) -> int:
+    """A power of two up to `most` that divides the `sizes`, or where that leaves a fitted tile only 16 rows, 48."""
+    rows = math.gcd(most, *sizes)
+    return 48 if right.fitted and rows == 16 < most and right.rows % 48 == 0 else rows
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,9 @@ class OutputChunks:
         cls, number: Number, stage: Stage, consumers: Consumers, loop: MainLoop, *, halved: bool = False
     ) -> OutputChunks:
         across = _outputs(stage.right, stage.right.rows)
-        right_rows = math.gcd(loop.mma_n, across, min(64, 1024 // number.bits) // (2 if halved else 1))
+        right_rows = _rows_at_once(
+            stage.right, min(64, 1024 // number.bits) // (2 if halved else 1), loop.mma_n, across
+        )
         count = consumers.mmas_m * across // right_rows
         buffers = count if buffers_whole_tile(number, stage, loop) else min(count, 2 // consumers.concurrent_tiles)
         return cls(
@@ -62,7 +70,7 @@ class OutputChunks:
         return self.consumers * self.buffers * round_up(self.chunk_bytes, 1024)
 
     @property
-    def uses_stmatrix(self) -> bool:
+    def suits_stmatrix(self) -> bool:
         return self.number.bits == 16 and self.right_rows % 16 == 0 and self.left_rows == MMA_M
 
     @property
@@ -98,10 +106,18 @@ class OutputValues:
         return 4 * self.rows * round_up(self.columns, 32)
 
 
+@dataclass(frozen=True)
+class OutputDirect:
+    """With W on the left, for a few rows or a gate: each thread stores its own outputs, and waits for no other."""
+
+    nbytes: ClassVar[int] = 0
+    staged: ClassVar[str] = "direct"
+
+
 def quantized_output(format: Format, stage: Stage, consumers: Consumers) -> OutputCodes | OutputValues:
     columns = _outputs(stage.w, stage.w.rows)
     if stage.swap_ab:
-        return OutputValues(math.gcd(stage.right.rows, 32), columns)
+        return OutputValues(_rows_at_once(stage.right, 32, stage.right.rows), columns)
     return OutputCodes(columns, format.group_k, 4 * consumers.per_k_slice)
 
 

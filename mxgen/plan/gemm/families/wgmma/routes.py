@@ -1,4 +1,4 @@
-"""The four ways in which operands reach Hopper's kernel: for each, its decodes and the configs that it offers.
+"""The ways in which operands reach Hopper's kernel: for each, its decodes and the configs that it offers.
 
 A config with `stream_k` is also used without.
 """
@@ -9,13 +9,15 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from mxgen.formats import E8M0, FP32, Format
+from mxgen.formats import E4M3, E8M0, FP32, PRESETS, Format
 from mxgen.plan.gemm.config import MAY_SPLIT
-from mxgen.plan.gemm.decode import Site, as_stored, shifted, wide_type, widened
+from mxgen.plan.gemm.decode import Shift, Site, as_stored, shifted, wide_type, widened
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.main_loop import mma_k, suits_mma_sync
+from mxgen.plan.gemm.lookup import looked_up
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
+from mxgen.plan.k_order import BY_WORDS
 from mxgen.targets import FP8_TYPES
 
 MakeConfig = Callable[..., WgmmaConfig]
@@ -57,6 +59,28 @@ def shifted_decodes(problem: Problem) -> Decodes | None:
     formats = problem.a.format, problem.w.format
     a, w = (as_stored(each) if _runs_as_fp8(each) else shifted(each, problem.precision) for each in formats)
     return {"a": a, "w": w} if a and w and not direct_decodes(problem) else None
+
+
+def reordered_decodes(problem: Problem) -> Decodes | None:
+    """As packed, for FP4 by bf16, with A in the order of K in which a word of codes decodes fastest."""
+    decodes = packed_decodes(problem)
+    if decodes is None or problem.grouping == "n" or decodes["a"].scaling == "accumulator":
+        return None
+    w = decodes["w"]
+    if not (w.e2m1_to_bf16 and w.scaling == "values" and w.format in (PRESETS["mxfp4"], PRESETS["nvfp4"])):
+        return None
+    return {name: replace(each, k_order=BY_WORDS) for name, each in decodes.items()}
+
+
+def lookup_decodes(problem: Problem) -> Decodes | None:
+    """FP4 weights stay as stored and become e4m3 in registers."""
+    format, w = problem.a.format, looked_up(problem.w.format, problem.precision)
+    a = as_stored(format) if _runs_as_fp8(format) else shifted(format, problem.precision)
+    if not (a and w and w.k_order) or a.to != E4M3 or problem.grouping == "n":
+        return None
+    if a.marks_rows if isinstance(a, Shift) else format.group_k % w.k_order.span:
+        return None
+    return {"a": replace(a, k_order=w.k_order), "w": w}
 
 
 def direct_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
@@ -135,3 +159,34 @@ def packed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: b
             yield config(m, n, k, cluster_n=cluster, split_k=MAY_SPLIT)
         for m, (n, slices) in itertools.product((8, 16, 32, 64), ((64, 4), (128, 2))):
             yield config(m, n, deep * slices // 4, k_slices=slices, split_k=MAY_SPLIT)
+
+
+def reordered_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
+    """A dense matmul pays for the pass over A, which it earns back only while decoding sets the pace."""
+    if problem.grouping == "m":
+        yield from (make(144, 256, 128), make(160, 128, 128), make(48, 256, 256), make(16, 256, 256))
+        yield make(16, 128, 256, k_slices=2)
+    else:
+        yield from (make(32, 64, 256, k_slices=2), make(32, 256, 256), make(64, 256, 128))
+    if wide:
+        yield from _around(make)
+
+
+def lookup_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
+    if problem.grouping == "m":
+        yield from (make(144, 256, 128), make(144, 192, 128), make(144, 128, 256), make(48, 256, 256))
+        yield from (make(16, 128, k, k_slices=2) for k in (256, 512))
+    else:
+        yield make(256, 128, 128, cluster_n=2, stream_k=True)
+        yield make(128, 128, 256, stream_k=True)
+        yield make(128, 64, 256, k_slices=2)
+        yield make(32, 256, 256)
+        yield from (make(m, 64, 512, k_slices=2, split_k=MAY_SPLIT) for m in (16, 32, 64))
+    if wide:
+        yield from _around(make)
+
+
+def _around(make: MakeConfig) -> Iterator[WgmmaConfig]:
+    shapes = ((64, 256, 2), (64, 512, 4), (128, 128, 1), (128, 256, 1), (128, 512, 2), (256, 128, 1), (256, 256, 1))
+    for m, (n, k, slices) in itertools.product((16, 32, 64, 128, 256), shapes):
+        yield make(m, n, k, k_slices=slices, split_k=MAY_SPLIT, stream_k=True)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from mxgen.formats import ceil_div, round_up
+from mxgen.formats import E8M0, ceil_div, round_up
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.signature import KernelOperand, Signature
 from mxgen.plan.gemm.tensor_maps import swizzle_for
+
+SCALE_TILE_ROWS = 128  # of swizzled scales
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,29 @@ class StagedScales:
     rows_per_scale: int  # of the operand
     advances: bool  # each K tile starts a new column
     gate: str  # where gate and up lie among the operand's rows, if it has them
+    in_bulk: bool = False  # whole tiles of swizzled scales are copied as they lie, and no warp touches them
+
+    @property
+    def raw(self) -> bool:
+        """Whether they stay codes. Consumers make tables of them, or factors, which is cheap for powers of two."""
+        decode = self.operand.decode
+        return decode.scaling == "table" or (
+            decode.k_order is not None and decode.scaling == "values" and decode.format.scale == E8M0
+        )
+
+    @property
+    def with_tops(self) -> bool:
+        return self.in_bulk and self.operand.decode.scaling == "table"
+
+    @property
+    def row_tiles(self) -> int:
+        """Of swizzled scales, in which the rows lie."""
+        return 2 if self.gate == "halves" else ceil_div(self.rows, SCALE_TILE_ROWS)
 
     @property
     def folded(self) -> bool:
-        """Whether they are 16-bit and go into the decoded values. Otherwise they are fp32 and follow the product."""
-        return self.operand.decode.scaling == "values"
+        """Whether they are 16-bit and go into the decoded values. fp32 ones follow the product."""
+        return self.operand.decode.scaling == "values" and not self.raw
 
     @property
     def per_load(self) -> int:
@@ -54,7 +74,7 @@ class StagedScales:
     @property
     def prefetched(self) -> bool:
         """Whether the warp has the registers to hold them while it waits for the stage."""
-        return self.folded or self.lane_loads <= 8
+        return self.folded or self.raw or self.lane_loads <= 8
 
     @property
     def strided(self) -> bool:
@@ -65,7 +85,9 @@ class StagedScales:
 
     @property
     def nbytes(self) -> int:
-        return round_up(self.rows * self.columns * (2 if self.folded else 4), 16)
+        if self.in_bulk:
+            return self.row_tiles * SCALE_TILE_ROWS * (self.columns + self.with_tops)
+        return round_up(self.rows * self.columns * (1 if self.raw else 2 if self.folded else 4), 16)
 
 
 @dataclass(frozen=True)
@@ -79,6 +101,7 @@ class StagedOperand:
     sharers: int  # blocks of the cluster that need the same rows, and each multicast a share of them
     scales: StagedScales | None
     gated: bool  # its first half of rows are gate, and the second up. Each comes in boxes of its own
+    fitted: bool = False  # each tile loads and multiplies only as many rows as its group has for it
 
     @property
     def bits(self) -> int:
@@ -97,7 +120,14 @@ class StagedOperand:
         return swizzle_for(self.span)
 
     @property
+    def row_step(self) -> int:
+        """A fitted tile's rows are a multiple of this."""
+        return math.gcd(self.rows, 16 if self.rows > 16 else 8)
+
+    @property
     def box_rows(self) -> int:
+        if self.fitted:
+            return max(rows for rows in (8, 16, 32, 48) if self.rows % rows == 0 and rows <= max(16, self.rows // 3))
         return self.rows // max(self.sharers, 2 if self.gated else 1)
 
     @property
@@ -118,11 +148,16 @@ class Stage:
     right: StagedOperand
 
     @classmethod
-    def of(cls, signature: Signature, config: WgmmaConfig) -> Stage:
-        """A is on the left, unless it has few rows or W decodes in registers."""
+    def of(cls, signature: Signature, config: WgmmaConfig, scale_tiles: bool) -> Stage:
+        """A is on the left, unless it has few rows or W decodes in registers. `scale_tiles` allows `in_bulk`."""
         swap_ab = config.swap_ab or signature.w.decode.site == "registers"
         a = _staged(signature.a, not swap_ab, config.m, config.k, config.cluster_n, "")
         w = _staged(signature.w, swap_ab, config.n, config.k, config.cluster_m, signature.epilogue.gate)
+        a = replace(
+            a, fitted=swap_ab and signature.grouping == "m" and config.cluster == 1 and config.m in range(8, 193, 8)
+        )
+        if scale_tiles and w.scales and w.scales.raw and (config.n != 192 or w.scales.gate != "halves"):
+            w = replace(w, scales=replace(w.scales, in_bulk=True))
         return cls(w, a) if swap_ab else cls(a, w)
 
     @property
@@ -142,16 +177,24 @@ class Stage:
         return [each.scales for each in self.operands if each.scales]
 
     @property
+    def gathered_scales(self) -> list[StagedScales]:
+        return [each for each in self.scales if not each.in_bulk]
+
+    @property
+    def raw_scales(self) -> bool:
+        return any(each.raw for each in self.scales)
+
+    @property
     def merges_scales(self) -> bool:
         """Whether the producer multiplies the two operands' scales, which it can when there is one for the right."""
         left, right = self.left.scales, self.right.scales
-        return bool(left and right and right.rows == right.columns == left.columns == 1 and not left.folded)
+        return bool(left and right and right.rows == right.columns == left.columns == 1 and self.scales_by_row)
 
     # The scales that consumers apply to a product.
 
     @property
     def scales_by_row(self) -> bool:
-        return bool(self.left.scales and not self.left.scales.folded)
+        return self.left.operand.decode.scaling == "accumulator"
 
     @property
     def scales_by_column(self) -> bool:
