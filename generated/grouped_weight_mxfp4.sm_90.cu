@@ -140,7 +140,7 @@ struct Params {
     u16* out;
     i64 out_row_stride;
     i64 out_batch_stride;
-    const void* bias;
+    const u16* bias;
     i64 bias_batch_stride;
     int bias_type;
     int w_scale_in_halves;
@@ -782,14 +782,17 @@ __device__ __forceinline__ float load_a_factor(const Params& p, const Group& gro
 
 __device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
 
-__device__ __forceinline__ float bf16_value(u32 code) { return __uint_as_float(code << 16); }
+// An element of bf16, fp16 or fp32, which are types 0, 1 and 2. It has no branch, so many loads can be in flight.
+__device__ __forceinline__ float load_wide(const u16* data, i64 row_start, u32 column, int type, bool wanted) {
+    const bool two_halves = type == 2;
+    const u32 size = two_halves ? 4 : 2;
+    const u16* at = reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(data) + row_start * size + u64(column) * size);
+    const u32 first = wanted ? at[0] : 0, second = wanted && two_halves ? at[1] : 0;
+    return type == 1 ? fp16_to_float(first) : __uint_as_float(two_halves ? first | second << 16 : first << 16);
+}
 
 __device__ __forceinline__ float load_bias(const Params& p, const Group& group, int n) {
-    if (!p.bias) return 0.0f;
-    const i64 index = group.index * p.bias_batch_stride + n;
-    if (p.bias_type == 2) return static_cast<const float*>(p.bias)[index];
-    const u16 bits = static_cast<const u16*>(p.bias)[index];
-    return p.bias_type == 0 ? bf16_value(bits) : fp16_to_float(bits);
+    return load_wide(p.bias, group.index * p.bias_batch_stride, n, p.bias_type, p.bias);
 }
 
 struct RowTerms {
@@ -1039,19 +1042,12 @@ __device__ __forceinline__ void release(const Consumer& me, int stage) {
     barrier_arrive(empty_barrier(stage));
 }
 
-__device__ __forceinline__ u32 e2m1_rebias_bf16(u32 small) {
-    return mul_bf16x2(small, 0x7E807E80u);  // 2^126
-}
-
 // Codes i and i + 4 of a word. Each sign moves six bits away from its magnitude, for two codes in each half at once,
 // and a mask picks one of them.
 __device__ __forceinline__ u32 e2m1_interleaved_to_small_bf16(u32 codes, int i) {
     const u32 both = i < 2 ? blend<0x88008800u>(codes << 8, codes << 2) : blend<0x88008800u>(codes, codes >> 6);
     return (i % 2 ? both : both << 4) & 0x81C081C0u;
 }
-
-// Pair i of eight elements is elements i and i + 4, whose codes already lie 16 bits apart.
-__device__ __forceinline__ u32 w_decode_of_eight(u32 codes, int i) { return e2m1_rebias_bf16(e2m1_interleaved_to_small_bf16(codes, i)); }
 
 // A code is bf16's exponent, but code 0 is a subnormal, and code 255 must go from Inf to NaN.
 __device__ __forceinline__ u32 e8m0_scales_to_bf16(u32 codes) {
@@ -1072,8 +1068,8 @@ constexpr int GROUP_K = 32;
 struct Fetched {
     u32 codes[4];   // of its rows in turn
     u32 scales[2];  // for each row, those of its two words
-    u32 factors[2];
-    bool large;
+    u32 scale_codes;  // of both rows
+    bool large;       // if so, `scales` only correct the codes' exponent bias
 };
 
 __device__ __forceinline__ u32 first_scale_row(const Consumer& me, const Tile& tile) { return me.first_row + me.row; }
@@ -1117,27 +1113,26 @@ __device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int
     const int rows_further = me.lane % 8 - me.lane / 4 + me.lane / 8 % 2 * SECOND_ROW;
     load_matrices(to.codes, shared_address(codes_at(me, stage, MMA_ROWS * mma_m, k, rows_further * LEFT_SPAN + me.lane / 16 * 16)));
     // The codes decode 2^126 times too small. A scale below 2 has room for that factor, which saves a multiply.
+    const int down = MMA_ROWS * mma_m;
+    to.scale_codes = multiply_add(staged_scales<u16>(me, stage, down + SECOND_ROW, k), 1 << 16, staged_scales<u16>(me, stage, down, k));
+    to.large = __any_sync(0xFFFFFFFFu, to.scale_codes & 0x80808080u);
+    const u32 folded = to.large ? 0x7F7F7F7Fu : to.scale_codes;
     #pragma unroll
-    for (int half = 0; half < 2; ++half) to.scales[half] = staged_scales<u16>(me, stage, MMA_ROWS * mma_m + SECOND_ROW * half, k);
-    to.large = __any_sync(0xFFFFFFFFu, (to.scales[0] | to.scales[1]) & 0x8080);
-    #pragma unroll
-    for (int half = 0; half < 2; ++half) to.factors[half] = multiply_add(__byte_perm(to.scales[half], 0, 0x4140), 128, 0x3F003F00u);
+    for (int half = 0; half < 2; ++half) to.scales[half] = multiply_add(__byte_perm(folded, 0, half ? 0x4342 : 0x4140), 128, 0x3F003F00u);
     return to;
 }
 
 // Every step is exact.
-__device__ __forceinline__ void decode_words(Left& left, const Fetched& from, const u32 (&scales)[2], int k, bool raised) {
+__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
     #pragma unroll
     for (int i = 0; i < COMMIT_K / 4; ++i) {
         const int half = i % 2, pair = i / 2 % 4, word = k / 32 + i / 8;
-        const u32 codes = from.codes[2 * word + half];
-        left[i / 4][i % 4] = w_scaled(raised ? e2m1_interleaved_to_small_bf16(codes, pair) : w_decode_of_eight(codes, pair), half_of(scales[half], word));
+        left[i / 4][i % 4] = w_scaled(e2m1_interleaved_to_small_bf16(from.codes[2 * word + half], pair), half_of(from.scales[half], word));
     }
-}
-
-__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
-    if (from.large) decode_words(left, from, {w_decode_scales(from.scales[0]), w_decode_scales(from.scales[1])}, k, false);
-    else decode_words(left, from, from.factors, k, true);
+    if (!from.large) return;
+    const u32 scales[] = {w_decode_scales(from.scale_codes & 0xFFFF), w_decode_scales(from.scale_codes >> 16)};
+    #pragma unroll
+    for (int i = 0; i < COMMIT_K / 4; ++i) left[i / 4][i % 4] = w_scaled(left[i / 4][i % 4], half_of(scales[i % 2], k / 32 + i / 8));
 }
 
 // The tensor cores accumulate to the end. One group of wgmmas runs while the next is decoded. None runs on into the next
@@ -1206,10 +1201,6 @@ __device__ __forceinline__ void fitted_main_loop(const Tile& tile, Accumulator& 
     default: return main_loop<144>(acc, me, state, depth);
     }
 }
-
-// The workspace is never cleared. A raised flag is therefore 64 arbitrary bits that differ from one address to the
-// next, and its reader lowers it again.
-__device__ __forceinline__ u64 raised(const u64* flag) { return 0x7FD3A96E51C4B82Full ^ reinterpret_cast<u64>(flag); }
 
 // The terms of right row `right` and of the next.
 __device__ __forceinline__ void load_term_pair(RowTerms (&to)[2], const TileTerms& terms, int right) {

@@ -588,7 +588,7 @@ struct Params {
     u16* out;
     i64 out_row_stride;
     i64 out_batch_stride;
-    const void* bias;
+    const u16* bias;
     i64 bias_batch_stride;
     int bias_type;
     int w_scale_in_halves;
@@ -600,6 +600,7 @@ struct Params {
     i64 w_row_stride;
     i64 w_batch_stride;
     int w_aligned;
+    int w_read_once;
     int prefetch_k;
 };
 
@@ -748,6 +749,19 @@ __device__ __forceinline__ void tma_prefetch_map(const TensorMap& map) {
 __device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
                  :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
+}
+
+// A policy for `tma_load_with`. What is read only once should be the first to leave L2.
+__device__ __forceinline__ u64 cache_policy(bool read_once) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return read_once ? first : normal;
+}
+
+__device__ __forceinline__ void tma_load_with(u64 policy, u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy) : "memory");
 }
 
 // Orders this thread's ordinary shared-memory loads and stores before the accesses of the copy engine and the tensor
@@ -1231,14 +1245,17 @@ __device__ __forceinline__ float load_a_factor(const Params& p, const Group& gro
 
 __device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
 
-__device__ __forceinline__ float bf16_value(u32 code) { return __uint_as_float(code << 16); }
+// An element of bf16, fp16 or fp32, which are types 0, 1 and 2. It has no branch, so many loads can be in flight.
+__device__ __forceinline__ float load_wide(const u16* data, i64 row_start, u32 column, int type, bool wanted) {
+    const bool two_halves = type == 2;
+    const u32 size = two_halves ? 4 : 2;
+    const u16* at = reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(data) + row_start * size + u64(column) * size);
+    const u32 first = wanted ? at[0] : 0, second = wanted && two_halves ? at[1] : 0;
+    return type == 1 ? fp16_to_float(first) : __uint_as_float(two_halves ? first | second << 16 : first << 16);
+}
 
 __device__ __forceinline__ float load_bias(const Params& p, const Group& group, int n) {
-    if (!p.bias) return 0.0f;
-    const i64 index = group.index * p.bias_batch_stride + n;
-    if (p.bias_type == 2) return static_cast<const float*>(p.bias)[index];
-    const u16 bits = static_cast<const u16*>(p.bias)[index];
-    return p.bias_type == 0 ? bf16_value(bits) : fp16_to_float(bits);
+    return load_wide(p.bias, group.index * p.bias_batch_stride, n, p.bias_type, p.bias);
 }
 
 struct RowTerms {
@@ -1346,13 +1363,15 @@ __device__ __forceinline__ void fetch_w_scales(u32 (&codes)[W_LANE_LOADS], const
     first += PRODUCER_WARPS * W_SCALE_COLUMNS * p.w_scale_column_stride;
     if (p.w_scale_in_words && k + TILE_K <= p.k) {
         codes[0] = *reinterpret_cast<const u32*>(from);
+        const u32 lane = computed_here(threadIdx.x % 32);  // or every row's address would keep its registers
+        const i64 step = 32 / W_ROW_LOADS * p.w_scale_row_stride + lane / 32;
         // The first half of the loads are of gate, and the others of the same rows of up. Rows past the end get zeros.
         const i64 to_up = p.n / 2 * p.w_scale_row_stride;
         codes[W_LANE_LOADS / 2] = *reinterpret_cast<const u32*>(from + to_up);
         #pragma unroll
         for (int i = 1; i < W_LANE_LOADS / 2; ++i) {
-            from += 32 / W_ROW_LOADS * p.w_scale_row_stride;
-            const bool exists = tile.n + int(threadIdx.x % 32 + 32 * i) / W_ROW_LOADS * 2 < tile.n_end;
+            from += step;
+            const bool exists = tile.n + int(lane + 32 * i) / W_ROW_LOADS * 2 < tile.n_end;
             codes[i] = exists ? *reinterpret_cast<const u32*>(from) : 0;
             codes[W_LANE_LOADS / 2 + i] = exists ? *reinterpret_cast<const u32*>(from + to_up) : 0;
         }
@@ -1364,13 +1383,15 @@ __device__ __forceinline__ void fetch_w_scales(u32 (&codes)[W_LANE_LOADS], const
         if (left <= 0) from -= column;
         const auto load_in_halves = [&](const u8* at) { return __byte_perm(reinterpret_cast<const u16*>(at)[0], reinterpret_cast<const u16*>(at)[second], 0x5410); };
         codes[0] = load_in_halves(from);
+        const u32 lane = computed_here(threadIdx.x % 32);  // or every row's address would keep its registers
+        const i64 step = 32 / W_ROW_LOADS * p.w_scale_row_stride + lane / 32;
         // The first half of the loads are of gate, and the others of the same rows of up. Rows past the end get zeros.
         const i64 to_up = p.n / 2 * p.w_scale_row_stride;
         codes[W_LANE_LOADS / 2] = load_in_halves(from + to_up);
         #pragma unroll
         for (int i = 1; i < W_LANE_LOADS / 2; ++i) {
-            from += 32 / W_ROW_LOADS * p.w_scale_row_stride;
-            const bool exists = tile.n + int(threadIdx.x % 32 + 32 * i) / W_ROW_LOADS * 2 < tile.n_end;
+            from += step;
+            const bool exists = tile.n + int(lane + 32 * i) / W_ROW_LOADS * 2 < tile.n_end;
             codes[i] = exists ? load_in_halves(from) : 0;
             codes[W_LANE_LOADS / 2 + i] = exists ? load_in_halves(from + to_up) : 0;
         }
@@ -1407,8 +1428,8 @@ __device__ __forceinline__ void copy_w(const Params& p, const Source& from, int 
     #pragma unroll
     for (int box = 0; box < LEFT_BYTES / (LEFT_ROWS * LEFT_SPAN); ++box) {
         const int x = u32(k) / 8 * 4 + box * LEFT_SPAN;
-        tma_load(to + box * LEFT_ROWS * LEFT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage));
-        tma_load(to + (box * LEFT_ROWS + OUT_N) * LEFT_SPAN, p.w_up_map, x, from.row, from.batch, full_barrier(stage));
+        tma_load_with(cache_policy(p.w_read_once), to + box * LEFT_ROWS * LEFT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage));
+        tma_load_with(cache_policy(p.w_read_once), to + (box * LEFT_ROWS + OUT_N) * LEFT_SPAN, p.w_up_map, x, from.row, from.batch, full_barrier(stage));
     }
 }
 
@@ -2360,7 +2381,7 @@ struct Params {
     u16* out;
     i64 out_row_stride;
     i64 out_batch_stride;
-    const void* bias;
+    const u16* bias;
     i64 bias_batch_stride;
     int bias_type;
     int w_scale_in_halves;
@@ -2372,6 +2393,7 @@ struct Params {
     i64 w_row_stride;
     i64 w_batch_stride;
     int w_aligned;
+    int w_read_once;
     int out_has_map;
     int prefetch_k;
 };
@@ -2532,6 +2554,19 @@ __device__ __forceinline__ void tma_prefetch_map(const TensorMap& map) {
 __device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
                  :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
+}
+
+// A policy for `tma_load_with`. What is read only once should be the first to leave L2.
+__device__ __forceinline__ u64 cache_policy(bool read_once) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return read_once ? first : normal;
+}
+
+__device__ __forceinline__ void tma_load_with(u64 policy, u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy) : "memory");
 }
 
 // Copies a box from shared memory to (x, y, z). What falls out of bounds is not written.
@@ -3036,14 +3071,17 @@ __device__ __forceinline__ float load_a_factor(const Params& p, const Group& gro
 
 __device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
 
-__device__ __forceinline__ float bf16_value(u32 code) { return __uint_as_float(code << 16); }
+// An element of bf16, fp16 or fp32, which are types 0, 1 and 2. It has no branch, so many loads can be in flight.
+__device__ __forceinline__ float load_wide(const u16* data, i64 row_start, u32 column, int type, bool wanted) {
+    const bool two_halves = type == 2;
+    const u32 size = two_halves ? 4 : 2;
+    const u16* at = reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(data) + row_start * size + u64(column) * size);
+    const u32 first = wanted ? at[0] : 0, second = wanted && two_halves ? at[1] : 0;
+    return type == 1 ? fp16_to_float(first) : __uint_as_float(two_halves ? first | second << 16 : first << 16);
+}
 
 __device__ __forceinline__ float load_bias(const Params& p, const Group& group, int n) {
-    if (!p.bias) return 0.0f;
-    const i64 index = group.index * p.bias_batch_stride + n;
-    if (p.bias_type == 2) return static_cast<const float*>(p.bias)[index];
-    const u16 bits = static_cast<const u16*>(p.bias)[index];
-    return p.bias_type == 0 ? bf16_value(bits) : fp16_to_float(bits);
+    return load_wide(p.bias, group.index * p.bias_batch_stride, n, p.bias_type, p.bias);
 }
 
 struct RowTerms {
@@ -3167,7 +3205,7 @@ __device__ __forceinline__ void copy_w(const Params& p, const Source& from, int 
     #pragma unroll
     for (int box = 0; box < LEFT_BYTES / (LEFT_ROWS * LEFT_SPAN); ++box) {
         const int x = u32(k) / 8 * 4 + box * LEFT_SPAN;
-        tma_load(to + box * LEFT_ROWS * LEFT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage));
+        tma_load_with(cache_policy(p.w_read_once), to + box * LEFT_ROWS * LEFT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage));
     }
 }
 

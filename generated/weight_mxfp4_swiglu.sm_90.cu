@@ -270,7 +270,7 @@ struct Params {
     u16* out;
     i64 out_row_stride;
     i64 out_batch_stride;
-    const void* bias;
+    const u16* bias;
     i64 bias_batch_stride;
     int bias_type;
     int out_has_map;
@@ -641,14 +641,17 @@ __device__ __forceinline__ float load_a_factor(const Params& p, const Group& gro
 
 __device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
 
-__device__ __forceinline__ float bf16_value(u32 code) { return __uint_as_float(code << 16); }
+// An element of bf16, fp16 or fp32, which are types 0, 1 and 2. It has no branch, so many loads can be in flight.
+__device__ __forceinline__ float load_wide(const u16* data, i64 row_start, u32 column, int type, bool wanted) {
+    const bool two_halves = type == 2;
+    const u32 size = two_halves ? 4 : 2;
+    const u16* at = reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(data) + row_start * size + u64(column) * size);
+    const u32 first = wanted ? at[0] : 0, second = wanted && two_halves ? at[1] : 0;
+    return type == 1 ? fp16_to_float(first) : __uint_as_float(two_halves ? first | second << 16 : first << 16);
+}
 
 __device__ __forceinline__ float load_bias(const Params& p, const Group& group, int n) {
-    if (!p.bias) return 0.0f;
-    const i64 index = group.index * p.bias_batch_stride + n;
-    if (p.bias_type == 2) return static_cast<const float*>(p.bias)[index];
-    const u16 bits = static_cast<const u16*>(p.bias)[index];
-    return p.bias_type == 0 ? bf16_value(bits) : fp16_to_float(bits);
+    return load_wide(p.bias, group.index * p.bias_batch_stride, n, p.bias_type, p.bias);
 }
 
 struct RowTerms {

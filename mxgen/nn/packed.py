@@ -209,8 +209,10 @@ class PackedModule(torch.nn.Module):
         for_graph = is_traced() or is_capturing(data)
         lazy = not for_graph and isinstance(scale, RepackedScales) and scale.weight is not None
         held = self._lasting_scale(name) if for_graph else scale.repacked if lazy else scale
-        weight = object.__new__(PackedWeight)
-        vars(weight).update(vars(self._typed(name, data, held, outer)), dtype=self.compute_dtype)
+        weight, q = object.__new__(PackedWeight), self._typed(name, data, held, outer)
+        for field in ("data", "scale", "format", "global_scale", "scale_layout", "k"):
+            object.__setattr__(weight, field, getattr(q, field))  # unlike `vars`, every Dynamo traces this
+        object.__setattr__(weight, "dtype", self.compute_dtype)
         if lazy:
             del vars(weight)["scale"]
             vars(weight).update(_scales=scale, scale_layout="plain")

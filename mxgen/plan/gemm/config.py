@@ -73,9 +73,9 @@ class Config:
 
 
 def _typical_steps(size: int, groups: int, step: int) -> int:
-    """The mean number of steps that cover all groups, whose sizes are nearly Poisson."""
+    """The mean number of steps that cover all groups, whose sizes spread as Poisson's would, up to twice as far."""
     mean = size / groups
-    spread = math.sqrt(2 * mean)
+    spread = math.sqrt(2 * mean * min(1 + mean / 4, 4))
     sure = max(1, int((mean - 3 * spread) / step))  # every group that has any rows has this many steps
     ends = range(sure * step, int(mean + 3 * spread) + 1, step)
     likely = sum(math.erfc((end + 0.5 - mean) / spread) / 2 for end in ends)

@@ -161,7 +161,7 @@ class Epilogue:
         if self.cast and problem.quantized:
             args = _cast_args(problem.quantized)
         if self.finishes:
-            args["bias"] = bias.data.to("const void")
+            args["bias"] = bias.data.to("const u16")
             args["bias_batch_stride"] = Long(bias.batch_stride)
             args["bias_type"] = list(WIDE).index(bias.number.name)
         if self.divides:

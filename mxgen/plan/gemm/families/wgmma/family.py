@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.decode import Shift
@@ -25,7 +25,6 @@ from mxgen.plan.program import Argument, Long, Program
 from mxgen.targets import Machine
 
 STRADDLING_TRAFFIC = 1.6  # rows that do not start on a line of L2 touch two for each box
-PREFETCH_M = 64
 PREFETCH_K = 1024  # of the weights, at small M; more gets in the way of the kernel before
 
 
@@ -34,11 +33,12 @@ class WgmmaFamily:
     name: str
     choose_decodes: Callable[[Problem], Decodes | None]  # None for operands that it does not take
     offer: Callable[[routes.MakeConfig, Problem, Decodes, bool], Iterator[WgmmaConfig]]
+    _routes: dict[object, Decodes | None] = field(default_factory=dict, compare=False, repr=False)
     config_type = WgmmaConfig
     orders_output = True
 
     def serves(self, problem: Problem, machine: Machine) -> bool:
-        return machine.target.wgmma and problem.grouping != "k" and self.choose_decodes(problem) is not None
+        return machine.target.wgmma and problem.grouping != "k" and self._route(problem) is not None
 
     def configs(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[WgmmaConfig]:
         offered = list(self.offer(functools.partial(WgmmaConfig, self.name), problem, self._decodes(problem), wide))
@@ -96,8 +96,15 @@ class WgmmaFamily:
         if converted.marks:
             redo_marked(program, problem, converted.marks)
 
+    def _route(self, problem: Problem) -> Decodes | None:
+        """Planning asks this many times, and sizes do not count."""
+        key = problem.a.format, problem.w.format, problem.precision, problem.grouping
+        if key not in self._routes:
+            self._routes[key] = self.choose_decodes(problem)
+        return self._routes[key]
+
     def _decodes(self, problem: Problem) -> Decodes:
-        decodes = self.choose_decodes(problem)
+        decodes = self._route(problem)
         assert decodes is not None, f"{self.name} does not serve these formats"
         return decodes
 
@@ -168,6 +175,8 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
         if staged.has_edge:
             args[f"{name}_edge_map"] = operand_map(placed, staged.span, placed.rows % staged.box_rows)
     args |= _scale_args(problem, kernel)
+    if kernel.stage.w.may_stream:  # a line that rows straddle is needed again, by the next stage
+        args["w_read_once"] = int(problem.w.data.row_stride % 128 == 0 and problem.typical_rows <= 2 * config.m)
     if isinstance(kernel.output, OutputChunks):
         box = kernel.output.span * 8 // problem.out.number.bits, kernel.output.m
         args["out_map"] = out_map = output_map(problem, problem.out, config.split_k, *box)
@@ -175,7 +184,7 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
         if kernel.staged_input:
             staged_input = _stageable_inputs(problem, kernel.signature)[kernel.staged_input]
             args["input_map"] = output_map(problem, staged_input, 1, *box)
-    args["prefetch_k"] = PREFETCH_K if problem.m <= PREFETCH_M and config.split_k == 1 else 0
+    args["prefetch_k"] = PREFETCH_K if problem.m <= 64 and config.split_k == 1 else 0
     clusters = min(config.work_items(problem), max(1, program.machine.sms // config.cluster))
     if config.stream_k:
         stream = StreamK.of(problem, program.machine, config)

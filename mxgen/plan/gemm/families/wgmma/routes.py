@@ -161,26 +161,33 @@ def packed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: b
             yield config(m, n, deep * slices // 4, k_slices=slices, split_k=MAY_SPLIT)
 
 
+def _deep(problem: Problem) -> int:
+    """The most K for 256 rows of W. More scales would not fit in the registers of the warp that gathers them."""
+    return 8 * problem.w.format.group_k
+
+
 def reordered_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
     """A dense matmul pays for the pass over A, which it earns back only while decoding sets the pace."""
+    deep = _deep(problem)
     if problem.grouping == "m":
-        yield from (make(144, 256, 128), make(160, 128, 128), make(48, 256, 256), make(16, 256, 256))
-        yield make(16, 128, 256, k_slices=2)
+        yield from (make(144, 256, 128), make(144, 192, 128), make(48, 256, deep), make(16, 256, deep))
+        yield make(16, 128, 2 * deep, k_slices=2)
     else:
-        yield from (make(32, 64, 256, k_slices=2), make(32, 256, 256), make(64, 256, 128))
+        yield from (make(32, 64, 256, k_slices=2), make(32, 256, deep), make(64, 256, 128))
     if wide:
         yield from _around(make)
 
 
 def lookup_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
+    deep = _deep(problem)
     if problem.grouping == "m":
-        yield from (make(144, 256, 128), make(144, 192, 128), make(144, 128, 256), make(48, 256, 256))
-        yield from (make(16, 128, k, k_slices=2) for k in (256, 512))
+        yield from (make(144, 256, 128), make(144, 192, 128), make(144, 128, 256), make(48, 256, deep))
+        yield from (make(16, 128, k, k_slices=2) for k in sorted({256, 2 * deep}))
     else:
         yield make(256, 128, 128, cluster_n=2, stream_k=True)
         yield make(128, 128, 256, stream_k=True)
         yield make(128, 64, 256, k_slices=2)
-        yield make(32, 256, 256)
+        yield make(32, 256, deep)
         yield from (make(m, 64, 512, k_slices=2, split_k=MAY_SPLIT) for m in (16, 32, 64))
     if wide:
         yield from _around(make)

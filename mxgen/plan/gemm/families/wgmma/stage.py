@@ -131,6 +131,11 @@ class StagedOperand:
         return self.rows // max(self.sharers, 2 if self.gated else 1)
 
     @property
+    def may_stream(self) -> bool:
+        """Whether these are weights of which each load can take whole lines of L2, which may then leave it first."""
+        return self.operand.name == "w" and bool(self.operand.decode.k_order) and self.span == 128 and self.sharers == 1
+
+    @property
     def has_edge(self) -> bool:
         """Whether the matrix's last rows come in a shorter box. Tiles of groups start anywhere, so theirs cannot."""
         return self.operand.cut != "rows" and not self.gated
