@@ -17,6 +17,7 @@ from mxgen.plan.k_order import BY_BLOCKS, BY_WORDS
 from mxgen.targets import TARGETS, Machine
 from tests.kernels.test_matmul_grouped import expected
 from tests.support.multiplying import (
+    POISON,
     Guarded,
     assert_exact,
     assert_within_bound,
@@ -101,6 +102,20 @@ def test_blocks_of_zeros_count_only_under_nan(hopper, layout):
     exact = reference.matmul(a, w)
     assert np.isnan(exact[:, 127]).all() and np.isfinite(exact[:, :127]).all()
     assert_exact(product(hopper, config, a, w, layout), exact)
+
+
+@pytest.mark.parametrize("config", [reordered(32, 256, 256), NARROW], ids=str)
+@pytest.mark.parametrize("k", [34, 128, 130, 250, 256 * 13 + 64])
+def test_no_scale_past_the_end_of_k_counts(hopper, config, k):
+    """Neither the padding of swizzled scales, nor what a stage held before."""
+    a, w = integers("fp8_row" if config == NARROW else "bf16", 3, k), integers("mxfp4", 136, k, seed=1)
+    w.scale[5] = POISON
+    weight = placed(w, hopper, "swizzled")
+    padding = torch.from_numpy(reference.swizzle_scales(np.ones_like(w.scale)).ravel() == 0)
+    weight.scale.view(torch.uint8).view(-1)[padding.to(hopper)] = POISON
+    with running(config):
+        got = mxgen.gemm(placed(a, hopper), weight, out_dtype=torch.float32, precision="fast")
+    assert_exact(got, reference.matmul(a, w))
 
 
 def test_wrong_tops_change_only_the_speed(hopper):

@@ -39,6 +39,11 @@ class StagedScales:
         return self.in_bulk and self.operand.decode.scaling == "table"
 
     @property
+    def masks_end(self) -> bool:
+        """Whether those past the end of K must be cleared. Only a table gives zeros under any scale."""
+        return self.in_bulk and self.operand.decode.scaling == "values"
+
+    @property
     def row_tiles(self) -> int:
         """Of swizzled scales, in which the rows lie."""
         return 2 if self.gate == "halves" else ceil_div(self.rows, SCALE_TILE_ROWS)
