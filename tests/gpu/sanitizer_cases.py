@@ -110,7 +110,7 @@ def swizzle(place):
 def cases(place):
     """By name, functions that take the device."""
     found = {}
-    for a, w in (("fp8_1x128", "fp8_128x128"), ("mxfp4", "mxfp4"), ("fp16", "bf16")):
+    for a, w in (("fp8_1x128", "fp8_128x128"), ("mxfp4", "mxfp4"), ("fp8_row", "mxfp4"), ("fp16", "bf16")):
         for config in one_config_per_family(place, a, w):
             found[f"{config.family} {config.label} {a}"] = partial(matmul, a, w, config, 416)
     for config in one_config_per_family(place, "mxfp4", "mxfp4"):

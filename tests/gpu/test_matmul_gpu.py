@@ -184,6 +184,7 @@ def test_the_first_call_of_a_process(origin):
         ("bf16", "mxfp4", 64),
         ("bf16", "nvfp4", 1),
         ("fp8_1x128", "fp8_128x128", 640),
+        ("fp8_row", "mxfp4", 64),
         ("mxfp4", "mxfp4", 640),
         ("fp16", "bf16", 64),
     ],

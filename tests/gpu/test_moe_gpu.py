@@ -44,6 +44,7 @@ def in_torch(x, w_in, w_out, ids, weights, activation):
     return total
 
 
+@pytest.mark.timeout(180)  # up to a dozen matmul kernels, some of which take seconds to compile
 @pytest.mark.parametrize(
     ("activation", "precision", "noise"),
     # Roundings to bf16 alone; then hidden values that another order of adding moves to a neighbouring e4m3 code.

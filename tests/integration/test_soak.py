@@ -55,7 +55,8 @@ def test_every_kernel_of_the_shipped_specs_has_a_case(target):
     soaked = set()
     for each in {machine, replace(machine, portable=machine.target.narrow_convert)}:  # Blackwell has stand-ins too
         soaked |= {kernel for case in cases_for(SHIPPED, each, all_tuned=False) for kernel in case.kernels(each)}
-    assert {kernel.name for kernel in wanted - soaked if "swizzle" not in kernel.template} == set()
+    moving_scales = ("cast/swizzle.cu.j2", "cast/repack.cu.j2")  # they have no pipeline that could race
+    assert {kernel.name for kernel in wanted - soaked if kernel.template not in moving_scales} == set()
 
 
 def test_each_case_does_what_its_config_is_for():

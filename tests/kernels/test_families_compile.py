@@ -39,7 +39,7 @@ def shipped_kernels(target):
         if kernel.template not in templates:
             templates.add(kernel.template)
             yield None, kernel
-    weight = PlacedOperand.dense("q", PRESETS["mxfp4"], 128, 128)  # no spec repacks
+    weight = PlacedOperand.dense("q", PRESETS["mxfp4"], 128, 128)  # specs repack only on Hopper
     yield from ((None, kernel) for kernel in plan_repack(weight, Pointer(Buffer("out", 1024)), machine).kernels)
 
 

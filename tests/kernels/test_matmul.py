@@ -72,8 +72,11 @@ def test_faster_precisions(device, a, w, precision):
             check_gaussian(device, a, w, 70, 45, 256, precision=precision)
 
 
+IN_EVERY_CONFIG = [*RECIPES[1:4], RECIPES[8], *RECIPES[11:14], ("fp8_row", "mxfp4")] if HAS_GPU else MAIN[1::3]
+
+
 @pytest.mark.parametrize("part", range(3))
-@pytest.mark.parametrize(("a", "w"), RECIPES[1:4] + RECIPES[8:9] + RECIPES[11:14] if HAS_GPU else MAIN[1::3])
+@pytest.mark.parametrize(("a", "w"), IN_EVERY_CONFIG)
 def test_every_candidate_config(device, a, w, part):
     """On a GPU there are more tiles than SMs, so that every block takes several."""
     m, n, k = (2100, 2200, 1056) if HAS_GPU else (270, 300, 544)
