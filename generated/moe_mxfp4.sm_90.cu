@@ -1459,6 +1459,11 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
         #pragma unroll
         for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) make_left(left[mma_m], me, fetched[mma_m], k % FETCH_K);
     };
+    const auto end_stage = [&](int stage) { wgmma_wait<0>(), release(me, stage); };
+    const auto pin_all = [&] {
+        #pragma unroll
+        for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) pin(narrowed<WIDTH>(acc[mma_m][0]));
+    };
     fetch(0);
     decode(first, 0);
     #pragma unroll 1
@@ -1483,11 +1488,9 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
             if (next > 0) decode(later, next);
             else if (depth > 0) decode(first, 0);  // the branch also keeps the wait below from moving ahead of this
         }
-        wgmma_wait<0>();
-        release(me, stage);
+        end_stage(stage);
     } while (depth > 0);
-    #pragma unroll
-    for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) pin(narrowed<WIDTH>(acc[mma_m][0]));
+    pin_all();
 }
 
 // The narrowest wgmma that covers the tile's rows.

@@ -751,15 +751,10 @@ __device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, int x, in
                  :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
 }
 
-// A policy for `tma_load_with`. What is read only once should be the first to leave L2.
-__device__ __forceinline__ u64 cache_policy(bool read_once) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    return read_once ? first : normal;
-}
-
-__device__ __forceinline__ void tma_load_with(u64 policy, u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+// As `tma_load`, for what is read only once, and so should be the first to leave L2.
+__device__ __forceinline__ void tma_load_once(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy) : "memory");
 }
@@ -1423,13 +1418,18 @@ __device__ __forceinline__ Source w_source(const Params& p, const Tile& tile) {
     return {&p.w_map, tile.n / 2, w_batch(tile.group)};
 }
 
+__device__ __forceinline__ void load_weights(const Params& p, u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    if (p.w_read_once) tma_load_once(to, map, x, y, z, barrier);
+    else tma_load(to, map, x, y, z, barrier);
+}
+
 __device__ __forceinline__ void copy_w(const Params& p, const Source& from, int k, int stage) {
     const u32 to = shared_address(shared) + left_offset(stage);
     #pragma unroll
     for (int box = 0; box < LEFT_BYTES / (LEFT_ROWS * LEFT_SPAN); ++box) {
         const int x = u32(k) / 8 * 4 + box * LEFT_SPAN;
-        tma_load_with(cache_policy(p.w_read_once), to + box * LEFT_ROWS * LEFT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage));
-        tma_load_with(cache_policy(p.w_read_once), to + (box * LEFT_ROWS + OUT_N) * LEFT_SPAN, p.w_up_map, x, from.row, from.batch, full_barrier(stage));
+        load_weights(p, to + box * LEFT_ROWS * LEFT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage));
+        load_weights(p, to + (box * LEFT_ROWS + OUT_N) * LEFT_SPAN, p.w_up_map, x, from.row, from.batch, full_barrier(stage));
     }
 }
 
@@ -2556,15 +2556,10 @@ __device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, int x, in
                  :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
 }
 
-// A policy for `tma_load_with`. What is read only once should be the first to leave L2.
-__device__ __forceinline__ u64 cache_policy(bool read_once) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    return read_once ? first : normal;
-}
-
-__device__ __forceinline__ void tma_load_with(u64 policy, u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+// As `tma_load`, for what is read only once, and so should be the first to leave L2.
+__device__ __forceinline__ void tma_load_once(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy) : "memory");
 }
@@ -3200,12 +3195,17 @@ __device__ __forceinline__ Source w_source(const Params& p, const Tile& tile) {
     return {&w_map_from(p, row), row, w_batch(tile.group)};
 }
 
+__device__ __forceinline__ void load_weights(const Params& p, u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    if (p.w_read_once) tma_load_once(to, map, x, y, z, barrier);
+    else tma_load(to, map, x, y, z, barrier);
+}
+
 __device__ __forceinline__ void copy_w(const Params& p, const Source& from, int k, int stage) {
     const u32 to = shared_address(shared) + left_offset(stage);
     #pragma unroll
     for (int box = 0; box < LEFT_BYTES / (LEFT_ROWS * LEFT_SPAN); ++box) {
         const int x = u32(k) / 8 * 4 + box * LEFT_SPAN;
-        tma_load_with(cache_policy(p.w_read_once), to + box * LEFT_ROWS * LEFT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage));
+        load_weights(p, to + box * LEFT_ROWS * LEFT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage));
     }
 }
 

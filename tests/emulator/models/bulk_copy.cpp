@@ -100,7 +100,7 @@ u32 bulk_size(u32 bytes) {
     ".shared::(cta|cluster).global(.tile|.mbarrier::complete_tx::bytes|.multicast::cluster|.cta_group::1|.L2::cache_hint)+"
 #define TO_GLOBAL ".global.shared::cta(.tile)?.bulk_group(.L2::cache_hint)?"
 
-MODEL("createpolicy.fractional.L2::evict_(first|normal).b64") {
+MODEL("createpolicy.fractional.L2::evict_first.b64") {
     return [](Call& c) { c.set(0, 0); };  // the emulator has no cache
 }
 

@@ -98,6 +98,11 @@ class WgmmaKernel:
         return SCALE_PRODUCERS if self.stage.gathered_scales else 1
 
     @property
+    def producer_fences(self) -> bool:
+        """Whether it runs a stage's proxy fence, once for all consumers. That would wait for any loads of its own."""
+        return self.stage.raw_scales and not self.stage.gathered_scales and self.config.cluster == 1
+
+    @property
     def releasing_lanes(self) -> int:
         """In each warp. Where all of them read a stage's scales, all signal, unless that means 32 remote signals."""
         return 32 if self.stage.gathered_scales and self.config.cluster == 1 else 1
