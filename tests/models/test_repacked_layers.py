@@ -256,8 +256,9 @@ def test_first_calls_and_saves_from_several_threads(x):
 def test_compiled_before_and_after_the_first_call(x, build):
     torch.compiler.reset()
     layer, x = build(x), x.requires_grad_()
+    dynamic = not torch.__version__.startswith("2.11")  # its Dynamo fails on a size that is constant inside a Function
     compiled = torch.compile(
-        lambda x: layer(x.to(layer.weight.dtype)), fullgraph=True, dynamic=True, backend="aot_eager"
+        lambda x: layer(x.to(layer.weight.dtype)), fullgraph=True, dynamic=dynamic, backend="aot_eager"
     )
     y = compiled(x)
     y.backward(y.detach())

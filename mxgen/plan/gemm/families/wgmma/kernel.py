@@ -120,7 +120,8 @@ class WgmmaKernel:
         if self.loop.registers + margin <= even or consumers == 1:
             return even, even
         producer = PRODUCER_REGISTERS[consumers]
-        if self.stage.gathered_scales and self.loop.registers <= 216 and self.loop.in_flight == 1:
+        busy = self.stage.gathered_scales or self.hands_over_tiles
+        if busy and self.loop.registers <= 216 and self.loop.in_flight == 1:
             producer = max(producer, 56)
         if self.config.overlap:
             producer = CONVERTER_REGISTERS
