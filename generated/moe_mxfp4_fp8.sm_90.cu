@@ -1338,9 +1338,10 @@ __device__ __forceinline__ int w_scale_column(u32 k) { return k / 32 + threadIdx
 
 // For scales with any strides, and for the end of K.
 __device__ __forceinline__ void gather_w_scales(u32 (&codes)[W_LANE_LOADS], const Params& p, const Tile& tile, int column) {
-    const u32 lane = computed_here(threadIdx.x % 32);  // or every row's address would keep its registers
+    u32 lane;
     #pragma unroll
     for (int i = 0; i < W_LANE_LOADS; ++i) {
+        if (i % 4 == 0) __syncwarp(), lane = computed_here(threadIdx.x % 32);  // or more addresses would be made than there are registers for
         codes[i] = 0;
         #pragma unroll
         for (int j = 0; j < W_SCALES_PER_LOAD; ++j) codes[i] |= w_scale_code(p, tile.group, w_scale_row(p, tile, i, lane), column + j) << 8 * j;
@@ -3124,9 +3125,10 @@ __device__ __forceinline__ int w_scale_column(u32 k) { return k / 32 + threadIdx
 
 // For scales with any strides, and for the end of K.
 __device__ __forceinline__ void gather_w_scales(u32 (&codes)[W_LANE_LOADS], const Params& p, const Tile& tile, int column) {
-    const u32 lane = computed_here(threadIdx.x % 32);  // or every row's address would keep its registers
+    u32 lane;
     #pragma unroll
     for (int i = 0; i < W_LANE_LOADS; ++i) {
+        if (i % 4 == 0) __syncwarp(), lane = computed_here(threadIdx.x % 32);  // or more addresses would be made than there are registers for
         codes[i] = 0;
         #pragma unroll
         for (int j = 0; j < W_SCALES_PER_LOAD; ++j) codes[i] |= w_scale_code(p, tile.group, w_scale_row(p, tile, i, lane), column + j) << 8 * j;

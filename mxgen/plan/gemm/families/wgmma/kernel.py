@@ -100,7 +100,7 @@ class WgmmaKernel:
     @property
     def producer_fences(self) -> bool:
         """Whether it runs a stage's proxy fence, once for all consumers. That would wait for any loads of its own."""
-        return self.stage.raw_scales and not self.stage.gathered_scales and self.config.cluster == 1
+        return self.loop.left == "by_blocks" and not self.stage.gathered_scales and self.config.cluster == 1
 
     @property
     def releasing_lanes(self) -> int:
