@@ -22,7 +22,7 @@ from mxgen.plan.gemm.select import choose
 from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.moe.examples import every_way, example_layer, resized_layer
 from mxgen.plan.moe.select import choose_ways
-from mxgen.plan.variants import large_layer, spec_kernels
+from mxgen.plan.variants import large_layer
 from mxgen.soak import exact, layers, replay, rounds
 from mxgen.soak.rounds import Round, Weights
 from mxgen.soak.selection import EXPERTS, Case, Soaked, cases_for, layer_cases_for, share_calls
@@ -31,6 +31,7 @@ from mxgen.targets import TARGETS, Machine
 from mxgen.tune.saving import add_choices
 from mxgen.verify import first_use as proving
 from tests.emulator import emulated
+from tests.support.listing import listed_kernels
 from tests.support.multiplying import RECIPES, UNUSUAL_RECIPES, values
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
@@ -51,7 +52,7 @@ def short_rounds(monkeypatch):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120"])
 def test_every_kernel_of_the_shipped_specs_has_a_case(target):
     machine = Machine.typical(TARGETS[target])
-    wanted = {kernel for spec in SHIPPED for kernel in spec_kernels(spec, machine.target)}
+    wanted = {kernel for spec in SHIPPED for kernel in listed_kernels(spec, machine.target)}
     soaked = set()
     for each in {machine, replace(machine, portable=machine.target.narrow_convert)}:  # Blackwell has stand-ins too
         soaked |= {kernel for case in cases_for(SHIPPED, each, all_tuned=False) for kernel in case.kernels(each)}

@@ -18,6 +18,7 @@ from mxgen.plan.program import Buffer, Pointer
 from mxgen.plan.variants import large_problem, spec_kernels
 from mxgen.spec import find_specs
 from mxgen.targets import TARGETS, Machine
+from tests.support.listing import listed_kernels
 
 NOT_FROM_A_SPEC = {"base.cu.j2", "cast/quantize.cu.j2", "moe/rows.cu.j2", "bench/read.cu.j2"}
 
@@ -35,7 +36,7 @@ def shipped_kernels(target):
                 yield from ((family, kernel) for kernel in plan_gemm(problem, machine, config).kernels)
         else:
             yield from ((None, kernel) for kernel in spec_kernels(spec, target, main_only=True))
-    for kernel in (kernel for spec in specs for kernel in spec_kernels(spec, target)):
+    for kernel in (kernel for spec in specs for kernel in listed_kernels(spec, target)):
         if kernel.template not in templates:
             templates.add(kernel.template)
             yield None, kernel

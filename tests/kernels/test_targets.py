@@ -14,11 +14,12 @@ from mxgen.formats import BF16, PRESETS, SCALE_LAYOUTS, get_format
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.select import possible_configs
-from mxgen.plan.variants import dequantize_kernels, gemm_kernels, quantize_kernels, spec_kernels
+from mxgen.plan.variants import dequantize_kernels, gemm_kernels, quantize_kernels
 from mxgen.spec import find_specs
 from mxgen.targets import TARGETS, Machine
 from tests.emulator import emulated
 from tests.kernels.test_mma import check, operand
+from tests.support.listing import listed_kernels
 
 ROOT = Path(__file__).parents[2]
 each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
@@ -87,7 +88,7 @@ def test_every_kernel_of_every_shipped_spec_fits(target):
     specs, errors = find_specs([str(ROOT / "specs")])
     assert specs and not errors
     for spec in specs:
-        kernels = spec_kernels(spec, target)
+        kernels = listed_kernels(spec, target)
         assert kernels, spec.name
         assert [k.name for k in kernels if k.shared_bytes > target.shared_bytes or k.threads > 1024] == []
 

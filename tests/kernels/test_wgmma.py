@@ -14,6 +14,7 @@ from mxgen.compiler import compile_source
 from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
+from mxgen.plan.gemm.families.wgmma.family import WGMMA_FAMILIES
 from mxgen.plan.gemm.select import candidates, plan_gemm, possible_configs
 from mxgen.targets import TARGETS, Machine
 from tests.support.multiplying import (
@@ -206,7 +207,7 @@ def test_every_offered_kernel_fits_as_it_is_built():
                     kernel = matmul_kernel(problem, replace(config, split_k=splits))
                     assert kernel.plan.misfit is None, kernel.name
                     assert kernel.shared_bytes <= HOPPER.target.shared_bytes, kernel.name
-    assert families == {"wgmma", "wgmma_packed", "wgmma_decoded", "wgmma_shifted"}
+    assert families == {family.name for family in WGMMA_FAMILIES}
 
 
 @pytest.mark.parametrize(

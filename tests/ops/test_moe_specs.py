@@ -14,6 +14,7 @@ from mxgen.plan.variants import spec_kernels
 from mxgen.spec import load_spec
 from mxgen.targets import TARGETS, Machine
 from mxgen.verify import spec_check
+from tests.support.listing import listed_kernels
 from tests.support.watching import watching
 
 CPU = torch.device("cpu")
@@ -114,7 +115,7 @@ def test_the_check_passes_on_generated_kernels_that_the_spec_lists(device):
 def test_the_listed_kernels_serve_every_size(name):
     """What `mxgen build` caches is enough for a server, on a chip with any number of SMs."""
     spec, target = load_spec(name), TARGETS["sm_90"]
-    listed = set(spec_kernels(spec, target))
+    listed = set(listed_kernels(spec, target))
     for sms, sizes in ((132, (128, 8, 2048, 768)), (114, (32, 4, 2880, 2880)), (78, (512, 10, 204, 72))):
         for tokens in (1, 3, 16, 100, 256, 1000, 4096, 32768):
             layer = example_layer(spec.b.format, tokens, *sizes, expression=spec.expression, activation=spec.activation)

@@ -11,10 +11,11 @@ from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import from_reference, to_reference
 from mxgen.plan.gemm.examples import resized
 from mxgen.plan.gemm.select import candidates, plan_gemm
-from mxgen.plan.variants import large_problem, spec_kernels
+from mxgen.plan.variants import large_problem
 from mxgen.spec import find_specs, load_spec
 from mxgen.targets import TARGETS, Machine
 from mxgen.verify import spec_check
+from tests.support.listing import listed_kernels
 from tests.support.watching import watching
 
 SHIPPED = find_specs([str(resources.SPECS)])[0]
@@ -134,7 +135,7 @@ def test_blackwell_lists_its_fallback_too(name, monkeypatch):
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernel_names_are_unique(target):
     """Every shipped spec plans for every target, and a name picks out one kernel."""
-    kernels = {kernel for spec in SHIPPED for kernel in spec_kernels(spec, TARGETS[target])}
+    kernels = {kernel for spec in SHIPPED for kernel in listed_kernels(spec, TARGETS[target])}
     names = collections.Counter(kernel.name for kernel in kernels)
     assert [name for name, count in names.items() if count > 1] == []
 
@@ -174,7 +175,7 @@ def test_a_tile_that_cannot_be_built_names_its_line_and_the_nearest(tmp_path):
 def test_the_listed_kernels_serve_every_size(spec):
     """What `mxgen build` caches is enough for a server, on a chip with any number of SMs."""
     target = TARGETS["sm_90"]
-    listed, large = set(spec_kernels(spec, target)), large_problem(spec, target)
+    listed, large = set(listed_kernels(spec, target)), large_problem(spec, target)
     for sms, n, k in ((132, 4096, 4096), (132, 8192, 8192), (132, 28672, 8192), (114, 200, 204), (78, 576, 2880)):
         for m in (1, 9, 16, 17, 33, 64, 100, 129, 256, 257, 1000, 2048, 4096, 8192, 16384):
             problem = resized(large, m, n, k)
