@@ -21,7 +21,7 @@ MAX_INPUTS = 6
 _OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
 _ALLOWED = f"numbers, names, + - * /, brackets and the functions {', '.join(FUNCTIONS)}"
 _NUMBER = r"0[xX][\da-fA-F_]+|0[bBoO][\d_]+|(?:\d[\d_]*\.?|\.\d)[\d_]*(?:[eE][+-]?[\d_]+)?[jJ]?"
-_NUMBER_THEN_KEYWORD = re.compile(rf"(?<![\w.])(?:{_NUMBER})(and|else|for|if|in|is|not|or)")
+_NUMBER_THEN_KEYWORD = re.compile(rf"(?:(?<![\w.])|(?=\.))(?:{_NUMBER})(and|else|for|if|in|is|not|or)")
 
 
 class ExpressionError(ArgumentError):

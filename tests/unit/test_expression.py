@@ -36,6 +36,7 @@ def refusal(text, inputs=()):
         ("y[0]", "[", "the character '['"),
         ("1 + (y if y else 2)", "y if y else 2", "+ - * /"),
         ("y + 1if y else 2", "if", "+ - * /"),
+        ("y.1if", "if", "+ - * /"),
         ("y and skip", "y and skip", "+ - * /"),
         ("y + True", "True", "numbers"),
         ("y + -False", "False", "numbers"),
