@@ -151,7 +151,7 @@ def test_an_unknown_chip_that_fails_its_trial_serves_nothing(chip, children):
 def test_a_layer_of_experts_tries_both_its_matmuls(chip, children):
     with chip("sm_100") as place, warnings.catch_warnings():
         warnings.simplefilter("error", MxgenWarning)
-        assert_layer_exact(exact_layer("mxfp8", "mxfp8", gated=False), place)
+        assert_layer_exact(exact_layer("mxfp8", "mxfp8", tokens=40, gated=False), place)  # too many for gemv
     assert [program.kernels[0].template for program in children] == ["gemm/tcgen05/kernel.cu.j2"] * 2
 
 
