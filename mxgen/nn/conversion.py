@@ -14,13 +14,16 @@ import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning, checked_flag
 from mxgen.formats import FormatLike, checked_precision
-from mxgen.nn.experts import PROJECTIONS, Experts, is_experts
+from mxgen.nn.adapters import adapter_modules, set_transposed
+from mxgen.nn.direct_use import read_directly
+from mxgen.nn.experts import Experts, is_experts, projections
 from mxgen.nn.linear import Linear
 from mxgen.nn.mlp import FusedMLP
 from mxgen.nn.offloading import declared_ties, fetched, find_holders
-from mxgen.nn.options import activation_format, weight_format
-from mxgen.nn.packed import quantize_weight
+from mxgen.nn.options import activation_format, check_model, weight_format
 from mxgen.nn.patches import change_class, check_forward
+from mxgen.nn.plain import is_conv1d, is_plain_linear
+from mxgen.nn.report import left_dense, name_pattern
 from mxgen.nn.training import TrainingLinear, checked_recipe
 from mxgen.ops.storage import WIDE_DTYPES
 
@@ -40,8 +43,8 @@ def convert(
     """Packs the weights of the model's linear layers and Hugging Face experts, in place, and returns the model.
 
     `skip` names layers to leave alone, as patterns such as "lm_head" or "layers.0.*", or is a function of a layer's
-    name and the layer. Also left alone are subclasses of `torch.nn.Linear`, which may use their weight in other ways,
-    and layers that share their weight with a module that keeps it, such as an output head tied to the embedding.
+    name and the layer. peft's adapters stay as they are. One warning names whatever else stays dense, embeddings
+    aside, such as an output head tied to the embedding or a subclass of `torch.nn.Linear` with its own `forward`.
 
     In calls that need no gradient, experts with a known gate run as `mxgen.moe`. With `fuse_mlp`, so do those whose
     `activation` has scales that span rows, and gated MLPs run as two matmuls with the gate in the first. Those that do
@@ -49,27 +52,39 @@ def convert(
     """
     checked_flag("fuse_mlp", fuse_mlp)
     format, activation, precision = weight_format(weight), activation_format(activation), checked_precision(precision)
-    layers = _chosen(model, skip, lambda module: _is_plain_linear(module) or is_experts(module))
-    chosen = set(map(id, layers))
-    kept = {id(p) for module in model.modules() if id(module) not in chosen for p in module.parameters(recurse=False)}
-    holders = find_holders(model)
-    tied = {id(one) for one, other in declared_ties(model) if id(other) not in chosen} if holders else set()
-    layers = [layer for layer in layers if id(layer._parameters.get("weight")) not in kept and id(layer) not in tied]
+    layers, excused = _chosen(model, skip, _can_pack)
+    reasons = _must_stay_dense(model, layers)
+    layers = [layer for layer in layers if layer not in reasons]
     _check_layers(model, layers)
+    _report(model, layers, excused, reasons)
+    holders, names = find_holders(model), {module: name for name, module in model.named_modules()}
+    set_transposed(model, [layer for layer in layers if is_conv1d(type(layer))], False)
     for layer in layers:
-        if is_experts(layer):
-            with fetched(layer, PROJECTIONS, holders.get(layer, [])):
-                Experts.take_over(layer, format, activation, precision)
-        else:
-            with fetched(layer, ["weight"], holders.get(layer, [])):
-                packed, dtype = quantize_weight(layer.weight, format), layer.weight.dtype
-                change_class(layer, Linear)
-                layer._hold(packed, layer.bias, activation, precision, dtype)
+        take_over, weights = (
+            (Experts.take_over, projections(layer)) if is_experts(layer) else (Linear.take_over, ["weight"])
+        )
+        with fetched(layer, weights, holders.get(layer, [])):
+            take_over(layer, format, activation, precision)
+        layer._skip_pattern = name_pattern(names[layer])
     if fuse_mlp and layers and not _fuse_mlps(model, layers):
         warnings.warn(
             "fuse_mlp has no effect: the model has no gated MLP that can be fused", MxgenWarning, stacklevel=2
         )
     return model
+
+
+def _can_pack(module: torch.nn.Module) -> bool:
+    return is_plain_linear(module) or is_conv1d(type(module)) or is_experts(module)
+
+
+def _must_stay_dense(model: torch.nn.Module, layers: list[Any]) -> dict[torch.nn.Module, str]:
+    """Those of `layers` whose weight something else needs as a tensor, each with the reason."""
+    reasons = read_directly(model)
+    chosen = set(layers) - set(reasons)
+    kept = {id(p) for module in model.modules() if module not in chosen for p in module.parameters(recurse=False)}
+    tied = {one for one, other in declared_ties(model) if other not in chosen} if find_holders(model) else set()
+    shared = [layer for layer in chosen if id(layer._parameters.get("weight")) in kept or layer in tied]
+    return reasons | dict.fromkeys(shared, "its weight is shared")
 
 
 def _fuse_mlps(model: torch.nn.Module, layers: list[Any]) -> bool:
@@ -92,48 +107,72 @@ def convert_for_training(
     """
     checked_flag("main_grad", main_grad)
     recipe, precision = checked_recipe(recipe), checked_precision(precision)
-    layers = _chosen(model, skip, _is_plain_linear)
+    layers, excused = _chosen(model, skip, is_plain_linear)
+    reasons = read_directly(model)
+    layers = [layer for layer in layers if layer not in reasons]
     _check_layers(model, layers)
+    _report(model, layers, excused, reasons)
     for layer in layers:
+        if type(layer) is not TrainingLinear:
+            layer._original_class = type(layer)
         change_class(layer, TrainingLinear)
         layer.recipe, layer.precision, layer.main_grad = recipe, precision, main_grad
     return model
 
 
-def _is_plain_linear(module: torch.nn.Module) -> bool:
-    return type(module) in (torch.nn.Linear, TrainingLinear) and "weight" in module._parameters
-
-
-def _chosen(model: torch.nn.Module, skip: Skip, eligible: Callable[[torch.nn.Module], bool]) -> list[Any]:
-    if not isinstance(model, torch.nn.Module):
-        raise ArgumentTypeError(f"model: got {type(model).__name__}, expected a torch.nn.Module")
-    modules = list(model.named_modules(remove_duplicate=False))
-    layers = [(name, module) for name, module in modules if eligible(module)]
+def _chosen(
+    model: torch.nn.Module, skip: Skip, eligible: Callable[[torch.nn.Module], bool]
+) -> tuple[list[Any], set[torch.nn.Module]]:
+    """The layers to change, and the modules that are meant to stay: adapters and what `skip` names."""
+    check_model(model)
+    modules, skipped = list(model.named_modules(remove_duplicate=False)), set(adapter_modules(model))
+    layers = [
+        (name, each) for name, each in modules if each not in skipped and (eligible(each) or _is_compressed(each))
+    ]
     if callable(skip):
-        skipped = {id(layer) for name, layer in layers if skip(name, layer)}
+        skipped |= {layer for name, layer in layers if skip(name, layer)}
     else:
-        skipped = set()
         skip = () if skip is None else skip
         for pattern in [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else skip:
             if not isinstance(pattern, str):
                 raise ArgumentTypeError(f"skip: got {type(pattern).__name__}, expected layers' names or a function")
             # A pattern matches any run of whole parts of a name, so a block's name covers the layers inside it.
-            found = {id(module) for name, module in modules if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+            found = {module for name, module in modules if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")}
             if not found:
                 examples = ", ".join(repr(name) for name, _ in layers[-3:])
                 raise ArgumentError(f"skip: got {pattern!r}, which names no module, expected names such as {examples}")
             skipped |= found
-    return list({id(layer): layer for _, layer in layers if id(layer) not in skipped}.values())
+    return list(dict.fromkeys(layer for _, layer in layers if layer not in skipped)), skipped
+
+
+def _is_compressed(module: torch.nn.Module) -> bool:
+    """Whether compressed-tensors, or transformers on its behalf, has made it a quantised layer."""
+    scheme = vars(module).get("quantization_scheme")
+    if type(scheme).__module__.startswith("compressed_tensors."):
+        return isinstance(module, torch.nn.Linear)
+    return type(module).__module__ == "transformers.integrations.compressed_tensors"
 
 
 def _check_layers(model: torch.nn.Module, layers: list[Any]) -> None:
     """Runs before any layer is changed, so that an error leaves the model as it was."""
+    names = {module: name for name, module in model.named_modules()}
+    for layer in filter(_is_compressed, layers):
+        raise ArgumentError(
+            f"{names[layer] or 'model'}: got a layer that compressed-tensors has quantised, expected a dense one; "
+            "build the model from its config, convert that to the checkpoint's format with its ignore list as skip, "
+            "and call load_state_dict(mxgen.load_checkpoint(folder))"
+        )
     weights = {id(p) for layer in layers for p in layer.parameters(recurse=False)}
     for name, parameter in model.named_parameters():
         if id(parameter) in weights and parameter.dtype not in WIDE_DTYPES:
             raise ArgumentTypeError(f"{name}: got {parameter.dtype}, expected bf16, fp16 or fp32, or its layer in skip")
-    names = {id(module): name for name, module in model.named_modules()}
     for layer in layers:
-        check_forward(names[id(layer)], layer)
-    if not layers:
-        warnings.warn("the model is unchanged: it has no torch.nn.Linear left to convert", MxgenWarning, stacklevel=3)
+        check_forward(names[layer], layer)
+
+
+def _report(
+    model: torch.nn.Module, layers: list[Any], excused: set[torch.nn.Module], reasons: dict[torch.nn.Module, str]
+) -> None:
+    unchanged = None if layers else "the model is unchanged: it has no torch.nn.Linear left to convert"
+    if message := "; ".join(filter(None, (unchanged, left_dense(model, {*layers, *excused}, reasons)))):
+        warnings.warn(message, MxgenWarning, stacklevel=3)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxgen.formats import E4M3
+from mxgen.nn.direct_use import public_weight
 from mxgen.nn.gates import full_name, gate_epilogue
 from mxgen.nn.packed import PackedModule, quantize_weight
 from mxgen.nn.patches import change_class
@@ -17,9 +18,11 @@ from mxgen.ops.moe import moe
 from mxgen.ops.storage import FORMATS, WIDE_DTYPES
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
+_UNGATED_PROJECTIONS = ("up_proj", "down_proj")
 
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
+_LLAMA4_EXPERTS = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 
 
 class Gate(NamedTuple):
@@ -27,20 +30,36 @@ class Gate(NamedTuple):
     interleaved: bool = False
 
 
+def projections(module: Any) -> tuple[str, str]:
+    """The names of the two stacks of weights, in experts that are dense or packed."""
+    return PROJECTIONS if getattr(module, "has_gate", True) else _UNGATED_PROJECTIONS
+
+
 def is_experts(module: Any) -> bool:
-    """Whether `module` follows the interface that transformers 5 gives its gated experts."""
+    """Whether `module` follows the interface that transformers 5 gives its experts, or is Llama 4's."""
+    has_interface = all(hasattr(module, name) for name in ("_apply_gate", "is_transposed", "has_bias"))
     return (
-        all(hasattr(module, name) for name in ("_apply_gate", "is_transposed", "has_bias"))
-        and all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in PROJECTIONS)
+        (has_interface or full_name(type(module)) == _LLAMA4_EXPERTS)
+        and all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in projections(module))
         and not getattr(module, "has_post_expert_norm", False)
         and not getattr(module, "_is_expert_parallel", False)
     )
+
+
+def _activate(module: Any, up: torch.Tensor) -> torch.Tensor:
+    return module.act_fn(up)
+
+
+def _gate_by_halves(module: Any, both: torch.Tensor) -> torch.Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    return module.act_fn(gate) * up
 
 
 class Experts(PackedModule):
     """One call of `moe` where that is the same arithmetic, and else its steps. Routing stays on the device."""
 
     is_transposed: bool
+    _original_class: type[torch.nn.Module]
     _gate: Callable[[torch.nn.Module, torch.Tensor], torch.Tensor]
     _gate_name: str | None  # its full name, if it is a plain function
     _casts_rows_alone = False  # whether `moe` may give each row the scales that `activation` shares between rows
@@ -48,10 +67,13 @@ class Experts(PackedModule):
     @classmethod
     def take_over(cls, module: Any, format: str, activation: str | None, precision: str) -> None:
         """Turns `module` into one of these, in place."""
-        stacks = {name: module._parameters[name] for name in PROJECTIONS}
-        packed = {name: quantize_weight(w.mT if module.is_transposed else w, format) for name, w in stacks.items()}
-        module._gate = type(module)._apply_gate
-        change_class(module, cls)
+        batched = full_name(type(module)) == _LLAMA4_EXPERTS
+        stacks = {name: module._parameters[name] for name in projections(module)}
+        transposed = batched or module.is_transposed
+        packed = {name: quantize_weight(w.mT if transposed else w, format) for name, w in stacks.items()}
+        module._gate = _activate if "up_proj" in stacks else _gate_by_halves if batched else type(module)._apply_gate
+        module._original_class = type(module)
+        change_class(module, BatchedExperts if batched else cls)
         module._name_gate()
         module._start_packing(activation, precision, stacks["down_proj"].dtype)
         for name, weight in packed.items():
@@ -72,9 +94,10 @@ class Experts(PackedModule):
         self._name_gate()
 
     def __getattr__(self, name: str) -> Any:
-        if name in PROJECTIONS:
-            return self._public(name)
-        if name.removesuffix("_format") in PROJECTIONS:  # as Linear.weight_format
+        packed = self.__dict__.get("_packed", ())
+        if name in packed:
+            return public_weight(self, name)
+        if name.removesuffix("_format") in packed:  # as Linear.weight_format
             return self._stamp(name.removesuffix("_format"))
         return super().__getattr__(name)
 
@@ -133,7 +156,7 @@ class Experts(PackedModule):
         chosen, order = experts.masked_fill(absent, count).flatten().sort(stable=True)
         offs = torch.searchsorted(chosen, torch.arange(count, device=chosen.device), right=True, out_int32=True)
         unwritten = (chosen == count)[:, None]
-        hidden = self._gate(self, self._project("gate_up_proj", x[order // per_token], offs, unwritten))
+        hidden = self._gate(self, self._project(projections(self)[0], x[order // per_token], offs, unwritten))
         outputs = self._project("down_proj", hidden.contiguous(), offs, unwritten)[order.argsort()]
         weights = torch.where(absent, 0, weights)
         return (outputs.unflatten(0, (tokens, per_token)) * weights[..., None]).sum(1).to(x.dtype)
@@ -149,3 +172,18 @@ class Experts(PackedModule):
 
     def extra_repr(self) -> str:
         return f"weight={self._packed['down_proj'][0]}, activation={self.activation}, precision={self.precision}"
+
+
+class BatchedExperts(Experts):
+    """Llama 4's. Its block gives every expert every token, already weighted, and adds up the outputs itself."""
+
+    is_transposed = True
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        """`hidden_states` is (experts * tokens, K), one expert's rows after another's."""
+        first, second = map(self._qtensor, PROJECTIONS)
+        count = first.data.shape[0]
+        x = hidden_states.unflatten(0, (count, -1)).flatten(0, -2)
+        offs = torch.arange(1, count + 1, dtype=torch.int32, device=x.device) * (x.shape[0] // count)
+        hidden = self._gate(self, packed_product(x, first, None, self.activation, self.precision, offs=offs))
+        return packed_product(hidden, second, None, self.activation, self.precision, offs=offs)

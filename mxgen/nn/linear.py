@@ -9,9 +9,13 @@ import torch
 from mxgen.checkpoint.stamp import read_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FormatLike, checked_precision
+from mxgen.nn.direct_use import public_weight
 from mxgen.nn.options import activation_format, weight_format
 from mxgen.nn.packed import PackedModule, PackedWeight, quantize_weight
+from mxgen.nn.patches import change_class
+from mxgen.nn.plain import is_conv1d
 from mxgen.nn.products import Projection, packed_product
+from mxgen.nn.training import TrainingLinear
 from mxgen.ops.operators import PLAIN_TYPES
 from mxgen.ops.qtensor import FORMATS, QTensor, check_tensor
 
@@ -24,6 +28,7 @@ class Linear(PackedModule, torch.nn.Linear):
     """
 
     _input_scale_bits: int | None = None  # as last loaded; reading the parameter would wait for its device
+    _original_class: type[torch.nn.Module] = torch.nn.Linear
 
     def __init__(
         self,
@@ -67,6 +72,16 @@ class Linear(PackedModule, torch.nn.Linear):
         layer._hold(weight, bias, activation, precision, torch.bfloat16 if bias is None else bias.dtype)
         return layer
 
+    @classmethod
+    def take_over(cls, module: Any, format: str, activation: str | None, precision: str) -> None:
+        """Turns a plain linear layer or a Conv1D into one of these, in place."""
+        weight = module.weight
+        packed = quantize_weight(weight.mT if is_conv1d(type(module)) else weight, format)
+        if type(module) is not TrainingLinear:
+            module._original_class = type(module)
+        change_class(module, cls)
+        module._hold(packed, module.bias, activation, precision, weight.dtype)
+
     def _hold(
         self,
         weight: QTensor,
@@ -84,7 +99,7 @@ class Linear(PackedModule, torch.nn.Linear):
     @property
     def weight(self) -> PackedWeight:  # type: ignore[override]
         """A QTensor that shares the layer's memory. Its global scale, if any, is (N, 1)."""
-        return self._public("weight")
+        return public_weight(self, "weight")
 
     @property
     def weight_format(self) -> torch.Tensor:
@@ -109,7 +124,10 @@ class Linear(PackedModule, torch.nn.Linear):
     def reset_parameters(self) -> None:
         data = self.get_parameter("weight_data")
         fresh = torch.nn.Linear(self.in_features, self.out_features, self.bias is not None, data.device)
-        self.load_state_dict(fresh.state_dict(), strict=False)
+        self.load_state_dict(fresh.state_dict() | {"weight": self._rows_first(fresh.weight)}, strict=False)
+
+    def _rows_first(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.mT if is_conv1d(self._original_class) else weight
 
     def extra_repr(self) -> str:
         formats = f"weight={self._packed['weight'][0]}, activation={self.activation}, precision={self.precision}"

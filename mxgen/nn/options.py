@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
-from mxgen.errors import ArgumentError
+import torch
+
+from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import FormatLike, get_format
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentTypeError(f"model: got {type(model).__name__}, expected a torch.nn.Module")
 
 
 def weight_format(value: FormatLike) -> str:
