@@ -28,10 +28,11 @@ def left_dense(
     for name, module in model.named_modules():
         if module in settled or isinstance(module, PackedModule | torch.nn.Embedding | torch.nn.EmbeddingBag):
             continue
+        has_layers = any(child._parameters or child._modules for child in module.children())
         for key, parameter in module.named_parameters(name, recurse=False):
             if id(parameter) not in seen and not key.endswith("bias") and sum(n > 1 for n in _shape(parameter)) > 1:
                 seen.add(id(parameter))
-                place = name if name and not module._modules else key  # a block's layers may be converted
+                place = name if name and not has_layers else key  # a block's layers may be converted
                 sizes[f"{name_pattern(place)} ({reasons.get(module, type(module).__name__)})"] += parameter.numel()
     if not sizes:
         return None

@@ -62,6 +62,19 @@ def build(kind):
     return model
 
 
+def expected_dense(kind, model):
+    """Two of the models are built otherwise in older versions of transformers, such as 5.17."""
+    names, parts = (
+        set(ARCHITECTURES[kind][1].split()),
+        {name.split(".")[-1]: each for name, each in model.named_modules()},
+    )
+    if kind == "jamba" and type(parts["router"]) is torch.nn.Linear:
+        names.remove("router")
+    if kind == "longcat_flash" and not hasattr(parts["experts"], "has_gate"):
+        names.add("experts")
+    return names
+
+
 def decoded_twin(model, dense_names):
     twin = copy.deepcopy(model)
     for name, module in twin.named_modules():
@@ -82,7 +95,8 @@ def logits(model):
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 @torch.no_grad()
 def test_a_model_follows_its_twin_and_turns_back_into_it(kind):
-    model, dense_names = build(kind), set(ARCHITECTURES[kind][1].split())
+    model = build(kind)
+    dense_names = expected_dense(kind, model)
     twin, original = decoded_twin(model, dense_names), logits(model)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
