@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -70,10 +70,8 @@ def find_entries(stored: Tensors, config: QuantizationConfig) -> dict[str, Reade
             extra = [f"{name}_global_scale"] if f"{name}_global_scale" in stored else []
             claim(name, [key, f"{name}_data", f"{name}_scale", *extra], _read_own)
     for layout in LAYOUTS:
-        for key in [key for key in unclaimed if key.endswith(layout.scale)]:
-            name = key.removesuffix(layout.scale)
-            if layout.blocks or name.endswith(("weight", "_proj")):
-                claim(name, [name + suffix for suffix in layout.suffixes], _read_weight, layout, config)
+        for name in _weight_names(unclaimed, layout):
+            claim(name, [name + suffix for suffix in layout.suffixes], _read_weight, layout, config)
     for key in list(unclaimed):
         layer, dot, last = key.rpartition(".")
         if last == "input_global_scale" or (last == "input_scale" and f"{layer}{dot}weight" in entries):
@@ -89,6 +87,21 @@ def find_entries(stored: Tensors, config: QuantizationConfig) -> dict[str, Reade
         else:
             entries.setdefault(key, functools.partial(_read_plain, stored, key))
     return entries
+
+
+def has_published_weights(stored: Tensors) -> bool:
+    """Whether some weight is in one of `LAYOUTS`, and so was written by another library's quantiser."""
+    return any(
+        all(name + suffix in stored for suffix in layout.suffixes)
+        for layout in LAYOUTS
+        for name in _weight_names(stored, layout)
+    )
+
+
+def _weight_names(keys: Iterable[str], layout: CheckpointLayout) -> list[str]:
+    """The weights that have a scale in this layout."""
+    names = (key.removesuffix(layout.scale) for key in keys if key.endswith(layout.scale))
+    return [name for name in names if layout.blocks or name.endswith(("weight", "_proj"))]
 
 
 def _refuse(name: str, what: str) -> NoReturn:

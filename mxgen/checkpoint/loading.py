@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 
 from mxgen.checkpoint.fusing import fused_names, join
-from mxgen.checkpoint.layouts import find_entries
+from mxgen.checkpoint.layouts import find_entries, has_published_weights
 from mxgen.checkpoint.quantization_config import read_config
 from mxgen.checkpoint.shards import Files
+from mxgen.checkpoint.unused import is_unused
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.ops.qtensor import QTensor, checked_device
 
@@ -34,23 +35,28 @@ def load_checkpoint(
     `names` holds patterns such as "model.layers.0.*", and nothing else is read. `fuse` joins sibling layers along
     their rows, as in {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}. `fp6` is "e2m3" or "e3m2", for FP6 weights
     whose element the checkpoint does not state.
+
+    Entries that mxgen has no use for, such as a KV cache's scales, are left out unless a pattern ends in their name.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path: got {type(path).__name__}, expected the path of a file or a folder")
     path, place = Path(path).expanduser(), checked_device(device)
     with ExitStack() as stack:
         files, folder = Files(path, stack), path if path.is_dir() else path.parent
-        entries = find_entries(files, read_config(folder / "config.json", fp6))
+        config = read_config(folder / "config.json", fp6)
+        entries = find_entries(files, config)
+        published = config.present or has_published_weights(files)
+        unused = set(filter(is_unused, entries)) if published else set()
         sources = fused_names(list(entries), {} if fuse is None else fuse)
         return {
             name: join(name, [entries[part]() for part in sources[name]]).to(place)
-            for name in _selected(list(sources), names)
+            for name in _selected(list(sources), names, unused)
         }
 
 
-def _selected(available: list[str], patterns: str | Iterable[str] | None) -> list[str]:
+def _selected(available: list[str], patterns: str | Iterable[str] | None, unused: set[str]) -> list[str]:
     if patterns is None:
-        return available
+        return [name for name in available if name not in unused]
     selected: dict[str, None] = {}
     for pattern in [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else patterns:
         if not isinstance(pattern, str):
@@ -59,5 +65,5 @@ def _selected(available: list[str], patterns: str | Iterable[str] | None) -> lis
         if not found:
             examples = ", ".join(available[:3])
             raise ArgumentError(f"names: got {pattern!r}, which matches nothing, expected names such as {examples}")
-        selected |= dict.fromkeys(found)
+        selected |= dict.fromkeys(name for name in found if name not in unused or is_unused(pattern))
     return list(selected)

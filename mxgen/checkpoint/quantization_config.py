@@ -18,6 +18,7 @@ FP6 = {number.name: number for number in (E2M3, E3M2)}
 class QuantizationConfig:
     """What holds for the checkpoint as a whole. Which layers each of its schemes covers is not read."""
 
+    present: bool
     fp6: frozenset[Number]  # the FP6 elements that weights may have
     types: frozenset[str]  # the weights' types in the publisher's words, such as "fp4" or "int4"
     group_sizes: frozenset[int]
@@ -48,6 +49,7 @@ def read_config(file: Path, fp6: str | None) -> QuantizationConfig:
     if fp6 is not None and elements and fp6 not in elements:
         raise ArgumentError(f"fp6: got {fp6!r}, expected {elements[0]!r} as {file} says, or None")
     return QuantizationConfig(
+        present=bool(sections),
         fp6=frozenset(FP6[name] for name in (elements if fp6 is None else [fp6])),
         types=types,
         group_sizes=frozenset(size for spec in weights if isinstance(size := spec.get("group_size"), int) and size > 0),
