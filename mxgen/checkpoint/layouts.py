@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 
 from mxgen.checkpoint.quantization_config import QuantizationConfig
+from mxgen.checkpoint.schemes import supported
+from mxgen.checkpoint.shards import Files
 from mxgen.checkpoint.stamp import read_stamp
 from mxgen.errors import ArgumentError, MxgenError
-from mxgen.formats import E2M3, E4M3, E8M0, FP32, PRESETS, Format, Number
+from mxgen.formats import BF16, E2M3, E4M3, E8M0, FP16, FP32, PRESETS, Format, Number
 from mxgen.ops.qtensor import NUMBERS, QTensor
 
 Tensors = Mapping[str, torch.Tensor]
@@ -29,12 +31,14 @@ class CheckpointLayout:
     global_scale: str | None = None
     divides: bool = False  # the global scale is stored as a divisor
     blocks: bool = False  # the data has an axis for the groups: (..., N, groups, bytes)
-    square: bool = False  # scales are for 128x128 blocks, in whatever dtype
+    fine_grained: bool = False  # e8m0 scales serve for any group, and int8 data holds FP4 codes
+    beside: bool = False  # the suffixes follow the layer's name, and a dot, in place of "weight"
     fp6: Number | None = None  # the element, if the family has only one of six bits
 
-    @property
-    def suffixes(self) -> list[str]:
-        return [suffix for suffix in (self.data, self.scale, self.global_scale) if suffix is not None]
+    def keys(self, name: str) -> list[str]:
+        """Of the data, the scales and any global scale of the weight `name`."""
+        stem = name.removesuffix("weight") if self.beside else name
+        return [stem + suffix for suffix in (self.data, self.scale, self.global_scale) if suffix is not None]
 
 
 LAYOUTS = (
@@ -43,17 +47,20 @@ LAYOUTS = (
     CheckpointLayout("_packed", "_scale", "_global_scale", divides=True),  # compressed-tensors NVFP4
     CheckpointLayout("_packed", "_scale", fp6=E2M3),  # compressed-tensors MXFP4 and MXFP6
     CheckpointLayout("", "_scale", "_scale_2"),  # ModelOpt NVFP4
-    CheckpointLayout("", "_scale_inv", square=True),  # DeepSeek: a multiplier, despite the name
-    CheckpointLayout("", "_scale"),  # FP8 and MXFP8 from compressed-tensors and ModelOpt
+    CheckpointLayout("", "_scale_inv", fine_grained=True),  # DeepSeek, Qwen, MiniMax: a multiplier, despite the name
+    CheckpointLayout("", "_scale"),  # compressed-tensors, ModelOpt and Quark
+    CheckpointLayout("weight", "scale", fine_grained=True, beside=True),  # DeepSeek-V4
+    CheckpointLayout("weight", "qscale_weight", fine_grained=True, beside=True),  # Mistral
 )
 
 _FOREIGN = ("qweight", "qzeros", "g_idx", "pre_quant_scale", "SCB", "W_q")
-_FP8_PRESETS = ("fp8_128x128", "fp8_row", "fp8_1x128", "mxfp8")
+_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")  # multipliers
+_FP8_PRESETS = ("fp8_128x128", "fp8_row", "fp8_1x128", "mxfp8", "fp8_tensor")
 _STACKS = ("gate_up_proj", "down_proj")
 _PART = re.compile(rf"((?:.*\.)?(?:weight|{'|'.join(_STACKS)}))_(?:data|format|packed|scale|global_scale)(?:_[^.]*)?")
 
 
-def find_entries(stored: Tensors, config: QuantizationConfig) -> dict[str, Reader]:
+def find_entries(stored: Files, config: QuantizationConfig) -> dict[str, Reader]:
     """What the checkpoint holds, by the names that a model uses. Nothing is read until a reader is called."""
     entries: dict[str, Reader] = {}
     unclaimed = dict.fromkeys(stored)
@@ -70,11 +77,11 @@ def find_entries(stored: Tensors, config: QuantizationConfig) -> dict[str, Reade
             extra = [f"{name}_global_scale"] if f"{name}_global_scale" in stored else []
             claim(name, [key, f"{name}_data", f"{name}_scale", *extra], _read_own)
     for layout in LAYOUTS:
-        for name in _weight_names(unclaimed, layout):
-            claim(name, [name + suffix for suffix in layout.suffixes], _read_weight, layout, config)
+        for name in _weight_names(stored, layout):
+            claim(name, layout.keys(name), _read_weight, layout, config)
     for key in list(unclaimed):
         layer, dot, last = key.rpartition(".")
-        if last == "input_global_scale" or (last == "input_scale" and f"{layer}{dot}weight" in entries):
+        if last == "input_global_scale" or (last in _INPUT_SCALES and f"{layer}{dot}weight" in entries):
             claim(f"{layer}{dot}input_global_scale", [key], _read_input_scale, key)
     for key in unclaimed:
         layer, dot, last = key.rpartition(".")
@@ -82,6 +89,8 @@ def find_entries(stored: Tensors, config: QuantizationConfig) -> dict[str, Reade
         if last in _FOREIGN or (last.startswith("weight_") and weight in entries):
             # A zero point or the like changes what the weight means, so the weight itself is what cannot be read.
             entries[weight] = functools.partial(_refuse, weight, f"the extra tensor {key}")
+        elif last == "qscale_weight":
+            entries[weight] = functools.partial(_refuse, weight, f"{key} without codes to go with it")
         elif part := _PART.fullmatch(key):
             entries[part[1]] = functools.partial(_refuse, part[1], f"{key} without the weight's other parts")
         else:
@@ -89,25 +98,25 @@ def find_entries(stored: Tensors, config: QuantizationConfig) -> dict[str, Reade
     return entries
 
 
-def has_published_weights(stored: Tensors) -> bool:
+def has_published_weights(stored: Files) -> bool:
     """Whether some weight is in one of `LAYOUTS`, and so was written by another library's quantiser."""
-    return any(
-        all(name + suffix in stored for suffix in layout.suffixes)
-        for layout in LAYOUTS
-        for name in _weight_names(stored, layout)
-    )
+    return any(_weight_names(stored, layout) for layout in LAYOUTS)
 
 
-def _weight_names(keys: Iterable[str], layout: CheckpointLayout) -> list[str]:
-    """The weights that have a scale in this layout."""
-    names = (key.removesuffix(layout.scale) for key in keys if key.endswith(layout.scale))
-    return [name for name in names if layout.blocks or name.endswith(("weight", "_proj"))]
+def _weight_names(stored: Files, layout: CheckpointLayout) -> list[str]:
+    """The weights that have all the parts of this layout."""
+    ending = "weight" if layout.beside else ""
+    names = (key.removesuffix(layout.scale) + ending for key in stored if key.endswith(layout.scale))
+    whole = [name for name in names if all(key in stored for key in layout.keys(name))]
+    if layout.beside:  # a norm, too, may have both a weight and a scale
+        return [name for name in whole if name.rpartition(".")[2] == "weight" and stored.holds_codes(name)]
+    return [name for name in whole if layout.blocks or name.endswith(("weight", "_proj"))]
 
 
 def _refuse(name: str, what: str) -> NoReturn:
     raise ArgumentError(
-        f"{name}: got an unknown layout ({what}), expected gpt-oss MXFP4, ModelOpt NVFP4, compressed-tensors "
-        "FP8, MXFP8, MXFP6, MXFP4 or NVFP4, DeepSeek FP8, or mxgen's own, with all shards present"
+        f"{name}: got an unknown layout ({what}), expected FP8, MXFP8, MXFP6, MXFP4 or NVFP4 as gpt-oss, "
+        "compressed-tensors, ModelOpt, Quark, DeepSeek, Mistral or mxgen store them, with all shards present"
     )
 
 
@@ -148,19 +157,24 @@ def _read_own(stored: Tensors, name: str) -> QTensor:
 
 
 def _read_weight(stored: Tensors, name: str, layout: CheckpointLayout, config: QuantizationConfig) -> QTensor:
-    data, scale = stored[name + layout.data], stored[name + layout.scale]
+    data, scale = (stored[key] for key in layout.keys(name)[:2])
     described = f"{data.dtype} {tuple(data.shape)} with scales of {scale.dtype} {tuple(scale.shape)}"
     if layout.blocks and data.dim() > 2:
         data = data.flatten(-2)
-    if layout.square and scale.dtype == torch.uint8:
+    if scale.dtype == torch.uint8:
         scale = scale.view(torch.float8_e8m0fnu)
-    if layout.square or scale.dtype in (torch.bfloat16, torch.float16):
-        scale = scale.float()  # exact
-    format = _format_of(data, scale) if data.dim() >= 2 else None
-    if format is None or (format.scale == E4M3) != (layout.global_scale is not None):
+    fitting = [format for format in _candidates(data, scale, layout) if _fits(format, data, scale)]
+    if not fitting:
         _refuse(name, described)
+    format = _stated_format(name, fitting, config, described)
+    if format is None:
+        format = fitting[0]
+        if _is_ambiguous(format, data, scale):
+            raise ArgumentError(f"{name}: got {described}, expected a config.json that says what each scale covers")
     if format.element.bits == 6:
         format = replace(format, element=_fp6_element(name, layout, config))
+    if format.scale == FP32:
+        scale = scale.float()  # exact
     config.check(name, format, data.shape[-1] * 8 // format.element.bits)
     outer = None
     if layout.global_scale is not None:
@@ -175,6 +189,9 @@ def _read_weight(stored: Tensors, name: str, layout: CheckpointLayout, config: Q
 def _fp6_element(name: str, layout: CheckpointLayout, config: QuantizationConfig) -> Number:
     """e2m3 and e3m2 have the same dtypes and shapes, so something else must say which it is."""
     if len(config.fp6) > 1:
+        stated = config.schemes.rule_for(name.removesuffix(".weight")).weight
+        if isinstance(stated, Format) and stated.element in config.fp6:
+            return stated.element
         raise ArgumentError(
             f"{name}: got FP6 codes and a config.json with both e2m3 and e3m2 weights, expected fp6='e2m3' or "
             "fp6='e3m2', with names= choosing the layers that have it"
@@ -188,25 +205,66 @@ def _fp6_element(name: str, layout: CheckpointLayout, config: QuantizationConfig
     return element
 
 
-def _format_of(data: torch.Tensor, scale: torch.Tensor) -> Any:
-    """The format that has these dtypes and gives this shape of scales, or None. e2m3 stands for any FP6."""
-    scale_type: Number | None = E8M0 if scale.dtype == torch.uint8 else NUMBERS.get(scale.dtype)
-    *stack, rows, row_bytes = data.shape
+def _candidates(data: torch.Tensor, scale: torch.Tensor, layout: CheckpointLayout) -> list[Format]:
+    """The formats that this family stores in these dtypes. e2m3 stands for any FP6."""
+    if data.dim() < 2:
+        return []
     if data.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
-        if scale_type == FP32 and scale.dim() < 2 and scale.numel() == 1:
-            return Format(NUMBERS[data.dtype], FP32)
-        groups = [PRESETS[name] for name in _FP8_PRESETS]
-        candidates = [Format(NUMBERS[data.dtype], like.scale, like.group_rows, like.group_k) for like in groups]
-    elif data.dtype in (torch.uint8, torch.float4_e2m1fn_x2):
-        packed = [PRESETS[name] for name in ("mxfp4", "nvfp4", "mxfp6_e2m3")]
-        candidates = [format for format in packed if row_bytes % format.element.bytes_for(format.group_k) == 0]
+        formats = [replace(PRESETS[name], element=NUMBERS[data.dtype]) for name in _FP8_PRESETS]
+    elif data.dtype in (torch.uint8, torch.float4_e2m1fn_x2) or (data.dtype == torch.int8 and layout.fine_grained):
+        packed = [PRESETS[name] for name in (("mxfp4",) if layout.fine_grained else ("mxfp4", "nvfp4", "mxfp6_e2m3"))]
+        formats = [format for format in packed if data.shape[-1] % format.element.bytes_for(format.group_k) == 0]
     else:
+        return []
+    stored_type = NUMBERS.get(scale.dtype)
+    widens = stored_type in (BF16, FP16) or (layout.fine_grained and stored_type == E8M0)
+    return [
+        format
+        for format in formats
+        if (format.scale == stored_type or (format.scale == FP32 and widens))
+        and (format.scale == E4M3) == (layout.global_scale is not None)
+    ]
+
+
+def _fits(format: Format, data: torch.Tensor, scale: torch.Tensor) -> bool:
+    """Whether the scales have a shape in which some family stores those of `format`."""
+    *stack, rows, row_bytes = data.shape
+    down, across = format.scale_shape(rows, row_bytes * 8 // format.element.bits)
+    shapes: list[tuple[int, ...]] = [(*stack, down, across)]
+    if format.group == "tensor":
+        shapes += [(), (1,)]
+    elif format.group == "row" and not stack and rows > 1:  # ModelOpt stores stacks with K first
+        shapes.append((down,))
+    elif format.group == "128x128" and not stack:
+        shapes.append((down, 1, across, 1))
+    return tuple(scale.shape) in shapes
+
+
+def _is_ambiguous(format: Format, data: torch.Tensor, scale: torch.Tensor) -> bool:
+    """A square matrix's vector of scales may be by column, and ragged blocks may be whole ones of another size."""
+    rows, k = data.shape[-2:]
+    if format.group == "row":
+        return scale.dim() == 1 and rows == k
+    return format.group == "128x128" and scale.dim() > data.dim() and bool(rows % 128 or k % 128)
+
+
+def _stated_format(name: str, fitting: list[Format], config: QuantizationConfig, described: str) -> Format | None:
+    """Which of `fitting` the config gives this weight, or None if it gives it no format."""
+    rule = config.schemes.rule_for(name.removesuffix(".weight"))
+    if rule.weight is None or rule.assumed:
         return None
-    for format in candidates:
-        shape = (*stack, *format.scale_shape(rows, row_bytes * 8 // format.element.bits))
-        if format.scale == scale_type and tuple(scale.shape) == shape:
-            return format
-    return None
+    expected = supported(name, "weights", rule.weight)
+    # Rules may go by a module's class, or by a name that was changed on saving, and tensors show neither.
+    for stated in (expected, *(other.weight for other in config.schemes.rules)):
+        for format in fitting:
+            if isinstance(stated, Format) and _storage(stated) == _storage(format):
+                return format
+    raise ArgumentError(f"{name}: got {described}, expected {expected.name} as the config says")
+
+
+def _storage(format: Format) -> tuple[object, ...]:
+    """All but the element's kind, which the data's dtype or `_fp6_element` tells."""
+    return format.element.bits, format.scale, format.group
 
 
 def _wrap(

@@ -43,7 +43,7 @@ def load_checkpoint(
     path, place = Path(path).expanduser(), checked_device(device)
     with ExitStack() as stack:
         files, folder = Files(path, stack), path if path.is_dir() else path.parent
-        config = read_config(folder / "config.json", fp6)
+        config = read_config(folder, fp6)
         entries = find_entries(files, config)
         published = config.present or has_published_weights(files)
         unused = set(filter(is_unused, entries)) if published else set()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mxgen.checkpoint.schemes import Schemes, has_known_method, read_schemes
 from mxgen.checkpoint.shards import read_json
 from mxgen.errors import ArgumentError
 from mxgen.formats import E2M1, E2M3, E3M2, Format, Number
@@ -16,9 +17,10 @@ FP6 = {number.name: number for number in (E2M3, E3M2)}
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    """What holds for the checkpoint as a whole. Which layers each of its schemes covers is not read."""
+    """Each layer's scheme if the config's method is known, and what holds for all layers whatever the method."""
 
     present: bool
+    schemes: Schemes
     fp6: frozenset[Number]  # the FP6 elements that weights may have
     types: frozenset[str]  # the weights' types in the publisher's words, such as "fp4" or "int4"
     group_sizes: frozenset[int]
@@ -35,11 +37,19 @@ class QuantizationConfig:
             raise ArgumentError(f"{name}: got groups of {sizes} according to config.json, expected {format.group_k}")
 
 
-def read_config(file: Path, fp6: str | None) -> QuantizationConfig:
-    """`file` need not exist. `fp6` is the caller's word on the FP6 element."""
+def find_section(folder: Path) -> dict[str, Any] | None:
+    """The `quantization_config` of the checkpoint in `folder`, whichever file has it, or None for a dense one."""
+    file, sections = _find_sections(folder)
+    if len(sections) > 1:
+        raise ArgumentError(f"{file}: got {len(sections)} different quantization_configs, expected one for the model")
+    return sections[0] if sections else None
+
+
+def read_config(folder: Path, fp6: str | None) -> QuantizationConfig:
+    """`folder` need not hold a config. `fp6` is the caller's word on the FP6 element."""
     if fp6 not in (None, *FP6):
         raise ArgumentError(f"fp6: got {fp6!r}, expected 'e2m3', 'e3m2' or None")
-    sections = list(_sections(file, read_json(file))) if file.is_file() else []
+    file, sections = _find_sections(folder)
     for section in sections:
         _check_section(file, section)
     schemes = [scheme for section in sections for scheme in _schemes(section)]
@@ -50,6 +60,7 @@ def read_config(file: Path, fp6: str | None) -> QuantizationConfig:
         raise ArgumentError(f"fp6: got {fp6!r}, expected {elements[0]!r} as {file} says, or None")
     return QuantizationConfig(
         present=bool(sections),
+        schemes=read_schemes(sections[0]) if len(sections) == 1 and has_known_method(sections[0]) else Schemes(),
         fp6=frozenset(FP6[name] for name in (elements if fp6 is None else [fp6])),
         types=types,
         group_sizes=frozenset(size for spec in weights if isinstance(size := spec.get("group_size"), int) and size > 0),
@@ -57,22 +68,64 @@ def read_config(file: Path, fp6: str | None) -> QuantizationConfig:
     )
 
 
+def _find_sections(folder: Path) -> tuple[Path, list[dict[str, Any]]]:
+    for name, read in _FILES.items():
+        found = list(read(folder / name)) if (folder / name).is_file() else []
+        if found:
+            return folder / name, [section for n, section in enumerate(found) if section not in found[:n]]
+    return folder / "config.json", []
+
+
 def _sections(file: Path, config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     for key, value in config.items():
         if key == "quantization_config" and value:
             if not isinstance(value, dict):
                 raise ArgumentError(f"{file}: got the quantization_config {value!r}, expected a JSON object")
-            yield value
+            # DeepSeek-V4 keeps this one setting outside.
+            yield {"expert_dtype": config["expert_dtype"]} | value if "expert_dtype" in config else value
         elif isinstance(value, dict):  # a multimodal model has a config for each part
             yield from _sections(file, value)
+
+
+def _transformers_sections(file: Path) -> Iterator[dict[str, Any]]:
+    return _sections(file, read_json(file))
+
+
+def _modelopt_sections(file: Path) -> Iterator[dict[str, Any]]:
+    if isinstance(settings := read_json(file).get("quantization"), dict):
+        yield settings | {"quant_method": "modelopt"}
+
+
+def _mistral_sections(file: Path) -> Iterator[dict[str, Any]]:
+    """Mistral's own settings, in the words of its checkpoints for transformers."""
+    try:
+        config = read_json(file)
+    except ArgumentError:  # other programs use this file name too
+        return
+    yield from _sections(file, config)
+    if isinstance(settings := config.get("quantization"), dict) and "qformat_weight" in settings:
+        if (element := settings["qformat_weight"]) != "fp8_e4m3":
+            raise ArgumentError(f"{file}: got the qformat_weight {element!r}, expected 'fp8_e4m3'")
+        static = settings.get("qscheme_act") in ("TENSOR", None) and not settings.get("qdynamic_act")
+        section: dict[str, Any] = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
+        if settings.get("qscheme_weight") == "BLOCK":
+            section["weight_block_size"] = [settings.get("block_size_out"), settings.get("block_size_in")]
+        yield section
+
+
+_FILES = {
+    "config.json": _transformers_sections,
+    "hf_quant_config.json": _modelopt_sections,
+    "params.json": _mistral_sections,
+}
 
 
 def _check_section(file: Path, section: dict[str, Any]) -> None:
     if section.get("transform_config"):
         raise ArgumentError(f"{file}: got a transform_config, expected weights that need no transform at run time")
     for block in (part.get(key) for part in _parts(section) for key in ("weight_block_size", "block_structure")):
-        if block not in (None, [128, 128], [1, 128]):
-            raise ArgumentError(f"{file}: got weights in blocks of {block}, expected [128, 128] or [1, 128]")
+        if block not in (None, [128, 128], [1, 128], [1, 32]):
+            raise ArgumentError(f"{file}: got weights in blocks of {block}, expected [128, 128], [1, 128] or [1, 32]")
 
 
 def _parts(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -47,6 +47,10 @@ class Files(Mapping[str, torch.Tensor]):
         except SafetensorError as error:
             raise ArgumentError(f"{file}: cannot read {name} ({error})") from error
 
+    def holds_codes(self, name: str) -> bool:
+        """Whether a tensor's elements take at most a byte. Only the header is read."""
+        return self._holders[name][1].get_slice(name).get_dtype().startswith(("F8", "F6", "F4", "U8", "I8"))
+
     def __contains__(self, name: object) -> bool:
         return name in self._holders
 
