@@ -14,6 +14,7 @@ from mxgen.checkpoint.fusing import fused_names, join
 from mxgen.checkpoint.layouts import find_entries, has_published_weights
 from mxgen.checkpoint.quantization_config import read_config
 from mxgen.checkpoint.shards import Files
+from mxgen.checkpoint.stacking import expert_prefixes, stack_in_place
 from mxgen.checkpoint.unused import is_unused
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.ops.qtensor import QTensor, checked_device
@@ -26,6 +27,7 @@ def load_checkpoint(
     device: torch.device | str = "cpu",
     fuse: Mapping[str, Sequence[str]] | None = None,
     fp6: str | None = None,
+    stack_experts: bool = False,
 ) -> dict[str, QTensor | torch.Tensor]:
     """Reads a safetensors file, or a folder of shards, into what a converted model's `load_state_dict` takes.
 
@@ -34,7 +36,8 @@ def load_checkpoint(
 
     `names` holds patterns such as "model.layers.0.*", and nothing else is read. `fuse` joins sibling layers along
     their rows, as in {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}. `fp6` is "e2m3" or "e3m2", for FP6 weights
-    whose element the checkpoint does not state.
+    whose element the checkpoint does not state. `stack_experts` turns experts that are stored one by one into
+    the stacks of transformers 5, after `names` has chosen among them.
 
     Entries that mxgen has no use for, such as a KV cache's scales, are left out unless a pattern ends in their name.
     """
@@ -48,10 +51,14 @@ def load_checkpoint(
         published = config.present or has_published_weights(files)
         unused = set(filter(is_unused, entries)) if published else set()
         sources = fused_names(list(entries), {} if fuse is None else fuse)
-        return {
+        state = {
             name: join(name, [entries[part]() for part in sources[name]]).to(place)
             for name in _selected(list(sources), names, unused)
         }
+    if stack_experts:
+        for prefix in expert_prefixes(state):
+            stack_in_place(state, prefix)
+    return state
 
 
 def _selected(available: list[str], patterns: str | Iterable[str] | None, unused: set[str]) -> list[str]:
