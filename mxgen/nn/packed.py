@@ -13,6 +13,8 @@ from mxgen.checkpoint.fusing import global_scale_by_row
 from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FP32
+from mxgen.nn.low_rank import LowRank, with_terms
+from mxgen.nn.peft_watch import watch_for_peft
 from mxgen.nn.repacked_scales import RepackedScales, as_plain, changing_layout, is_capturing
 from mxgen.nn.repacking import COMPILED, note_compiled, repack_if_unshared, should_repack
 from mxgen.ops.cast import quantize, unswizzle_scales
@@ -79,15 +81,24 @@ class PackedModule(torch.nn.Module):
     _awaited: Mapping[str, str] = {}
     # Weights whose layout is settled until they get other memory, since a graph may have taken their address.
     _settled: frozenset[str] = frozenset()
+    _low_rank: tuple[tuple[str, LowRank], ...] = ()  # adapters of the call under way, each with its weight's name
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_packed", ()):
-            _refuse_assignment(name)
-        super().__setattr__(name, value)
+            if not self._is_own_weight(name, value):
+                _refuse_assignment(name)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_own_weight(self, name: str, value: object) -> bool:
+        """peft assigns a layer its own weight when it takes some kinds of adapter off."""
+        data = self.get_parameter(f"{name}_data")
+        return isinstance(value, PackedWeight) and not data.is_meta and value.data.data_ptr() == data.data_ptr()
 
     def _start_packing(self, activation: str | None, precision: str, dtype: torch.dtype) -> None:
         self.activation, self.precision, self.compute_dtype = activation, precision, dtype
         self._packed, self._views = {}, {}
+        watch_for_peft()
 
     def _pack(self, name: str, weight: QTensor) -> None:
         """Puts `weight` in the place of the parameter `name`."""
@@ -99,7 +110,11 @@ class PackedModule(torch.nn.Module):
             self._parameters[name + suffix] = torch.nn.Parameter(bits, requires_grad=False)
 
     def _qtensor(self, name: str) -> QTensor:
-        """The weight for a forward pass. Making views in the real dtypes is slow, so eager calls reuse them."""
+        """The weight for a forward pass."""
+        return with_terms(self._view(name), name, self._low_rank) if self._low_rank else self._view(name)
+
+    def _view(self, name: str) -> QTensor:
+        """Making views in the real dtypes is slow, so eager calls reuse them."""
         if self._awaited:
             self._refuse_partial_weight()
         parameters: dict[str, Any] = self._parameters
@@ -121,7 +136,7 @@ class PackedModule(torch.nn.Module):
             if name not in self._settled:
                 del scale, known  # they would count as other users
                 self._settle(name)
-                return self._qtensor(name)
+                return self._view(name)
             # Offloading replaces the parameters after each call, and the views must not hold on to their memory.
             views = self._views
             forget = weakref.ref(data, lambda _: views.pop(name, None))
@@ -232,6 +247,10 @@ class PackedModule(torch.nn.Module):
         state = super().__getstate__() | {"_views": {}}
         state.pop("_settled", None)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_for_peft()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self._awaited:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxgen.errors import ArgumentError
+from mxgen.nn.low_rank import AdaptedStack
 from mxgen.nn.packed import layer_weight
 from mxgen.ops.cast import dequantize, quantize
 from mxgen.ops.gemm import gemm, grouped_gemm
@@ -37,7 +38,7 @@ def needs_gradient(*tensors: torch.Tensor | None) -> bool:
 
 def packed_product(
     x: torch.Tensor,
-    w: QTensor,
+    w: QTensor | AdaptedStack,
     bias: torch.Tensor | None,
     activation: str | None,
     precision: str,
@@ -45,6 +46,10 @@ def packed_product(
     offs: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """x @ w.T + bias. With `offs`, w is a stack and each matrix takes its own rows of x."""
+    if isinstance(w, AdaptedStack):
+        assert offs is not None
+        y = packed_product(x, w.stack, bias, activation, precision, input_scale, offs)
+        return sum((term.product(x, offs) for term in w.terms), y)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         parts = (w.data, w.scale, w.global_scale, w.format, w.k)
         return _PackedProduct.apply(x, bias, activation, precision, input_scale, offs, *parts)

@@ -205,7 +205,7 @@ def test_lora_gradients_equal_those_of_the_decoded_model(format):
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
     assert distance(*gradients) < 2**-9  # the order of fp32 sums can tip an input's rounding to bf16
     for safe in (False, True):
-        with pytest.raises((RuntimeError, TypeError)):
+        with pytest.raises(mxgen.ArgumentError, match="merge_and_unload"):
             models[0].merge_adapter(safe_merge=safe)
 
 

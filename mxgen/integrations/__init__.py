@@ -1,0 +1,1 @@
+"""Support for other libraries. Each module imports its library, so nothing here is imported with mxgen."""
