@@ -8,10 +8,8 @@ from mxgen.plan.gemm.problem import Problem
 
 MACS_PER_CYCLE = {8: 4096, 16: 2048}
 DECODED_PER_CYCLE = {4: 20.0, 6: 12.0, 8: 25.0}  # weights that an SM decodes in registers, by their bits
-REORDERED_PER_CYCLE = {
-    "by_words": 36.7,
-    "by_blocks": 52.4,
-}  # the same for FP4 with A in these orders, by four consumers
+# The same for FP4 with A in these orders, by four consumers.
+REORDERED_PER_CYCLE = {"by_words": 36.7, "by_blocks": 52.4}
 
 
 def typical_rows(problem: Problem, kernel: WgmmaKernel) -> int:
