@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mxgen.checkpoint.stacking import stack_in_place
 from mxgen.formats import E4M3
 from mxgen.nn.direct_use import public_weight
 from mxgen.nn.gates import full_name, gate_epilogue
@@ -166,6 +167,12 @@ class Experts(PackedModule):
         x, bias = x.masked_fill(unwritten, 0) if x.requires_grad else x, self._parameters.get(f"{name}_bias")
         y = packed_product(x, self._qtensor(name), bias, self.activation, self.precision, offs=offs)
         return y.masked_fill(unwritten, 0)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Also takes experts that come one by one, if the stacks are (E, N, K) with the gate's rows first."""
+        if not self.is_transposed and getattr(self, "is_concatenated", True):
+            stack_in_place(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _rows_first(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.mT if self.is_transposed else weight

@@ -43,10 +43,11 @@ def one_by_one(kind, format, folder):
         ("mixtral", "mxfp4", "mxfp4"),
     ],
 )
-def test_stacks_are_those_that_transformers_makes(kind, format, stacked, tmp_path):
+@pytest.mark.parametrize("on_reading", [False, True])
+def test_stacks_are_those_that_transformers_makes(kind, format, stacked, on_reading, tmp_path):
     twin = one_by_one(kind, format, tmp_path)
     assert sum(".experts.2." in name and name.endswith("weight") for name in mxgen.load_checkpoint(tmp_path)) == 3
-    state = mxgen.load_checkpoint(tmp_path, stack_experts=True)
+    state = mxgen.load_checkpoint(tmp_path, stack_experts=on_reading)
     model = convert(causal_model(kind, 1, num_experts_per_tok=2, **SIZES[kind]), stacked, skip=["self_attn", "lm_head"])
     model.load_state_dict({name.replace("block_sparse_moe", "mlp"): entry for name, entry in state.items()})
     for stack in ("gate_up_proj", "down_proj"):
