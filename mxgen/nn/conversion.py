@@ -25,6 +25,7 @@ from mxgen.nn.patches import change_class, check_forward
 from mxgen.nn.plain import is_conv1d, is_plain_linear
 from mxgen.nn.report import left_dense, name_pattern
 from mxgen.nn.training import TrainingLinear, checked_recipe
+from mxgen.nn.training_experts import TrainingExperts, can_train_experts
 from mxgen.ops.storage import WIDE_DTYPES
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -60,6 +61,8 @@ def convert(
     holders, names = find_holders(model), {module: name for name, module in model.named_modules()}
     set_transposed(model, [layer for layer in layers if is_conv1d(type(layer))], False)
     for layer in layers:
+        if isinstance(layer, TrainingExperts):
+            change_class(layer, layer._original_class)
         take_over, weights = (
             (Experts.take_over, projections(layer)) if is_experts(layer) else (Linear.take_over, ["weight"])
         )
@@ -74,7 +77,7 @@ def convert(
 
 
 def _can_pack(module: torch.nn.Module) -> bool:
-    return is_plain_linear(module) or is_conv1d(type(module)) or is_experts(module)
+    return is_plain_linear(module) or is_conv1d(type(module)) or is_experts(module) or can_train_experts(module)
 
 
 def _must_stay_dense(model: torch.nn.Module, layers: list[Any]) -> dict[torch.nn.Module, str]:
@@ -99,7 +102,7 @@ def _fuse_mlps(model: torch.nn.Module, layers: list[Any]) -> bool:
 def convert_for_training(
     model: Model, recipe: str = "mxfp8", *, skip: Skip = None, precision: str = "exact", main_grad: bool = False
 ) -> Model:
-    """Makes the model's linear layers run their three matmuls in `recipe`, in place, and returns the model.
+    """Makes the model's linear layers and experts run their matmuls in `recipe`, in place, and returns the model.
 
     The recipes are "mxfp8", "fp8_block" and "nvfp4". Parameters and the state dict do not change. `skip` is as for
     `convert`, and `precision` as for `mxgen.gemm`. With `main_grad`, each weight's gradient is added into the fp32
@@ -107,15 +110,15 @@ def convert_for_training(
     """
     checked_flag("main_grad", main_grad)
     recipe, precision = checked_recipe(recipe), checked_precision(precision)
-    layers, excused = _chosen(model, skip, is_plain_linear)
+    layers, excused = _chosen(model, skip, lambda module: is_plain_linear(module) or can_train_experts(module))
     reasons = read_directly(model)
     layers = [layer for layer in layers if layer not in reasons]
     _check_layers(model, layers)
     _report(model, layers, excused, reasons)
     for layer in layers:
-        if type(layer) is not TrainingLinear:
+        if type(layer) not in (TrainingLinear, TrainingExperts):
             layer._original_class = type(layer)
-        change_class(layer, TrainingLinear)
+        change_class(layer, TrainingLinear if isinstance(layer, torch.nn.Linear) else TrainingExperts)
         layer.recipe, layer.precision, layer.main_grad = recipe, precision, main_grad
     return model
 

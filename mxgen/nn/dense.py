@@ -16,6 +16,7 @@ from mxgen.nn.packed import PackedModule
 from mxgen.nn.patches import change_class, has_own_forward
 from mxgen.nn.plain import is_conv1d
 from mxgen.nn.training import TrainingLinear
+from mxgen.nn.training_experts import TrainingExperts
 from mxgen.ops.cast import dequantize
 
 # What the converters and later calls put on a layer.
@@ -31,7 +32,7 @@ def to_dense(model: Model) -> Model:
     A packed weight becomes its decoded values, in the layer's dtype and still frozen. Inputs are no longer cast.
     """
     check_model(model)
-    converted = PackedModule, TrainingLinear, FusedMLP
+    converted = PackedModule, TrainingLinear, TrainingExperts, FusedMLP
     classes = {each: _dense_class(name, each) for name, each in model.named_modules() if isinstance(each, converted)}
     holders = find_holders(model)
     for module, cls in classes.items():

@@ -36,6 +36,11 @@ def needs_gradient(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
+def sum_by_group(rows: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    group = torch.searchsorted(offs, torch.arange(rows.shape[0], device=rows.device), right=True)
+    return (torch.arange(offs.shape[0], device=rows.device)[:, None] == group).to(rows.dtype) @ rows
+
+
 def packed_product(
     x: torch.Tensor,
     w: QTensor | AdaptedStack,
@@ -151,6 +156,5 @@ class _PackedProduct(torch.autograd.Function):
         if ctx.needs_input_grad[1] and offs is None:
             grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
         elif ctx.needs_input_grad[1]:
-            group = torch.searchsorted(offs, torch.arange(grad.shape[0], device=grad.device), right=True)
-            grad_bias = (torch.arange(offs.shape[0], device=grad.device)[:, None] == group).to(grad.dtype) @ grad
+            grad_bias = sum_by_group(grad, offs)
         return grad_x, grad_bias, *[None] * 9

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from mxgen.errors import ArgumentError, checked_flag
-from mxgen.formats import checked_precision
-from mxgen.nn.products import check_features, output_dtype
+from mxgen.formats import E4M3, checked_precision
+from mxgen.nn.products import check_features, output_dtype, sum_by_group
 from mxgen.ops.cast import quantize, quantize_both
-from mxgen.ops.gemm import gemm
+from mxgen.ops.gemm import gemm, grouped_gemm
 from mxgen.ops.operators import NoDerivativeError, define
-from mxgen.ops.qtensor import QTensor
+from mxgen.ops.qtensor import FORMATS, QTensor
 
 HADAMARD_SIGNS = 0xD7E8
 """Sixteen random signs. Any fixed choice serves, so long as both operands of the weight gradient share it."""
@@ -73,15 +73,29 @@ class TrainingLinear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_features(input, self.in_features)
-        x, weight, training = input.reshape(-1, self.in_features), self.weight, torch.is_grad_enabled()
-        wanted = (training and x.requires_grad, training and weight.requires_grad)
-        total = _main_grad_of(weight) if self.main_grad and wanted[1] else None
-        y = _Product.apply(x, weight, self.bias, total, self.recipe, self.precision, output_dtype(x), *wanted)
+        y = training_product(self, input.reshape(-1, self.in_features), self.weight, self.bias)
         return y.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         options = f"recipe={self.recipe}, precision={self.precision}" + ", main_grad=True" * self.main_grad
         return f"{super().extra_repr()}, {options}"
+
+
+def training_product(
+    layer: Any,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    offs: torch.Tensor | None = None,
+    transposed: bool = False,
+) -> torch.Tensor:
+    """x @ weight.T + bias, with the layer's options. With `offs`, each matrix of a stack takes its own rows of x."""
+    training = torch.is_grad_enabled()
+    wanted = (training and x.requires_grad, training and weight.requires_grad)
+    total = _main_grad_of(weight) if layer.main_grad and wanted[1] else None
+    if transposed:
+        weight, total = weight.mT, None if total is None else total.mT
+    return _Product.apply(x, weight, bias, total, offs, layer.recipe, layer.precision, output_dtype(x), *wanted)
 
 
 def _main_grad_of(weight: torch.Tensor) -> torch.Tensor:
@@ -104,9 +118,15 @@ def _cast(
     x: torch.Tensor, format: str, recipe: Recipe, transposed_too: bool, hadamard: int | None = None, **options: Any
 ) -> tuple[QTensor, QTensor | None]:
     options = {"scale_layout": recipe.scale_layout, "scale_rounding": recipe.scale_rounding, **options}
+    if x.dim() > 2 and FORMATS[format].scale == E4M3:
+        options["global_scale"] = "per_matrix"
     if transposed_too:
         return quantize_both(x, format, hadamard=hadamard, **options)
     return quantize(x, format, **options), None
+
+
+def _matmul(a: QTensor, b: QTensor, offs: torch.Tensor | None, **options: Any) -> torch.Tensor:
+    return gemm(a, b, **options) if offs is None else grouped_gemm(a, b, offs, **options)
 
 
 def _parts(q: QTensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -134,6 +154,7 @@ class _Product(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         total: torch.Tensor | None,
+        offs: torch.Tensor | None,
         name: str,
         precision: str,
         dtype: torch.dtype,
@@ -143,28 +164,32 @@ class _Product(torch.autograd.Function):
         recipe = RECIPES[name]
         qx, qx_t = _cast(x, recipe.rows, recipe, wants_weight, recipe.hadamard)
         qw, qw_t = _cast(weight, recipe.weight, recipe, wants_x, square_blocks=recipe.square_blocks)
-        ctx.save_for_backward(*_parts(qx_t), *_parts(qw_t))
+        ctx.save_for_backward(*_parts(qx_t), *_parts(qw_t), offs)
         ctx.recipe, ctx.precision, ctx.x_dtype, ctx.weight_dtype = name, precision, x.dtype, weight.dtype
         ctx.total = total  # not a saved tensor, since other backward passes change it before this one
-        return gemm(qx, qw, bias=bias, out_dtype=dtype, precision=precision)
+        return _matmul(qx, qw, offs, bias=bias, out_dtype=dtype, precision=precision)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             raise NoDerivativeError("create_graph: got True, expected False: a training layer has no second derivative")
         recipe = RECIPES[ctx.recipe]
-        x_data, x_scale, x_global, w_data, w_scale, w_global = ctx.saved_tensors
-        grad_x = grad_weight = None
+        x_data, x_scale, x_global, w_data, w_scale, w_global, offs = ctx.saved_tensors
+        grad_x = grad_weight = grad_bias = None
         if x_data is not None or w_data is not None:
             seed = _DRAW_SEED(grad) if recipe.stochastic else None
             qg, qg_t = _cast(grad, recipe.rows, recipe, x_data is not None, recipe.hadamard, seed=seed)
             if w_data is not None:
                 qw_t = QTensor._wrap(w_data, w_scale, recipe.weight, w_global, recipe.scale_layout, qg.k)
-                grad_x = gemm(qg, qw_t, out_dtype=ctx.x_dtype, precision=ctx.precision)
+                grad_x = _matmul(qg, qw_t, offs, out_dtype=ctx.x_dtype, precision=ctx.precision)
             if qg_t is not None:
                 qx_t = QTensor._wrap(x_data, x_scale, recipe.rows, x_global, recipe.scale_layout, qg_t.k)
                 if ctx.total is None:
-                    grad_weight = gemm(qg_t, qx_t, out_dtype=ctx.weight_dtype, precision=ctx.precision)
+                    grad_weight = _matmul(qg_t, qx_t, offs, out_dtype=ctx.weight_dtype, precision=ctx.precision)
+                elif offs is not None:
+                    ctx.total.add_(grouped_gemm(qg_t, qx_t, offs, out_dtype=torch.float32, precision=ctx.precision))
                 else:
                     gemm(qg_t, qx_t, epilogue="y + c", inputs={"c": ctx.total}, out=ctx.total, precision=ctx.precision)
-        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 6
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad.sum(0) if offs is None else sum_by_group(grad, offs)
+        return grad_x, grad_weight, grad_bias, *[None] * 7
