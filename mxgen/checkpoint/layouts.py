@@ -83,6 +83,8 @@ def find_entries(stored: Files, config: QuantizationConfig) -> dict[str, Reader]
         layer, dot, last = key.rpartition(".")
         if last == "input_global_scale" or (last in _INPUT_SCALES and f"{layer}{dot}weight" in entries):
             claim(f"{layer}{dot}input_global_scale", [key], _read_input_scale, key)
+            if last == "activation_scale":  # 0.1.0 gave it under this name
+                unclaimed[key] = None
     for key in unclaimed:
         layer, dot, last = key.rpartition(".")
         weight = f"{layer}{dot}weight"
@@ -96,11 +98,6 @@ def find_entries(stored: Files, config: QuantizationConfig) -> dict[str, Reader]
         else:
             entries.setdefault(key, functools.partial(_read_plain, stored, key))
     return entries
-
-
-def has_published_weights(stored: Files) -> bool:
-    """Whether some weight is in one of `LAYOUTS`, and so was written by another library's quantiser."""
-    return any(_weight_names(stored, layout) for layout in LAYOUTS)
 
 
 def _weight_names(stored: Files, layout: CheckpointLayout) -> list[str]:

@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 
 from mxgen.checkpoint.fusing import fused_names, join
-from mxgen.checkpoint.layouts import find_entries, has_published_weights
+from mxgen.checkpoint.layouts import find_entries
 from mxgen.checkpoint.quantization_config import read_config
 from mxgen.checkpoint.shards import Files
 from mxgen.checkpoint.stacking import expert_prefixes, stack_in_place
-from mxgen.checkpoint.unused import is_unused
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.ops.qtensor import QTensor, checked_device
 
@@ -38,22 +37,17 @@ def load_checkpoint(
     their rows, as in {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}. `fp6` is "e2m3" or "e3m2", for FP6 weights
     whose element the checkpoint does not state. `stack_experts` turns experts that are stored one by one into
     the stacks of transformers 5, after `names` has chosen among them.
-
-    Entries that mxgen has no use for, such as a KV cache's scales, are left out unless a pattern ends in their name.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path: got {type(path).__name__}, expected the path of a file or a folder")
     path, place = Path(path).expanduser(), checked_device(device)
     with ExitStack() as stack:
         files, folder = Files(path, stack), path if path.is_dir() else path.parent
-        config = read_config(folder, fp6)
-        entries = find_entries(files, config)
-        published = config.present or has_published_weights(files)
-        unused = set(filter(is_unused, entries)) if published else set()
+        entries = find_entries(files, read_config(folder, fp6))
         sources = fused_names(list(entries), {} if fuse is None else fuse)
         state = {
             name: join(name, [entries[part]() for part in sources[name]]).to(place)
-            for name in _selected(list(sources), names, unused)
+            for name in _selected(list(sources), names)
         }
     if stack_experts:
         for prefix in expert_prefixes(state):
@@ -61,9 +55,9 @@ def load_checkpoint(
     return state
 
 
-def _selected(available: list[str], patterns: str | Iterable[str] | None, unused: set[str]) -> list[str]:
+def _selected(available: list[str], patterns: str | Iterable[str] | None) -> list[str]:
     if patterns is None:
-        return [name for name in available if name not in unused]
+        return available
     selected: dict[str, None] = {}
     for pattern in [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else patterns:
         if not isinstance(pattern, str):
@@ -72,5 +66,5 @@ def _selected(available: list[str], patterns: str | Iterable[str] | None, unused
         if not found:
             examples = ", ".join(available[:3])
             raise ArgumentError(f"names: got {pattern!r}, which matches nothing, expected names such as {examples}")
-        selected |= dict.fromkeys(name for name in found if name not in unused or is_unused(pattern))
+        selected |= dict.fromkeys(found)
     return list(selected)

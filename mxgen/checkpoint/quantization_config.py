@@ -19,7 +19,6 @@ FP6 = {number.name: number for number in (E2M3, E3M2)}
 class QuantizationConfig:
     """Each layer's scheme if the config's method is known, and what holds for all layers whatever the method."""
 
-    present: bool
     schemes: Schemes
     fp6: frozenset[Number]  # the FP6 elements that weights may have
     types: frozenset[str]  # the weights' types in the publisher's words, such as "fp4" or "int4"
@@ -59,7 +58,6 @@ def read_config(folder: Path, fp6: str | None) -> QuantizationConfig:
     if fp6 is not None and elements and fp6 not in elements:
         raise ArgumentError(f"fp6: got {fp6!r}, expected {elements[0]!r} as {file} says, or None")
     return QuantizationConfig(
-        present=bool(sections),
         schemes=read_schemes(sections[0]) if len(sections) == 1 and has_known_method(sections[0]) else Schemes(),
         fp6=frozenset(FP6[name] for name in (elements if fp6 is None else [fp6])),
         types=types,

@@ -26,6 +26,7 @@ from mxgen.nn.plain import is_conv1d, is_plain_linear
 from mxgen.nn.report import left_dense, name_pattern
 from mxgen.nn.training import TrainingLinear, checked_recipe
 from mxgen.nn.training_experts import TrainingExperts, can_train_experts
+from mxgen.nn.unused import accept_unused
 from mxgen.ops.storage import WIDE_DTYPES
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -69,6 +70,8 @@ def convert(
         with fetched(layer, weights, holders.get(layer, [])):
             take_over(layer, format, activation, precision)
         layer._skip_pattern = name_pattern(names[layer])
+    if layers:
+        accept_unused(model)
     if fuse_mlp and layers and not _fuse_mlps(model, layers):
         warnings.warn(
             "fuse_mlp has no effect: the model has no gated MLP that can be fused", MxgenWarning, stacklevel=2

@@ -17,6 +17,7 @@ from mxgen.nn.patches import change_class, has_own_forward
 from mxgen.nn.plain import is_conv1d
 from mxgen.nn.training import TrainingLinear
 from mxgen.nn.training_experts import TrainingExperts
+from mxgen.nn.unused import pass_unused
 from mxgen.ops.cast import dequantize
 
 # What the converters and later calls put on a layer.
@@ -36,14 +37,14 @@ def to_dense(model: Model) -> Model:
     classes = {each: _dense_class(name, each) for name, each in model.named_modules() if isinstance(each, converted)}
     holders = find_holders(model)
     for module, cls in classes.items():
-        if isinstance(module, FusedMLP):
-            _remove_join_hook(module)
-        else:
+        if not isinstance(module, FusedMLP):
             if isinstance(module, PackedModule):
                 _decode_weights(module, holders.get(module, []))
             for name in _SETTINGS:
                 vars(module).pop(name, None)
         change_class(module, cls)
+    for each in model.modules():
+        _remove_load_hooks(each)
     set_transposed(model, [module for module, cls in classes.items() if is_conv1d(cls)], True)
     return model
 
@@ -66,9 +67,9 @@ def _dense_class(name: str, module: Any) -> type[torch.nn.Module]:
     return cls
 
 
-def _remove_join_hook(mlp: torch.nn.Module) -> None:
-    hooks = mlp._load_state_dict_post_hooks
-    for key in [key for key, hook in hooks.items() if hook is _join_weights]:
+def _remove_load_hooks(module: torch.nn.Module) -> None:
+    hooks = module._load_state_dict_post_hooks
+    for key in [key for key, hook in hooks.items() if hook in (_join_weights, pass_unused)]:
         del hooks[key]
 
 

@@ -22,15 +22,28 @@ def test_kv_cache_scales_do_not_stop_a_load(extra, tmp_path):
     for names in (None, "attn.*"):
         model.load_state_dict(mxgen.load_checkpoint(file, names=names))
     assert (values(attention.k_proj.weight) == 0.5).all()
-    assert mxgen.load_checkpoint(file, names=f"*{extra}") == {f"attn.{extra}": 3}
+    state = mxgen.load_checkpoint(file)
+    assert state[f"attn.{extra}"] == 3
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*: "attn.other_scale"\. '):
+        model.load_state_dict(state | {"attn.other_scale": torch.ones(())})
 
 
-def test_a_models_own_parameter_may_have_such_a_name(tmp_path):
-    own = convert(torch.nn.Sequential(torch.nn.Linear(64, 64)), "nvfp4").state_dict()
-    written(tmp_path, own | {"attn.k_scale": torch.ones(4)})
-    assert "attn.k_scale" in mxgen.load_checkpoint(tmp_path)
-    configured(tmp_path, {"kv_cache_scheme": {"num_bits": 8, "type": "float"}})
-    assert "attn.k_scale" not in mxgen.load_checkpoint(tmp_path)
+def test_a_models_own_parameter_may_have_such_a_name():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64))
+    model.k_scale = torch.nn.Parameter(torch.zeros(()))
+    convert(model, "nvfp4").load_state_dict(model.state_dict() | {"k_scale": torch.tensor(3.0)})
+    assert model.k_scale == 3
+
+
+def test_an_activation_scale_also_keeps_its_own_name(tmp_path):
+    stored = {
+        "0.weight": fp8(256, 256),
+        "0.weight_scale_inv": torch.ones(2, 2),
+        "0.activation_scale": torch.tensor(3.0),
+    }
+    state = mxgen.load_checkpoint(written(tmp_path, stored))
+    assert state["0.activation_scale"] == state["0.input_global_scale"] == 3
+    convert(torch.nn.Sequential(torch.nn.Linear(256, 256, bias=False)), "fp8_128x128").load_state_dict(state)
 
 
 def fp8(*shape):
