@@ -25,6 +25,10 @@ class DeviceError(MxgenError, RuntimeError):
     """The driver or the GPU is missing or unsupported, or a driver call failed."""
 
 
+class EmulationError(MxgenError):
+    """The emulator has no compiler, or a kernel did not build, broke a rule of the hardware or deadlocked in it."""
+
+
 class MxgenWarning(UserWarning):
     """mxgen carried on correctly, but more slowly than it could have."""
 

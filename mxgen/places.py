@@ -23,11 +23,17 @@ def cache_dir() -> Path:
     return _place("MXGEN_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache", "mxgen")
 
 
+def emulator_dir() -> Path:
+    """MXGEN_EMULATOR_CACHE, else the emulator's folder in the user's cache folder. It may not exist yet."""
+    return _place("MXGEN_EMULATOR_CACHE", "XDG_CACHE_HOME", "~/.cache", "mxgen-emulator")
+
+
 def tuning_file() -> Path:
     """MXGEN_TUNING_FILE, else tuning.json in the user's configuration folder."""
     return _place("MXGEN_TUNING_FILE", "XDG_CONFIG_HOME", "~/.config", "mxgen/tuning.json")
 
 
-# The first use of either may come after a chdir.
+# The first use of any may come after a chdir.
 cache_dir()
+emulator_dir()
 tuning_file()

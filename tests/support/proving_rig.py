@@ -4,10 +4,10 @@ import resource
 from dataclasses import dataclass
 
 from mxgen import codegen
+from mxgen.emulator import Emulator
+from mxgen.emulator.build import executable
+from mxgen.emulator.child import child
 from mxgen.plan.program import WORKSPACE
-from tests.emulator import Emulator
-from tests.emulator.build import executable
-from tests.emulator.child import child
 
 
 @dataclass(frozen=True)

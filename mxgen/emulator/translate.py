@@ -4,9 +4,11 @@ The statements travel with the kernel as a listing, which native/instructions.cp
 `guard opcode operand...`. An operand's elements are joined by commas, and each is `kind:index:constant`.
 """
 
+from __future__ import annotations
+
 import re
 
-from tests.emulator.errors import EmulationError
+from mxgen.errors import EmulationError
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -24,12 +26,14 @@ _INPUT_CASTS = {
 _MAX_LOCALS = 32
 
 
-def translate(source):
+def translate(source: str) -> str:
     """Host C++ for `source`, with the same line numbers. It needs native/cuda.h included first."""
     source = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), source)
     source = re.sub(r"extern __shared__[^;]*?(\w+) (\w+)\[\];", r'extern \1* \2 __asm__("emu_shared");', source)
     source = re.sub(r"__grid_constant__ (\w+)", r"\1&", source)
-    pieces, listing, position = [], [], 0
+    pieces: list[str] = []
+    listing: list[str] = []
+    position = 0
     while match := _ASM.search(source, position):
         sections, end = _sections(source, match.end())
         text = "".join(literal[1:-1] for literal in re.findall(_STRING, sections[0][0]))
@@ -48,9 +52,10 @@ def translate(source):
     return "".join([*pieces, source[position:], f'extern "C" const char emu_listing[] = "{"".join(listing)}";\n'])
 
 
-def _sections(source, start):
+def _sections(source: str, start: int) -> tuple[list[list[str]], int]:
     """An asm statement's colon-separated sections, each a list of items, and the place where it ends."""
-    sections, depth = [[]], 0
+    sections: list[list[str]] = [[]]
+    depth = 0
     for token in _TOKEN.finditer(source, start):
         depth += (token[0] == "(") - (token[0] == ")")
         if depth < 0 or (depth == 0 and token[0] in (",", ":")):
@@ -63,17 +68,18 @@ def _sections(source, start):
     raise EmulationError("an asm statement has no closing parenthesis")
 
 
-def _constraint(item):
+def _constraint(item: str) -> tuple[str, str]:
     match = re.fullmatch(r'\s*"[=+]?&?([hrfln])"\s*\((.*)\)\s*', item, re.DOTALL)
     if not match:
         raise EmulationError(f"asm operand: got {item.strip()}, expected a constraint among h, r, f, l and n")
     return match[1], match[2]
 
 
-def _statement(text, kinds):
+def _statement(text: str, kinds: list[str]) -> list[str]:
     """The listing of one asm statement. `kinds` says how each numbered operand is passed."""
     names = {f"%{index}": f"{kind}:{index}" for index, kind in enumerate(kinds)} | {"_": "c:0"}
-    instructions, registers = [], 0
+    instructions: list[tuple[str, ...]] = []
+    registers = 0
     for part in text.split(";"):
         part = part.lstrip("{} ").strip()
         while label := re.match(r"([\w$%=]+):(?!:)[{} ]*", part):
@@ -84,8 +90,10 @@ def _statement(text, kinds):
                 for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
                     names[name] = f"r:{registers}"
                     registers += 1
+        elif instruction := _INSTRUCTION.fullmatch(part):
+            instructions.append(instruction.groups())
         elif part:
-            instructions.append(_INSTRUCTION.fullmatch(part).groups())
+            raise EmulationError(f"PTX statement: got {part}, expected an instruction or a declaration of registers")
     if registers > _MAX_LOCALS:
         raise EmulationError(f"asm statement: got {registers} registers, expected at most {_MAX_LOCALS}: {text}")
 
@@ -99,7 +107,7 @@ def _statement(text, kinds):
     return lines
 
 
-def _element(text, names):
+def _element(text: str, names: dict[str, str]) -> str:
     base, _, offset = text.partition("+")
     if base in names:
         return f"{names[base]}:{int(offset or '0', 0)}"

@@ -1,39 +1,46 @@
 """The emulator as a device: it runs programs on the memory of CPU tensors."""
 
-import contextlib
+from __future__ import annotations
+
 import ctypes
 import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from mxgen import codegen
-from mxgen.plan.program import WORKSPACE, Buffer, Pointer, TensorMap
-from mxgen.targets import TARGETS, Machine
-from tests.emulator import build, tensor_map
-from tests.emulator.child import child
-from tests.emulator.errors import EmulationError
+from mxgen.emulator import build, tensor_map
+from mxgen.emulator.child import child
+from mxgen.errors import EmulationError
+from mxgen.plan.program import WORKSPACE, Buffer, Kernel, Launch, Pointer, Program, TensorMap
+from mxgen.runtime.device import Launcher
+from mxgen.targets import Machine, Target
 
 # Each buffer lies in the middle of its own empty region of the child's addresses. See native/memory.cpp.
 _REGION_BITS = 36
 _FIRST_REGION = 512 + 16
 _POISON = b"\xff"
 
+Render = Callable[[Kernel], str]
+
 
 class Emulator:
     """A `mxgen.runtime.device.Device`. `render` gives a kernel's source, in place of `codegen.render`."""
 
-    def __init__(self, machine, render=None):
+    def __init__(self, machine: Machine, render: Render | None = None) -> None:
         self.machine = machine
         self._render = render or codegen.render
 
-    def prepare(self, program, buffers):
+    def prepare(self, program: Program, buffers: Sequence[str]) -> Launcher:
         for launch in program.launches:
             _check_geometry(launch, self.machine.target)
         libraries = {kernel: build.library(self._source(kernel)) for kernel in program.kernels}
         used = _buffers_of(program)
-        workspace = None  # as the last run left it, which is how torch's allocator or a CUDA graph hands it back
+        # As the last run left it, which is how torch's allocator or a CUDA graph hands it back.
+        workspace: bytes | None = None
 
-        def run(stream, addresses):
+        def run(stream: int, addresses: Sequence[int]) -> None:
             nonlocal workspace
             host = dict(zip(buffers, addresses, strict=False))  # a program may have no workspace
             placed, before = {}, {}
@@ -59,16 +66,22 @@ class Emulator:
 
         return run
 
-    def _source(self, kernel):
+    def _source(self, kernel: Kernel) -> str:
         checks = [f"sizeof(Params) == {kernel.params_bytes}"] if kernel.params else []
         checks += [f"__builtin_offsetof(Params, {param.name}) == {param.offset}" for param in kernel.params]
         layout = f'static_assert({" && ".join(checks or ["true"])}, "the host packs Params differently");'
         return f"{self._render(kernel)}namespace {kernel.name}_source {{ {layout} }}\n"
 
-    def _run(self, program, libraries, placed, contents):
+    def _run(
+        self,
+        program: Program,
+        libraries: Mapping[Kernel, Path],
+        placed: Mapping[str, int],
+        contents: Mapping[str, bytes],
+    ) -> dict[str, bytes]:
         major, minor = self.machine.target.capability
         params = [_params(launch, placed) for launch in program.launches]
-        writable = {each.buffer.name for each in _pointers_of(program) if not each.ctype.startswith("const ")}
+        writable = {buffer.name for buffer, ctype in _pointers_of(program) if not ctype.startswith("const ")}
         with child() as process:
             for name, address in placed.items():
                 process.ask(
@@ -81,52 +94,40 @@ class Emulator:
             return {name: process.ask("take", placed[name], reply_bytes=len(contents[name])) for name in placed}
 
 
-@contextlib.contextmanager
-def emulated(target, sms=4, portable=False, *, render=None):
-    """Runs the kernels of calls on CPU tensors in the emulator. `target` is a Target or its name. Yields the CPU."""
-    import torch
-
-    from mxgen.ops.dispatch import substituted
-
-    machine = Machine(TARGETS[target] if isinstance(target, str) else target, sms, portable)
-    with substituted(torch.device("cpu"), Emulator(machine, render)):
-        yield torch.device("cpu")
+def _view(address: int, nbytes: int) -> np.ndarray:
+    return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
 
 
-def _view(address, nbytes):
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
-
-
-def _pointers_of(program):
+def _pointers_of(program: Program) -> Iterator[tuple[Buffer, str]]:
+    """The buffer and the C type of each one that is not null."""
     for launch in program.launches:
         for value in launch.args:
             pointer = value.base if isinstance(value, TensorMap) else value
-            if isinstance(pointer, Pointer) and pointer:
-                yield pointer
+            if isinstance(pointer, Pointer) and pointer.buffer:
+                yield pointer.buffer, pointer.ctype
 
 
-def _buffers_of(program):
-    used = {}
-    for pointer in _pointers_of(program):
-        new = pointer.buffer
+def _buffers_of(program: Program) -> dict[str, Buffer]:
+    used: dict[str, Buffer] = {}
+    for new, _ in _pointers_of(program):
         old = used.get(new.name, new)
         nbytes = program.workspace_bytes if new.name == WORKSPACE else max(old.nbytes, new.nbytes)
         used[new.name] = Buffer(new.name, nbytes, max(old.align, new.align))
     return used
 
 
-def _params(launch, placed):
+def _params(launch: Launch, placed: Mapping[str, int]) -> bytes:
     packed = launch.constant_bytes()
     for param, value in launch.bound():
-        if isinstance(value, Pointer) and value:
+        if isinstance(value, Pointer) and value.buffer:
             struct.pack_into("<Q", packed, param.offset, placed[value.buffer.name] + value.offset)
-        elif isinstance(value, TensorMap) and value.base:
+        elif isinstance(value, TensorMap) and value.base.buffer:
             encoded = tensor_map.encode(param.name, value, placed[value.base.buffer.name] + value.base.offset)
             packed[param.offset : param.offset + len(encoded)] = encoded
-    return packed
+    return bytes(packed)
 
 
-def _check_geometry(launch, target):
+def _check_geometry(launch: Launch, target: Target) -> None:
     kernel, (x, y, z) = launch.kernel, launch.grid
     limits = {
         "threads": (kernel.threads, 1, 1024),

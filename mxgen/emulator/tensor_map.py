@@ -1,15 +1,18 @@
 """Tensor maps: the driver's rules for making one, and the bytes that models/bulk_copy.cpp reads."""
 
+from __future__ import annotations
+
 import struct
 
-from tests.emulator.errors import EmulationError
+from mxgen.errors import EmulationError
+from mxgen.plan.program import TensorMap
 
 # Bytes that 16 elements fill in global memory and in shared memory.
 _BYTES_OF_16 = {"u8": (16, 16), "u16": (32, 32), "u32": (64, 64), "u4_padded": (8, 16), "u6_padded": (12, 16)}
 _MAGIC = 0x70616D74
 
 
-def encode(name, tensor_map, address):
+def encode(name: str, tensor_map: TensorMap, address: int) -> bytes:
     """The emulator's descriptor for `tensor_map` with its base at `address`."""
     shape, strides, box, swizzle = tensor_map.shape, tensor_map.strides, tensor_map.box, tensor_map.swizzle
     global_bytes, shared_bytes = _BYTES_OF_16[tensor_map.dtype]

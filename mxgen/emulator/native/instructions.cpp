@@ -65,7 +65,7 @@ bool matches(const regex_t& pattern, const char* text) { return !regexec(&patter
 Model model_for(const char* opcode) {
     for (const Row& row : table())
         if (matches(row.pattern, opcode)) return row.make(Opcode{opcode});
-    fail("unknown instruction %s: add a model for it in tests/emulator/models/", opcode);
+    fail("unknown instruction %s: add a model for it in mxgen/emulator/models/", opcode);
 }
 
 Operand parse_element(char* text) {
