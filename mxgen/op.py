@@ -11,30 +11,44 @@ from typing import Any
 from mxgen.codegen import render
 from mxgen.errors import ArgumentError, ArgumentTypeError, DeviceError
 from mxgen.forking import delaying_forks
-from mxgen.plan.program import Kernel
+from mxgen.plan.calls import ShapeLike, call_sizes, plan_call
+from mxgen.plan.program import Kernel, Program
 from mxgen.plan.variants import check_tile, spec_kernels
 from mxgen.runtime import driver
 from mxgen.runtime.machine import target_of
 from mxgen.spec import Spec, get_target, load_spec
 from mxgen.spec.finding import SpecLike
-from mxgen.targets import TARGETS, Target
+from mxgen.targets import TARGETS, Machine, Target, machine_for
 
 
-def _present_targets() -> list[Target]:
-    targets = []
+def _present_gpus() -> dict[Target, int]:
+    """The SMs of the first GPU of each target."""
+    gpus: dict[Target, int] = {}
     with contextlib.suppress(DeviceError):
-        for name, capability, _ in driver.describe()[1]:
+        for name, capability, sms in driver.describe()[1]:
             with contextlib.suppress(DeviceError):
-                targets.append(target_of(capability, name))
-    return targets
+                gpus.setdefault(target_of(capability, name), sms)
+    return gpus
 
 
 def default_target(spec: Spec) -> Target:
     """The GPU present, else sm_90; but the spec's first target if it lists some and that one is not among them."""
-    for target in (*_present_targets(), TARGETS["sm_90"]):
+    for target in (*_present_gpus(), TARGETS["sm_90"]):
         if target in spec.targets or not spec.targets:
             return target
     return spec.targets[0]
+
+
+def planning_machine(spec: Spec, target: object = None) -> Machine:
+    """For a target as a user spells it: with the SMs of such a GPU if one is present, else with a typical number."""
+    found = default_target(spec) if target is None else get_target(target)
+    return machine_for(found, _present_gpus().get(found, found.typical_sms))
+
+
+def call_program(spec: Spec, shape: ShapeLike, target: object = None) -> Program:
+    """The launches of the spec's call at `shape`, on contiguous and aligned tensors."""
+    with delaying_forks():
+        return plan_call(spec, planning_machine(spec, target), call_sizes(spec, shape))
 
 
 class Op:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -13,6 +14,13 @@ from mxgen.errors import SpecError
 from mxgen.spec import Spec, find_specs
 
 SPEC_HELP = "Spec files, folders of them, patterns, or names of shipped specs."
+SHAPE_HELP = (
+    "The sizes of one call: MxNxK for a matmul, GxMxNxK for G matrices or groups, MxK for a cast, "
+    "and MxGxTxHxI for a layer of G experts of which each token takes T."
+)
+
+ShapeOption = Annotated[str | None, typer.Option("--shape", metavar="SIZES", help=SHAPE_HELP)]
+TargetOption = Annotated[str | None, typer.Option("--target", metavar="SM", help="The GPU, such as sm_90.")]
 
 
 def report(problem: object, *, kind: str = "error") -> None:

@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from mxgen.errors import ArgumentError, SpecError
+from mxgen.errors import SpecError
 from mxgen.formats import E4M3, Format, Number
+from mxgen.plan.calls import blaming, example_matmul, layer_call
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
@@ -18,7 +19,6 @@ from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import (
     accumulating,
     example_input,
-    example_problem,
     output_is_aligned,
     resized,
     with_output_rows,
@@ -26,7 +26,7 @@ from mxgen.plan.gemm.examples import (
 )
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm, possible_configs, repacking_wins
-from mxgen.plan.moe.examples import example_layer, moe_kernels
+from mxgen.plan.moe.examples import moe_kernels
 from mxgen.plan.moe.layer import Layer
 from mxgen.plan.moe.select import plan_moe
 from mxgen.plan.placement import PlacedOperand, View
@@ -179,38 +179,14 @@ def dequantize_kernels(format: Format, *, out: Number, scale_layout: str, machin
 
 
 def large_problem(spec: Spec, target: Target) -> Problem:
-    return example_problem(
-        spec.a.format,
-        spec.b.format,
-        LARGE,
-        LARGE,
-        LARGE,
-        a_layout=spec.a.scale_layout,
-        w_layout=spec.b.scale_layout,
-        out=spec.out,
-        precision=spec.precision,
-        grouping=spec.grouping,
-        groups=GROUPS if spec.op == "grouped_gemm" else 1,
-        batch_invariant=spec.batch_invariant,
-        tile=spec.tile_for(target),
-        expression=spec.expression,
-        interleaved=spec.interleaved,
-        input_kinds=[kind for _, kind in spec.epilogue_inputs],
-        out_format=spec.quantized.format if spec.quantized else None,
-        out_scale_layout=spec.quantized.scale_layout if spec.quantized else "plain",
-    )
+    return example_matmul(spec, target, LARGE, LARGE, LARGE, GROUPS if spec.op == "grouped_gemm" else 1)
 
 
 def _matmul_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
     problem = large_problem(spec, machine.target)
-    try:
+    with blaming(spec):
         main = plan_gemm(problem, machine).kernels
         return main if main_only else main + gemm_kernels(problem, machine) + _unswizzling_kernels(spec, machine)
-    except ArgumentError as error:
-        reason = str(error)
-        if reason.startswith("tile: "):
-            raise SpecError(spec.tile_origin + reason.removeprefix("tile")) from None
-        raise SpecError(f"{spec.origin}: {reason}") from None
 
 
 def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
@@ -235,34 +211,19 @@ def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
 
 
 def large_layer(spec: Spec) -> Layer:
-    return example_layer(
-        spec.b.format,
-        LARGE,
-        GROUPS,
-        TOP,
-        LARGE,
-        LARGE,
-        expression=spec.expression,
-        interleaved=spec.interleaved,
-        activation=spec.activation,
-        precision=spec.precision,
-        number=spec.out,
-        w_layout=spec.b.scale_layout,
-    )
+    return layer_call(spec, {"M": LARGE, "G": GROUPS, "T": TOP, "H": LARGE, "I": LARGE})
 
 
 def _layer_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
     layer = large_layer(spec)
-    try:
+    with blaming(spec):
         main = plan_moe(layer, machine).kernels
         return main if main_only else main + moe_kernels(layer, machine, any_size=True)
-    except ArgumentError as error:
-        raise SpecError(f"{spec.origin}: {error}") from None
 
 
 def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
     format, scale_layout = spec.a.format, spec.a.scale_layout
-    try:
+    with blaming(spec):
         if spec.op == "dequantize":
             return dequantize_kernels(format, out=spec.out, scale_layout=scale_layout, machine=machine)
         return [
@@ -278,8 +239,6 @@ def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]
                 main_only=main_only,
             )
         ]
-    except ArgumentError as error:
-        raise SpecError(f"{spec.origin}: {error}") from None
 
 
 def repacked_spec(spec: Spec, machine: Machine) -> Spec | None:

@@ -1,0 +1,174 @@
+"""A spec's call at given sizes, on contiguous and aligned tensors that do not exist."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from mxgen.errors import ArgumentError, SpecError
+from mxgen.formats import E4M3, Format, Number
+from mxgen.operand import PLANES
+from mxgen.plan.cast.dequantize import plan_dequantize
+from mxgen.plan.cast.problem import Cast, Result, Source
+from mxgen.plan.cast.quantize import plan_quantize
+from mxgen.plan.gemm.examples import example_problem
+from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.select import plan_gemm
+from mxgen.plan.moe.examples import example_layer
+from mxgen.plan.moe.layer import MAX_EXPERTS, MAX_TOP, Layer
+from mxgen.plan.moe.select import plan_moe
+from mxgen.plan.placement import PlacedOperand, View
+from mxgen.plan.program import Buffer, Pointer, Program
+from mxgen.spec import Spec
+from mxgen.targets import Machine, Target
+
+Sizes = dict[str, int]
+"""A call's sizes by the letters of its op's form in `SHAPES`."""
+
+ShapeLike = str | Sequence[int]
+
+SHAPES = {
+    "gemm": ("MxNxK", "GxMxNxK"),
+    "grouped_gemm": ("GxMxNxK",),
+    "moe": ("MxGxTxHxI",),
+    "quantize": ("MxK",),
+    "dequantize": ("MxK",),
+}
+"""G counts matrices, groups or experts. The size that offsets cut is that of each group. T is a token's experts."""
+
+
+def call_sizes(spec: Spec, shape: ShapeLike, argument: str = "shape") -> Sizes:
+    """`shape` is text such as "16x4096x4096", or those integers."""
+    text = "x".join(map(str, shape)) if isinstance(shape, tuple | list) else str(shape).strip().lower()
+    numbers = text.split("x") if re.fullmatch(r"[1-9]\d{0,8}(x[1-9]\d{0,8})*", text, re.ASCII) else []
+    for letters in (form.split("x") for form in SHAPES[spec.op]):
+        if len(letters) == len(numbers):
+            return dict(zip(letters, map(int, numbers), strict=True))
+    raise ArgumentError(
+        f"{argument}: got {shape!r}, expected positive sizes as {' or '.join(SHAPES[spec.op])} for spec {spec.name}"
+    )
+
+
+def example_matmul(spec: Spec, target: Target, m: int, n: int, k: int, groups: int = 1) -> Problem:
+    """The spec's `example_problem`. The sizes are those of the whole tensors."""
+    return example_problem(
+        spec.a.format,
+        spec.b.format,
+        m,
+        n,
+        k,
+        a_layout=spec.a.scale_layout,
+        w_layout=spec.b.scale_layout,
+        out=spec.out,
+        precision=spec.precision,
+        grouping=spec.grouping,
+        groups=groups,
+        batch_invariant=spec.batch_invariant,
+        tile=spec.tile_for(target),
+        expression=spec.expression,
+        interleaved=spec.interleaved,
+        input_kinds=[kind for _, kind in spec.epilogue_inputs],
+        out_format=spec.quantized.format if spec.quantized else None,
+        out_scale_layout=spec.quantized.scale_layout if spec.quantized else "plain",
+    )
+
+
+def _with_global_scale(name: str, operand: PlacedOperand) -> PlacedOperand:
+    """As `mxgen.quantize` leaves it: with one global scale over e4m3 scales."""
+    if operand.format.scale != E4M3:
+        return operand
+    return replace(operand, global_scale=View(Pointer(Buffer(name + PLANES["global_scale"], 4))))
+
+
+def _check_whole_bytes(name: str, size: int, *formats: Format) -> None:
+    if any(size * format.element.bits % 8 for format in formats):
+        raise ArgumentError(f"{name}: got {size}, expected one that fills whole bytes; the op pads such rows in a copy")
+
+
+def matmul_call(spec: Spec, target: Target, sizes: Sizes) -> Problem:
+    """`op(a, w)` with no bias. Its buffers have the names of the operator's arguments, and "out".
+
+    The global scale of a result with e4m3 scales is derived, into "out_global".
+    """
+    groups = sizes.get("G", 1)
+    m, n, k = (sizes[axis.upper()] * (groups if spec.grouping == axis else 1) for axis in "mnk")
+    _check_whole_bytes("K", k, spec.a.format, spec.b.format)
+    if spec.gated and n % 2:
+        raise ArgumentError(f"N: got {n}, expected an even number: half for gate and half for up")
+    problem = example_matmul(spec, target, m, n, k, groups)
+    problem = replace(problem, a=_with_global_scale("a", problem.a), w=_with_global_scale("w", problem.w))
+    if problem.offsets:
+        problem = replace(problem, offsets=Pointer(Buffer("offs", 4 * groups)))
+    if result := problem.quantized:
+        problem = replace(problem, quantized=replace(result, derive=result.matrix.format.scale == E4M3))
+    return problem
+
+
+def layer_call(spec: Spec, sizes: Sizes) -> Layer:
+    """The spec's `example_layer`."""
+    for letter, most in (("G", MAX_EXPERTS), ("T", MAX_TOP)):
+        if sizes[letter] > most:
+            raise ArgumentError(f"{letter}: got {sizes[letter]}, expected at most {most}")
+    for letter in "HI":
+        _check_whole_bytes(letter, sizes[letter], spec.a.format, spec.b.format)
+    return example_layer(
+        spec.b.format,
+        *(sizes[letter] for letter in "MGTHI"),
+        expression=spec.expression,
+        interleaved=spec.interleaved,
+        activation=spec.activation,
+        precision=spec.precision,
+        number=spec.out,
+        w_layout=spec.b.scale_layout,
+    )
+
+
+def _cast_operand(spec: Spec, sizes: Sizes) -> PlacedOperand:
+    q = PlacedOperand.dense("q", spec.a.format, sizes["M"], sizes["K"], scale_layout=spec.a.scale_layout)
+    return _with_global_scale("q", q)
+
+
+def quantize_call(spec: Spec, sizes: Sizes, source: Number | None = None) -> Cast:
+    """From "x" and a prologue's "other", of the spec's first input type, into "q", "q_scale" and "q_global"."""
+    number, rows, k = source or spec.inputs[0], sizes["M"], sizes["K"]
+
+    def matrix(name: str, row_stride: int) -> Source:
+        return Source(number, Pointer(Buffer(name, number.bytes_for((rows - 1) * row_stride + k))), rows, k, row_stride)
+
+    return Cast(
+        matrix("x", k),
+        Result(_cast_operand(spec, sizes), derive=spec.a.format.scale == E4M3),
+        scale_rounding=spec.scale_rounding,
+        prologue=spec.prologue,
+        other=matrix("other", k * (spec.prologue == "swiglu")) if spec.prologue else None,
+        eps=1e-6 if spec.prologue == "rmsnorm" else 0.0,
+    )
+
+
+@contextlib.contextmanager
+def blaming(spec: Spec) -> Iterator[None]:
+    """Gives a planner's refusal the place in the spec that it is about."""
+    try:
+        yield
+    except SpecError:
+        raise
+    except ArgumentError as error:
+        reason = str(error)
+        if reason.startswith("tile: "):
+            raise SpecError(spec.tile_origin + reason.removeprefix("tile")) from None
+        raise SpecError(f"{spec.origin}: {reason}") from None
+
+
+def plan_call(spec: Spec, machine: Machine, sizes: Sizes) -> Program:
+    """The launches of that call. A dequantising cast goes from "q", "q_scale" and "q_global" to "out"."""
+    with blaming(spec):
+        if spec.is_matmul:
+            return plan_gemm(matmul_call(spec, machine.target, sizes), machine)
+        if spec.op == "moe":
+            return plan_moe(layer_call(spec, sizes), machine)
+        if spec.op == "quantize":
+            return plan_quantize(quantize_call(spec, sizes), machine)
+        out = Pointer(Buffer("out", spec.out.bytes_for(sizes["M"] * sizes["K"])))
+        return plan_dequantize(_cast_operand(spec, sizes), out, spec.out, machine)
