@@ -5,17 +5,22 @@ import os
 from pathlib import Path
 
 
-def _place(variable: str, base_variable: str, base: str, inside: str) -> Path:
+def _pinned(variable: str, path: Path) -> Path:
     """A relative one is made absolute in the environment, so it stays put after `os.chdir`, for child processes too."""
-    if chosen := os.environ.get(variable):
-        path = Path(os.path.expanduser(chosen))
-    else:
-        path = Path(os.environ.get(base_variable) or os.path.expanduser(base), inside)
     if not path.is_absolute():
         with contextlib.suppress(OSError):  # the working directory is gone, and with it whatever was inside
             path = path.absolute()
             os.environ[variable] = str(path)
     return path
+
+
+def _chosen(variable: str) -> Path | None:
+    return _pinned(variable, Path(os.path.expanduser(text))) if (text := os.environ.get(variable)) else None
+
+
+def _place(variable: str, base_variable: str, base: str, inside: str) -> Path:
+    default = Path(os.environ.get(base_variable) or os.path.expanduser(base), inside)
+    return _chosen(variable) or _pinned(variable, default)
 
 
 def cache_dir() -> Path:
@@ -33,7 +38,13 @@ def tuning_file() -> Path:
     return _place("MXGEN_TUNING_FILE", "XDG_CONFIG_HOME", "~/.config", "mxgen/tuning.json")
 
 
+def own_templates() -> Path | None:
+    """MXGEN_TEMPLATES, which has no default."""
+    return _chosen("MXGEN_TEMPLATES")
+
+
 # The first use of any may come after a chdir.
 cache_dir()
 emulator_dir()
 tuning_file()
+own_templates()

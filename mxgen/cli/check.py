@@ -6,17 +6,22 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mxgen import resources
 from mxgen.bench.supervisor import Watch, supervise
-from mxgen.cli.common import SPEC_HELP, count, finish, read_specs
+from mxgen.cli.common import SPEC_HELP, count, finish, read_specs, report
+from mxgen.codegen.render import edited_kernels, own_folder
 from mxgen.errors import ArgumentError, MxgenError
-from mxgen.op import Op
+from mxgen.op import Op, default_target
 from mxgen.soak.selection import Soaked
-from mxgen.spec import Spec
+from mxgen.spec import Spec, get_targets
+from mxgen.targets import Target, machine_for
+
+if TYPE_CHECKING:
+    import torch
 
 SOAK_CALLS = 1_000_000
 
@@ -32,20 +37,70 @@ def check(
     calls: Annotated[
         int | None, typer.Option(min=1, help=f"The fewest calls that --soak makes in all. Default: {SOAK_CALLS}.")
     ] = None,
+    emulate: Annotated[
+        bool, typer.Option("--emulate", help="Run the generated source on the CPU. Needs g++, and no GPU.")
+    ] = False,
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="SM", help="GPUs to emulate, or all, in place of the specs' own.")
+    ] = None,
 ) -> None:
-    """Run the specs' kernels on the GPU and compare them with the numpy reference."""
+    """Compare the specs' kernels with the reference.
+
+    They run on the GPU, or with --emulate on the CPU.
+    """
     if calls and not soak:
         raise ArgumentError("--calls: got it without --soak, expected both or neither")
+    if target and not emulate:
+        raise ArgumentError("--target: got it without --emulate, expected both: a GPU runs only its own kernels")
+    if soak and emulate:
+        raise ArgumentError("--soak, --emulate: got both, expected at most one: the emulator always looks for races")
+    targets = get_targets(",".join(target)) if target else ()
+    own_folder()  # a wrong one is one error, and not a failure of each spec
     good, errors = read_specs(specs or [str(resources.SPECS)])
     finish(not good)
-    passed = _soak(good, calls or SOAK_CALLS, all_tuned=not specs) if soak else _compare(good)
+    if soak:
+        passed = _soak(good, calls or SOAK_CALLS, all_tuned=not specs)
+    else:
+        passed = _emulate(good, targets) if emulate else _on_the_gpu(good)
+        _say_what_was_edited()
     finish(errors or not passed)
 
 
-def _compare(good: Sequence[Spec]) -> bool:
+def _on_the_gpu(good: Sequence[Spec]) -> bool:
     from mxgen.verify import spec_check
 
     place, target = spec_check.find_device()
+    return _compare(good, place, target.name)
+
+
+def _emulate(good: Sequence[Spec], targets: Sequence[Target]) -> bool:
+    from mxgen.emulator.build import executable
+
+    executable()  # with no compiler, one error and not one for each spec
+
+    from mxgen.verify.emulating import SMS, emulating
+
+    by_target: dict[Target, list[Spec]] = {}
+    for spec in good:
+        for each in targets or spec.targets or [default_target(spec)]:
+            by_target.setdefault(each, []).append(spec)
+    passed = True
+    for each, its_specs in by_target.items():
+        with emulating(machine_for(each, SMS)) as place:
+            passed &= _compare(its_specs, place, f"{each.name}, emulated")
+    return passed
+
+
+def _say_what_was_edited() -> None:
+    if (folder := own_folder()) and edited_kernels:
+        print(f"The templates in {folder} changed {count(len(edited_kernels), 'kernel')} of those that ran")
+    elif folder:
+        report(f"the templates in {folder} changed none of the kernels that ran", kind="warning")
+
+
+def _compare(good: Sequence[Spec], place: torch.device, where: str) -> bool:
+    from mxgen.verify import spec_check
+
     failures = 0
     for spec in good:
         try:
@@ -55,7 +110,7 @@ def _compare(good: Sequence[Spec]) -> bool:
         wrong = [outcome for outcome in outcomes if outcome is not None]
         failures += bool(wrong)
         print(f"FAILED  {spec.name}: {wrong[0]}" if wrong else f"ok      {spec.name}: {count(len(outcomes), 'call')}")
-    print(f"{len(good) - failures} of {count(len(good), 'spec')} matched the reference on {target.name}")
+    print(f"{len(good) - failures} of {count(len(good), 'spec')} matched the reference on {where}", flush=True)
     return not failures
 
 
