@@ -16,6 +16,7 @@ from mxgen.cli.check import check
 from mxgen.cli.common import report
 from mxgen.cli.doctor import doctor
 from mxgen.cli.inspect import inspect
+from mxgen.cli.specs import schema, specs
 from mxgen.cli.tune import tune
 from mxgen.errors import MxgenError
 
@@ -26,8 +27,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (build, inspect, check, bench, tune, cache, doctor):
-    app.command()(command)
+for command in (build, inspect, check, bench, tune, specs, schema, cache, doctor):
+    app.command(short_help=command.__doc__)(command)  # or the list of commands would cut it to one line
 
 
 def _print_version(asked: bool) -> None:
@@ -52,4 +53,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             app(arguments, prog_name="mxgen")  # leaves by SystemExit
         except (MxgenError, OSError) as error:
             report(error)
+            if str(error).startswith("--"):  # a message starts with the name of what was wrong
+                raise SystemExit(2) from None
     raise SystemExit(1)

@@ -13,7 +13,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from mxgen import compiler
-from mxgen.cli.common import SPEC_HELP, count, finish, print_table, progress_bar, read_specs, report
+from mxgen.cli.common import SPEC_HELP, as_options, count, finish, print_table, progress_bar, read_specs, report
 from mxgen.cli.generated import file_name, file_text, write_generated
 from mxgen.codegen import render
 from mxgen.errors import ArgumentError, CompileError, MxgenError
@@ -51,7 +51,8 @@ def build(
     source_only: Annotated[bool, typer.Option("--source-only", help="Write the source and compile nothing.")] = False,
 ) -> None:
     """Compile and cache every kernel that the specs may launch, and write their source. Needs no GPU."""
-    targets = get_targets(",".join(target)) if target else ()
+    with as_options("target"):
+        targets = get_targets(",".join(target)) if target else ()
     good, spec_errors = read_specs(specs)
     errors: list[MxgenError] = [*spec_errors]
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from mxgen.errors import SpecError
-from mxgen.spec import Spec, find_specs
+from mxgen.errors import ArgumentError, SpecError
+from mxgen.spec import Spec, find_specs, get_target
 
 SPEC_HELP = "Spec files, folders of them, patterns, or names of shipped specs."
 SHAPE_HELP = (
@@ -20,7 +21,27 @@ SHAPE_HELP = (
 )
 
 ShapeOption = Annotated[str | None, typer.Option("--shape", metavar="SIZES", help=SHAPE_HELP)]
-TargetOption = Annotated[str | None, typer.Option("--target", metavar="SM", help="The GPU, such as sm_90.")]
+
+
+@contextlib.contextmanager
+def as_options(*names: str) -> Iterator[None]:
+    """Makes an error about one of these arguments an error about the option of that name."""
+    try:
+        yield
+    except ArgumentError as error:
+        if str(error).partition(":")[0] in names:
+            raise ArgumentError(f"--{error}") from None
+        raise
+
+
+def _checked_target(text: str | None) -> str | None:
+    with as_options("target"):
+        return None if text is None else get_target(text).name
+
+
+TargetOption = Annotated[
+    str | None, typer.Option("--target", metavar="SM", callback=_checked_target, help="The GPU, such as sm_90.")
+]
 
 
 def report(problem: object, *, kind: str = "error") -> None:

@@ -8,7 +8,7 @@ import typer
 
 from mxgen import compiler
 from mxgen.cli.build import compile_all
-from mxgen.cli.common import finish, read_specs
+from mxgen.cli.common import TargetOption, as_options, finish, read_specs
 from mxgen.cli.fusion import fusion_comment
 from mxgen.codegen import render
 from mxgen.errors import ArgumentError
@@ -18,7 +18,7 @@ from mxgen.spec import get_target
 
 def inspect(
     spec: Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a shipped spec.")],
-    target: Annotated[str | None, typer.Option(metavar="SM", help="The GPU, such as sm_90.")] = None,
+    target: TargetOption = None,
     kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Only this kernel.")] = None,
     ptx: Annotated[bool, typer.Option("--ptx", help="Print PTX.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="Print machine code.")] = False,
@@ -30,7 +30,8 @@ def inspect(
     specs, errors = read_specs([spec])
     if kernel is not None:  # of several specs, those that have it
         specs = [each for each in specs if kernel in (k.name for k in select_kernels(each, target))] or specs
-    kernels = list(dict.fromkeys(found for each in specs for found in select_kernels(each, target, kernel)))
+    with as_options("kernel"):
+        kernels = list(dict.fromkeys(found for each in specs for found in select_kernels(each, target, kernel)))
     compiled = compile_all(kernels) if sass else {}
     if not names and kernel is None:
         for each in (each for each in specs if each.has_epilogue):

@@ -11,7 +11,7 @@ import typer
 
 from mxgen.bench.suites import choose
 from mxgen.bench.supervisor import Watch, supervise
-from mxgen.cli.common import SPEC_HELP, count, finish, read_specs, report
+from mxgen.cli.common import SPEC_HELP, as_options, count, finish, read_specs, report
 from mxgen.errors import ArgumentError
 from mxgen.plan.gemm import tuned
 from mxgen.tune.saving import add_choices
@@ -60,12 +60,13 @@ def tune(
 def _tasks(specs: Sequence[str], shapes: Sequence[str], suites: Sequence[str]) -> list[Task]:
     if bool(specs) != bool(shapes) or not (specs or suites):
         raise ArgumentError(
-            "expected a spec and at least one --shape, or a --suite: mxgen tune SPEC --shape 16x512x512"
+            "--shape: expected a spec and at least one --shape, or a --suite: mxgen tune SPEC --shape 16x512x512"
         )
     sizes = [parse_shape(text) for text in shapes]
     found, errors = read_specs(specs) if specs else ([], [])
     finish(errors)
-    tasks = [task for spec in found for task in spec_tasks(spec, sizes)] + suite_tasks(choose(suites))
+    with as_options("suite"):
+        tasks = [task for spec in found for task in spec_tasks(spec, sizes)] + suite_tasks(choose(suites))
     if not tasks:
         raise ArgumentError(f"--suite: got {', '.join(suites)}, expected a suite with matmuls that are tuned")
     for spec in (spec for spec in found if spec.has_epilogue):

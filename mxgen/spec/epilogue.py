@@ -13,8 +13,6 @@ from mxgen.formats import FP32, PRESETS, SCALE_LAYOUTS
 from mxgen.spec.model import OperandSpec, Spec
 from mxgen.spec.values import Field
 
-EPILOGUE_KEYS = ("epilogue", "inputs", "interleaved", "out_format", "out_scale_layout")
-
 
 def with_epilogue_keys(spec: Spec, fields: Mapping[str, Field]) -> Spec:
     if field := fields.get("epilogue"):

@@ -96,6 +96,21 @@ class Spec:
         return f"{self.a} by {self.b}" if self.is_matmul or self.op == "moe" else str(self.a)
 
     @property
+    def summary(self) -> str:
+        """What it computes, in one line."""
+        a, b, result = (
+            "swizzled " * each.swizzled + each.format_name
+            for each in (self.a, self.b, self.quantized or OperandSpec(Format(self.out)))
+        )
+        if self.op == "quantize":
+            after = f" after {self.prologue}" if self.prologue else ""
+            return f"{' or '.join(number.name for number in self.inputs)}{after} to {a}"
+        notes = [f"then {self.epilogue}"] * (self.epilogue is not None) + [f"to {result}"]
+        notes += [f"groups along {self.grouping.upper()}"] * (self.grouping != "batch")
+        notes += [f"precision {self.precision}"] * (self.precision != "exact")
+        return ", ".join([a if self.op == "dequantize" else f"{a} by {b}", *notes])
+
+    @property
     def expression(self) -> Expression | None:
         return None if self.epilogue is None else parse(self.epilogue, dict(self.epilogue_inputs))
 

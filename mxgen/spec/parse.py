@@ -23,25 +23,22 @@ from mxgen.formats import (
     Format,
 )
 from mxgen.spec.document import Node
-from mxgen.spec.epilogue import EPILOGUE_KEYS, with_epilogue_keys
+from mxgen.spec.epilogue import with_epilogue_keys
+from mxgen.spec.keys import (
+    COMMON_KEYS,
+    DEFAULT_OP,
+    GROUPINGS,
+    KEYS,
+    MAX_NAME,
+    NAME,
+    OP_KEYS,
+    OPERAND_KEYS,
+    PROLOGUES,
+    VERSION,
+)
 from mxgen.spec.model import OperandSpec, Spec, Tile
 from mxgen.spec.values import Field
 from mxgen.targets import TARGETS
-
-VERSION = 1
-MAX_NAME = 100
-
-_OPERAND_KEYS = ("format", "dtype", "scale_format", "group_size", "scale_layout")
-_COMMON_KEYS = ("version", "name", "op", "target", *_OPERAND_KEYS)
-_MATMUL_KEYS = ("a", "b", "out_dtype", "tile", "precision", "batch_invariant", *EPILOGUE_KEYS)
-_OP_KEYS = {
-    "gemm": _MATMUL_KEYS,
-    "grouped_gemm": (*_MATMUL_KEYS, "grouping"),
-    "quantize": ("in_dtype", "scale_rounding", "prologue"),
-    "dequantize": ("out_dtype",),
-    "moe": ("a", "b", "out_dtype", "precision", "epilogue", "interleaved"),
-}
-KEYS = tuple(dict.fromkeys(key for keys in (_COMMON_KEYS, *_OP_KEYS.values()) for key in keys))
 
 Fields = Mapping[str, Field]
 Parts = dict[str, tuple[Any, Field]]
@@ -53,10 +50,10 @@ def parse(document: Node, stem: str | None = None) -> Spec:
     fields = Field("", document).fields(KEYS)
     if "version" in fields and fields["version"].integers() != (VERSION,):
         raise fields["version"].error(f"{VERSION}; a later version needs a newer mxgen")
-    op = fields["op"].choice(_OP_KEYS) if "op" in fields else "gemm"
+    op = fields["op"].choice(OP_KEYS) if "op" in fields else DEFAULT_OP
     for key, field in fields.items():
-        if key not in _COMMON_KEYS + _OP_KEYS[op]:
-            users = " or ".join(name for name, keys in _OP_KEYS.items() if key in keys)
+        if key not in COMMON_KEYS and key not in OP_KEYS[op]:
+            users = " or ".join(name for name, keys in OP_KEYS.items() if key in keys)
             raise SpecError(f"{field.origin}: this key is for op {users}, but the op is {op}")
 
     shared = _parts(fields)
@@ -85,7 +82,7 @@ def _name(field: Field | None, default: str) -> str:
     if field is None:
         return re.sub(r"^\W|[^\w.-]", "_", default, flags=re.ASCII)[:MAX_NAME]
     name = field.node.text or ""
-    if len(name) > MAX_NAME or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+    if len(name) > MAX_NAME or not re.fullmatch(NAME, name):
         raise field.error(f"up to {MAX_NAME} of A-Z, a-z, 0-9, '_', '-' and '.', not starting with '-' or '.'")
     return name
 
@@ -121,7 +118,7 @@ def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Ope
     """The keys under `a` or `b` replace those at the top. `a: mxfp8` is short for `a: {format: mxfp8}`."""
     own_parts: Parts = {}
     if own is not None:
-        own_parts = _parts({"format": own} if own.node.text is not None else own.fields(_OPERAND_KEYS))
+        own_parts = _parts({"format": own} if own.node.text is not None else own.fields(tuple(OPERAND_KEYS)))
     parts = shared | own_parts
     origin = Field(side, own.node if own else document).origin
     if "dtype" not in parts:
@@ -174,7 +171,7 @@ def _with_matmul_keys(spec: Spec, fields: Fields) -> Spec:
     if field := fields.get("batch_invariant"):
         spec = replace(spec, batch_invariant=field.flag())
     if spec.op == "grouped_gemm":
-        grouping: Any = fields["grouping"].choice(("m", "n", "k")) if "grouping" in fields else "m"
+        grouping: Any = fields["grouping"].choice(GROUPINGS) if "grouping" in fields else "m"
         spec = replace(spec, grouping=grouping)
     return spec
 
@@ -197,6 +194,6 @@ def _with_quantize_keys(spec: Spec, fields: Fields) -> Spec:
     elif field := fields.get("scale_rounding"):
         raise field.error(f"no scale_rounding for {spec.a.format.name}: only e8m0 scales have a choice")
     if field := fields.get("prologue"):
-        prologue = field.choice(("none", "rmsnorm", "swiglu"))
+        prologue = field.choice(PROLOGUES)
         spec = replace(spec, prologue=None if prologue == "none" else prologue)
     return spec

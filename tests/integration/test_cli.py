@@ -1,6 +1,7 @@
 """The command line: what it writes, and that errors come as one message with no traceback and no stray file."""
 
 import itertools
+import json
 import os
 import re
 import shutil
@@ -11,15 +12,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
 
 import mxgen
 from mxgen import resources
 from mxgen.cli import main
+from mxgen.cli.app import app
 from mxgen.codegen.render import _environment, render
 from mxgen.compiler import Binary, nvrtc
 from mxgen.formats import ELEMENTS, SCALES, WIDE
 from mxgen.ops import cast
 from mxgen.runtime import driver
+from mxgen.spec.keys import json_schema
 
 SMALL = "op: dequantize\nformat: mxfp8\n"
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine with no GPU")
@@ -175,22 +179,47 @@ def test_a_build_that_is_kept_in_part_fails(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "status", "message"),
     [
-        (("build", "dequantize_mxfp4", "--target", "sm_70"), "target: got 'sm_70', expected one of sm_80"),
-        (("build", "dequantize_mxfp4", "--out", os.devnull), "--out: got /dev/null, expected a folder"),
-        (("build", "."), ".: this folder has no .yaml or .yml file"),
-        (("inspect", "mx_fp8_bf61"), "did you mean 'mx_fp8_bf16'"),
-        (("inspect", "dequantize_mxfp4", "--kernel", "nope"), "kernel: got 'nope', expected one of dequantize"),
-        (("inspect", "dequantize_mxfp4", "--ptx", "--sass"), "expected at most one"),
-        (("check", "nope.yaml"), "nope.yaml: no such file"),
-        pytest.param(("check",), "no kernel was run", marks=no_gpu),
+        (("build", "dequantize_mxfp4", "--target", "sm_70"), 2, "--target: got 'sm_70', expected one of sm_80"),
+        (("inspect", "dequantize_mxfp4", "--target", "sm_75"), 2, "--target: got 'sm_75', expected one of sm_80"),
+        (("build", "dequantize_mxfp4", "--out", os.devnull), 2, "--out: got /dev/null, expected a folder"),
+        (("inspect", "dequantize_mxfp4", "--kernel", "nope"), 2, "--kernel: got 'nope', expected one of dequantize"),
+        (("inspect", "dequantize_mxfp4", "--ptx", "--sass"), 2, "expected at most one"),
+        (("tune", "weight_mxfp4", "--shape", "16x16"), 2, "--shape: got '16x16'"),
+        (("tune", "--suite", "nope"), 2, "--suite: got 'nope'"),
+        (("build", "."), 1, ".: this folder has no .yaml or .yml file"),
+        (("inspect", "mx_fp8_bf61"), 1, "did you mean 'mx_fp8_bf16'"),
+        (("check", "nope.yaml"), 1, "nope.yaml: no such file"),
+        (("specs", "nope.yaml"), 1, "nope.yaml: no such file"),
+        (("bench", "--from", "nope.json"), 1, "nope.json: cannot be read"),
+        pytest.param(("check",), 1, "no kernel was run", marks=no_gpu),
     ],
 )
-def test_errors_are_one_line(cli, arguments, message):
+def test_errors_are_one_line(cli, arguments, status, message):
     result = cli(*arguments)
-    assert (result.status, result.out, files()) == (1, "", [])
+    assert (result.status, result.out, files()) == (status, "", [])
     assert result.err.startswith("error: ") and message in result.err and result.err.count("\n") == 1
+
+
+def test_help_texts_are_whole(cli):
+    listing = " ".join(cli("--help").out.split())
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"{name} {' '.join(command.help.split())}" in listing
+        own = "".join(cli(name, "--help").out.split())
+        assert [each.name for each in command.params if "".join((each.help or "?!").split()) not in own] == []
+
+
+def test_specs_lists_each_shipped_spec_on_a_line(cli):
+    lines = cli("specs").out.splitlines()[1:]
+    assert [line.split()[0] for line in lines] == sorted(path.stem for path in resources.SPECS.iterdir())
+    assert len({line.split(None, 1)[1] for line in lines}) == len(lines)
+    Path("mine.yaml").write_text("a: bf16\nb: {format: nvfp4, scale_layout: swizzled}\nepilogue: gelu")
+    assert cli("specs", ".").out.splitlines()[1:] == ["mine  gemm  bf16 by swizzled nvfp4, then gelu, to bf16"]
+
+
+def test_schema_prints_json(cli):
+    assert json.loads(cli("schema").out) == json_schema()
 
 
 def test_inspect_prints_source_ptx_and_machine_code(cli):

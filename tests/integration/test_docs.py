@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mxgen.spec import find_specs
-from mxgen.spec.parse import KEYS
+from mxgen.spec.keys import KEYS
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])

@@ -1,0 +1,150 @@
+"""The keys that each op takes. The parser accepts no others, and the schema is made from the same tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mxgen import epilogue
+from mxgen.formats import (
+    ELEMENTS,
+    GROUPS,
+    OUTPUTS,
+    PRECISIONS,
+    PRESETS,
+    SCALE_LAYOUTS,
+    SCALE_ROUNDINGS,
+    SCALES,
+    UNSCALED,
+    WIDE,
+)
+from mxgen.targets import TARGETS
+
+VERSION = 1
+MAX_NAME = 100
+NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
+GROUPINGS = ("m", "n", "k")
+PROLOGUES = ("none", "rmsnorm", "swiglu")
+
+Values = dict[str, Any]
+"""A piece of JSON Schema. It has the plain spelling of each value; the parser takes others too."""
+
+
+@dataclass(frozen=True)
+class Key:
+    meaning: str
+    values: Values
+
+
+def _one_of(values: Iterable[object]) -> Values:
+    return {"enum": list(values)}
+
+
+def _either(*values: Values) -> Values:
+    return {"anyOf": list(values)}
+
+
+def _one_or_more(values: Values) -> Values:
+    return _either(values, {"type": "array", "items": values, "minItems": 1})
+
+
+def _integers(count: int) -> Values:
+    return {"type": "array", "items": {"type": "integer", "minimum": 1}, "minItems": count, "maxItems": count}
+
+
+def _by_target(values: Values) -> Values:
+    return _either(values, {"type": "object", "propertyNames": _one_of(TARGETS), "additionalProperties": values})
+
+
+def mapping_of(keys: Mapping[str, Key]) -> Values:
+    properties = {name: {"description": key.meaning, **key.values} for name, key in keys.items()}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _formats(names: Iterable[str]) -> Values:
+    """These names, or `element_scale_group`."""
+    parts = "_".join(f"({'|'.join(table)})" for table in (ELEMENTS, SCALES, GROUPS))
+    return _either(_one_of(names), {"type": "string", "pattern": f"^{parts}$"})
+
+
+_FLAG = {"type": "boolean"}
+_FORMAT = _formats([*PRESETS, *UNSCALED])
+_GROUP_SIZES = [int(name) if name.isdigit() else name for name in GROUPS]
+_GROUP_SIZES_AS_LISTS = [list(extent) for extent in GROUPS.values() if extent[0] > 1]
+
+OPERAND_KEYS = {
+    "format": Key("A named format, in place of dtype, scale_format and group_size.", _FORMAT),
+    "dtype": Key("The type of the elements.", _one_of(ELEMENTS | UNSCALED)),
+    "scale_format": Key("The type of the scales.", _one_of(SCALES)),
+    "group_size": Key("The elements that share one scale.", _one_of([*_GROUP_SIZES, *_GROUP_SIZES_AS_LISTS])),
+    "scale_layout": Key("How the scales lie in memory.", _one_of(SCALE_LAYOUTS)),
+}
+
+_OPERAND = _either(_FORMAT, mapping_of(OPERAND_KEYS))
+_PRODUCT_KEYS = {
+    "a": Key("The activations: a format, or keys that replace those at the top.", _OPERAND),
+    "b": Key("The weights: a format, or keys that replace those at the top.", _OPERAND),
+    "precision": Key("How much accuracy may be traded for speed.", _one_of(PRECISIONS)),
+    "epilogue": Key(
+        "A preset, or an expression such as gelu(y) + skip.", _either(_one_of(epilogue.PRESETS), {"type": "string"})
+    ),
+    "interleaved": Key("Gate and up are the even and odd columns, and not the halves.", _FLAG),
+}
+
+_MATMUL_KEYS = _PRODUCT_KEYS | {
+    "out_dtype": Key("The type of the result.", _one_of(OUTPUTS)),
+    "tile": Key("M, N and K of one block's tile.", _by_target(_either(_one_of(["auto"]), _integers(3)))),
+    "batch_invariant": Key("A row gets the same bits in any batch.", _FLAG),
+    "inputs": Key(
+        "The kind of each tensor that the epilogue names.",
+        {"type": "object", "additionalProperties": _one_of(epilogue.INPUT_KINDS), "maxProperties": epilogue.MAX_INPUTS},
+    ),
+    "out_format": Key("A format with scales for the result, in place of out_dtype.", _formats(PRESETS)),
+    "out_scale_layout": Key("How the scales of out_format lie in memory.", _one_of(SCALE_LAYOUTS)),
+}
+
+_CAST_KEYS = {
+    "format": replace(OPERAND_KEYS["format"], values=_formats(PRESETS)),
+    "dtype": replace(OPERAND_KEYS["dtype"], values=_one_of(ELEMENTS)),
+}
+
+OP_KEYS = {
+    "gemm": _MATMUL_KEYS,
+    "grouped_gemm": _MATMUL_KEYS | {"grouping": Key("The axis that the offsets cut.", _one_of(GROUPINGS))},
+    "quantize": _CAST_KEYS
+    | {
+        "in_dtype": Key("The types that the cast takes.", _one_or_more(_one_of(WIDE))),
+        "scale_rounding": Key("How e8m0 scales are rounded.", _one_of(SCALE_ROUNDINGS)),
+        "prologue": Key("What runs before the cast, in the same kernel.", _one_of(PROLOGUES)),
+    },
+    "dequantize": _CAST_KEYS | {"out_dtype": Key("The type of the result.", _one_of(WIDE))},
+    "moe": _PRODUCT_KEYS | {"out_dtype": Key("The type of the tokens and of the result.", _one_of(UNSCALED))},
+}
+
+COMMON_KEYS = {
+    "version": Key("The version of these keys.", _one_of([VERSION])),
+    "name": Key("Names the generated files.", {"type": "string", "pattern": f"^{NAME}$", "maxLength": MAX_NAME}),
+    "op": Key("The operation.", _one_of(OP_KEYS)),
+    "target": Key("The GPUs that mxgen build builds for.", _either(_one_of(["all"]), _one_or_more(_one_of(TARGETS)))),
+    **OPERAND_KEYS,
+}
+
+DEFAULT_OP = "gemm"
+KEYS = tuple(dict.fromkeys(key for keys in (COMMON_KEYS, *OP_KEYS.values()) for key in keys))
+
+
+def json_schema() -> dict[str, Any]:
+    """For editors. Rules that tie one key's value to another's are the parser's alone."""
+
+    def rule(op: str) -> Values:
+        is_this_op = {"properties": {"op": {"const": op}}, "required": [] if op == DEFAULT_OP else ["op"]}
+        return {"if": is_this_op, "then": mapping_of(COMMON_KEYS | OP_KEYS[op])}
+
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "mxgen spec",
+        "type": "object",
+        "properties": mapping_of(COMMON_KEYS)["properties"],
+        "allOf": [rule(op) for op in OP_KEYS],
+    }
