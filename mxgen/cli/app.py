@@ -28,7 +28,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (build, inspect, check, bench, tune, specs, schema, cache, doctor):
-    app.command(short_help=command.__doc__)(command)  # or the list of commands would cut it to one line
+    summary = str(command.__doc__).partition("\n\n")[0]
+    app.command(short_help=summary)(command)  # left to itself, the list of commands cuts it to one line
 
 
 def _print_version(asked: bool) -> None:

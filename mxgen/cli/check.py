@@ -12,7 +12,7 @@ import typer
 
 from mxgen import resources
 from mxgen.bench.supervisor import Watch, supervise
-from mxgen.cli.common import SPEC_HELP, count, finish, read_specs, report
+from mxgen.cli.common import SPEC_HELP, as_options, count, finish, read_specs, report
 from mxgen.codegen.render import edited_kernels, own_folder
 from mxgen.errors import ArgumentError, MxgenError
 from mxgen.op import Op, default_target
@@ -54,7 +54,8 @@ def check(
         raise ArgumentError("--target: got it without --emulate, expected both: a GPU runs only its own kernels")
     if soak and emulate:
         raise ArgumentError("--soak, --emulate: got both, expected at most one: the emulator always looks for races")
-    targets = get_targets(",".join(target)) if target else ()
+    with as_options("target"):
+        targets = get_targets(",".join(target)) if target else ()
     own_folder()  # a wrong one is one error, and not a failure of each spec
     good, errors = read_specs(specs or [str(resources.SPECS)])
     finish(not good)

@@ -330,7 +330,7 @@ def test_bad_input_gets_one_message(tmp_path, capsys):
         (["--warm", "--json", tmp_path / "c.json"], "measures nothing"),
     ]:
         status, _, error = command(capsys, *arguments)
-        assert status == 1 and message in error
+        assert status == (2 if "--warm" in arguments else 1) and message in error
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

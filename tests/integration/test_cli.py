@@ -205,7 +205,7 @@ def test_errors_are_one_line(cli, arguments, status, message):
 def test_help_texts_are_whole(cli):
     listing = " ".join(cli("--help").out.split())
     for name, command in typer.main.get_command(app).commands.items():
-        assert f"{name} {' '.join(command.help.split())}" in listing
+        assert " ".join([name, *command.help.partition("\n\n")[0].split()]) in listing
         own = "".join(cli(name, "--help").out.split())
         assert [each.name for each in command.params if "".join((each.help or "?!").split()) not in own] == []
 

@@ -246,7 +246,7 @@ def test_the_command_names_each_case_that_fails(capsys, monkeypatch, fault):
 )
 def test_bad_arguments_get_one_message(capsys, arguments, message):
     status, _, error = command(capsys, *arguments)
-    assert status == 1 and message in error
+    assert status == 2 and message in error
 
 
 def test_a_wrong_scale_of_a_quantised_result_counts(device, monkeypatch):

@@ -199,7 +199,7 @@ def test_the_command_stores_winners_and_fails_on_a_wrong_config(user_file, capsy
 )
 def test_bad_arguments_get_one_message(capsys, arguments, message):
     status, _, error = command(capsys, *arguments)
-    assert status == 1 and message in error
+    assert status == 2 and message in error
 
 
 def test_a_choice_also_serves_torchs_layout_of_scales_unless_that_has_its_own(user_file):
