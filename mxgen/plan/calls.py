@@ -29,6 +29,8 @@ Sizes = dict[str, int]
 
 ShapeLike = str | Sequence[int]
 
+ARGUMENT_ALIGN = 32
+
 SHAPES = {
     "gemm": ("MxNxK", "GxMxNxK"),
     "grouped_gemm": ("GxMxNxK",),
@@ -82,6 +84,17 @@ def _with_global_scale(name: str, operand: PlacedOperand) -> PlacedOperand:
     return replace(operand, global_scale=View(Pointer(Buffer(name + PLANES["global_scale"], 4))))
 
 
+def _as_given(name: str, operand: PlacedOperand) -> PlacedOperand:
+    """As an op sees an argument: on the 32 bytes that some kernels want, with no stride for an axis of one entry."""
+    data, scale, format = operand.data, operand.scale, operand.format
+    pointer = Pointer(Buffer(name, data.pointer.reach, ARGUMENT_ALIGN))
+    data = View(pointer, data.batch_stride * (operand.batch > 1), data.row_stride)
+    if format.scale and not operand.swizzled:
+        rows, columns = format.scale_shape(operand.rows, operand.k)
+        scale = View(scale.pointer, scale.batch_stride, scale.row_stride * (rows > 1), int(columns > 1))
+    return _with_global_scale(name, replace(operand, data=data, scale=scale))
+
+
 def _check_whole_bytes(name: str, size: int, *formats: Format) -> None:
     if any(size * format.element.bits % 8 for format in formats):
         raise ArgumentError(f"{name}: got {size}, expected one that fills whole bytes; the op pads such rows in a copy")
@@ -94,11 +107,17 @@ def matmul_call(spec: Spec, target: Target, sizes: Sizes) -> Problem:
     """
     groups = sizes.get("G", 1)
     m, n, k = (sizes[axis.upper()] * (groups if spec.grouping == axis else 1) for axis in "mnk")
+    return whole_matmul_call(spec, target, m, n, k, groups)
+
+
+def whole_matmul_call(spec: Spec, target: Target, m: int, n: int, k: int, groups: int) -> Problem:
+    """The same by the sizes of the whole tensors, which the groups need not share evenly."""
     _check_whole_bytes("K", k, spec.a.format, spec.b.format)
     if spec.gated and n % 2:
         raise ArgumentError(f"N: got {n}, expected an even number: half for gate and half for up")
     problem = example_matmul(spec, target, m, n, k, groups)
-    problem = replace(problem, a=_with_global_scale("a", problem.a), w=_with_global_scale("w", problem.w))
+    out = replace(problem.out, batch_stride=problem.out.batch_stride * (problem.out_matrices > 1))
+    problem = replace(problem, a=_as_given("a", problem.a), w=_as_given("w", problem.w), out=out)
     if problem.offsets:
         problem = replace(problem, offsets=Pointer(Buffer("offs", 4 * groups)))
     if result := problem.quantized:
@@ -171,4 +190,4 @@ def plan_call(spec: Spec, machine: Machine, sizes: Sizes) -> Program:
         if spec.op == "quantize":
             return plan_quantize(quantize_call(spec, sizes), machine)
         out = Pointer(Buffer("out", spec.out.bytes_for(sizes["M"] * sizes["K"])))
-        return plan_dequantize(_cast_operand(spec, sizes), out, spec.out, machine)
+        return plan_dequantize(_as_given("q", _cast_operand(spec, sizes)), out, spec.out, machine)

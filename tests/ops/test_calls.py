@@ -31,19 +31,15 @@ def launched(op, *arguments):
 
 
 def outline(program):
-    """All but the buffers' sizes and alignments, and strides that no kernel steps by."""
+    """All but the buffers' sizes and alignments."""
 
     def plain(value):
         if isinstance(value, TensorMap):
-            return plain(value.base), value.shape, value.box
+            return plain(value.base), value.shape, value.strides, value.box
         return (value.buffer and value.buffer.name, value.offset) if isinstance(value, Pointer) else value
 
     return program.workspace_bytes, [
-        (
-            each.kernel,
-            each.grid,
-            {param.name: plain(value) for param, value in each.bound() if "stride" not in param.name},
-        )
+        (each.kernel, each.grid, {param.name: plain(value) for param, value in each.bound()})
         for each in program.launches
     ]
 
