@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from mxgen import codegen
 from mxgen.emulator import build, tensor_map
 from mxgen.emulator.child import child
 from mxgen.errors import EmulationError
-from mxgen.plan.program import WORKSPACE, Buffer, Kernel, Launch, Pointer, Program, TensorMap
+from mxgen.plan.program import WORKSPACE, Kernel, Launch, Pointer, Program, TensorMap
 from mxgen.runtime.device import Launcher
 from mxgen.targets import Machine, Target
 
@@ -36,7 +36,7 @@ class Emulator:
         for launch in program.launches:
             _check_geometry(launch, self.machine.target)
         libraries = {kernel: build.library(self._source(kernel)) for kernel in program.kernels}
-        used = _buffers_of(program)
+        used = program.buffers
         # As the last run left it, which is how torch's allocator or a CUDA graph hands it back.
         workspace: bytes | None = None
 
@@ -81,7 +81,7 @@ class Emulator:
     ) -> dict[str, bytes]:
         major, minor = self.machine.target.capability
         params = [_params(launch, placed) for launch in program.launches]
-        writable = {buffer.name for buffer, ctype in _pointers_of(program) if not ctype.startswith("const ")}
+        writable = {buffer.name for buffer, ctype in program.pointers() if not ctype.startswith("const ")}
         with child() as process:
             for name, address in placed.items():
                 process.ask(
@@ -96,24 +96,6 @@ class Emulator:
 
 def _view(address: int, nbytes: int) -> np.ndarray:
     return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
-
-
-def _pointers_of(program: Program) -> Iterator[tuple[Buffer, str]]:
-    """The buffer and the C type of each one that is not null."""
-    for launch in program.launches:
-        for value in launch.args:
-            pointer = value.base if isinstance(value, TensorMap) else value
-            if isinstance(pointer, Pointer) and pointer.buffer:
-                yield pointer.buffer, pointer.ctype
-
-
-def _buffers_of(program: Program) -> dict[str, Buffer]:
-    used: dict[str, Buffer] = {}
-    for new, _ in _pointers_of(program):
-        old = used.get(new.name, new)
-        nbytes = program.workspace_bytes if new.name == WORKSPACE else max(old.nbytes, new.nbytes)
-        used[new.name] = Buffer(new.name, nbytes, max(old.align, new.align))
-    return used
 
 
 def _params(launch: Launch, placed: Mapping[str, int]) -> bytes:

@@ -198,3 +198,21 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(launch.kernel for launch in self.launches))
+
+    def pointers(self) -> Iterator[tuple[Buffer, str]]:
+        """The buffer and the C type of each that is not null, the bases of tensor maps included."""
+        for launch in self.launches:
+            for value in launch.args:
+                pointer = value.base if isinstance(value, TensorMap) else value
+                if isinstance(pointer, Pointer) and pointer.buffer:
+                    yield pointer.buffer, pointer.ctype
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        """By name, each with the most bytes and the widest alignment that any launch counts on."""
+        used: dict[str, Buffer] = {}
+        for new, _ in self.pointers():
+            old = used.get(new.name, new)
+            nbytes = self.workspace_bytes if new.name == WORKSPACE else max(old.nbytes, new.nbytes)
+            used[new.name] = Buffer(new.name, nbytes, max(old.align, new.align))
+        return used

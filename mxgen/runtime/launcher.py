@@ -27,9 +27,10 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _MAP_ALIGNMENT = 128  # of a CUtensorMap in host memory. Maps come first among the arguments
 
 # Drivers for CUDA 13.1 and earlier set a bit in a small tensor's map with which Blackwell's TMA can fault.
-_LAST_DRIVER_WITH_MAP_FAULT = 13010
-_SMALL_MAP_BYTES = 128 << 10
-_MAP_FAULT_WORD, _MAP_FAULT_BIT = 1, 21
+LAST_DRIVER_WITH_MAP_FAULT = 13010
+FIRST_CHIP_WITH_MAP_FAULT = (10, 0)
+SMALL_MAP_BYTES = 128 << 10
+MAP_FAULT_WORD, MAP_FAULT_BIT = 1, 21
 
 
 class Handles(NamedTuple):
@@ -62,9 +63,9 @@ class _MapSlot:
     def __init__(self, map: TensorMap, buffer: int, place: int, target: Target) -> None:
         self.map, self.buffer, self.offset, self.place, self.address = map, buffer, map.base.offset, pointer(place), 0
         self._replace = library_holding_gil().cuTensorMapReplaceAddress
-        at_risk = target.capability >= (10, 0) and driver.start() <= _LAST_DRIVER_WITH_MAP_FAULT
-        faulty = at_risk and map.span < _SMALL_MAP_BYTES
-        self._faulty_word = c_uint64.from_address(place + 8 * _MAP_FAULT_WORD) if faulty else None
+        at_risk = target.capability >= FIRST_CHIP_WITH_MAP_FAULT and driver.start() <= LAST_DRIVER_WITH_MAP_FAULT
+        faulty = at_risk and map.span < SMALL_MAP_BYTES
+        self._faulty_word = c_uint64.from_address(place + 8 * MAP_FAULT_WORD) if faulty else None
 
     def point_at(self, address: int) -> None:
         if self.address:
@@ -88,7 +89,7 @@ class _MapSlot:
         if status:
             raise failure(status, f"describing {self.map}")
         if self._faulty_word is not None:
-            self._faulty_word.value &= ~(1 << _MAP_FAULT_BIT)
+            self._faulty_word.value &= ~(1 << MAP_FAULT_BIT)
         self.address = address
 
 
