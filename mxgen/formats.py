@@ -137,6 +137,9 @@ SCALE_ROUNDINGS = ("floor", "rceil", "ceil", "even")
 SCALE_LAYOUTS = ("plain", "swizzled")
 PRECISIONS = ("exact", "fast_accum", "fast", "fp8")
 
+_POWER_OF_TWO_FACTORS = (1.0, 0.5, 2.0)
+_FINE_FACTORS = (1.0, *(sixteenths / 16 for sixteenths in range(12, 27) if sixteenths != 16))
+
 WHOLE = 0
 """The extent of a group that spans its whole axis."""
 
@@ -186,6 +189,13 @@ class Format:
     def can_swizzle(self) -> bool:
         """The 128x4 swizzle is defined for one-byte scales that belong to single rows."""
         return self.scale is not None and self.scale.bits == 8 and self.grouped_along_rows
+
+    @property
+    def search_factors(self) -> tuple[float, ...]:
+        """A scale search tries the scales for these multiples of a group's largest magnitude. Empty if it has none."""
+        if not self.grouped_along_rows:
+            return ()
+        return _POWER_OF_TWO_FACTORS if self.scale == E8M0 else _FINE_FACTORS
 
     def scale_shape(self, rows: int, k: int) -> tuple[int, int]:
         """Rows and columns of one matrix's plain scales."""

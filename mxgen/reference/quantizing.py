@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +13,7 @@ from mxgen.errors import ArgumentError, checked_flag
 from mxgen.formats import E4M3, E8M0, FP32, SCALE_ROUNDINGS, Format, FormatLike, Number, get_format
 from mxgen.reference.codes import decode, encode, pack
 from mxgen.reference.quantized import Quantized, for_each_row, global_values, group_maxima, multiply_groups
+from mxgen.reference.scale_search import check_search, importance_values, searched_amax
 from mxgen.reference.stochastic import encode_stochastically
 from mxgen.reference.transforms import hadamard_transform
 
@@ -32,21 +35,26 @@ def quantize(
     seed: int | None = None,
     hadamard: int | None = None,
     square_blocks: bool = False,
+    scale_search: bool = False,
+    importance: ArrayLike | None = None,
 ) -> Quantized:
     """Casts `x` (..., rows, K), read as fp32. A group with NaN or Inf gets the NaN scale and zero codes.
 
     `scale_rounding` is for e8m0 scales and `global_scale` for e4m3 scales. None takes one global scale from the
     largest finite magnitude, and "per_matrix" one for each matrix of a stack. `seed` rounds the elements
     stochastically. `hadamard` holds the signs of `hadamard_transform`. With `square_blocks`, 16 rows share each scale.
+    `scale_search` keeps the candidate scale with the least squared error, weighted by `importance` along K if given.
     """
     format = get_format(format)
     check_options(format, scale_rounding, global_scale, hadamard, square_blocks)
+    check_search(format, scale_search, importance, seed=seed, hadamard=hadamard, square_blocks=square_blocks)
     values = np.asarray(x, np.float32)
     if values.ndim < 2:
         raise ArgumentError(f"x: got shape {values.shape}, expected (..., rows, K)")
     if hadamard is not None:
         values = hadamard_transform(values, hadamard)
-    return quantize_part(values, format, scale_rounding, global_scale, seed, square_blocks)
+    weights = None if importance is None else importance_values(importance, values.shape)
+    return quantize_part(values, format, scale_rounding, global_scale, seed, square_blocks, scale_search, weights)
 
 
 def quantize_part(
@@ -56,6 +64,8 @@ def quantize_part(
     global_scale: ArrayLike | str | None,
     seed: int | None,
     square_blocks: bool,
+    scale_search: bool = False,
+    importance: np.ndarray | None = None,
     *,
     largest: np.ndarray | None = None,
     origin: tuple[int, int] = (0, 0),
@@ -63,7 +73,7 @@ def quantize_part(
     """`quantize` after its checks and its transform. `values` may be a part of a larger tensor.
 
     It then starts at the row and column `origin`. If its groups reach beyond it, `largest` holds their largest
-    `magnitude_bits`.
+    `magnitude_bits`. `importance` broadcasts against `values`.
     """
     values = np.array(values, np.float32, order="C")
     element, (rows, k) = format.element, values.shape[-2:]
@@ -80,17 +90,21 @@ def quantize_part(
     amax = np.where(broken, 0, largest).view(np.float32)
 
     outer = None
+    rule: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from amax to the scales and their multipliers
     with np.errstate(all="ignore"):
         if format.scale == E8M0:
-            scale, multiplier = _power_of_two_scales(amax, element, scale_rounding or "floor")
+            rule = partial(_power_of_two_scales, element=element, rounding=scale_rounding or "floor")
         elif format.scale == E4M3:
             if global_scale is None or isinstance(global_scale, str):
                 outer = derived_global_scale(magnitudes if broken.any() else largest, element, global_scale is not None)
             else:
                 outer = np.array(global_scale, np.float32)
-            scale, multiplier = _two_level_scales(amax, element, _group_globals(outer, values.shape, blocks))
+            rule = partial(_two_level_scales, element=element, outer=_group_globals(outer, values.shape, blocks))
         else:
-            scale, multiplier = _fp32_scales(amax, element)
+            rule = partial(_fp32_scales, element=element)
+        if scale_search:
+            amax = searched_amax(values, importance, amax, format, lambda each: rule(each)[1])
+        scale, multiplier = rule(amax)
         multiply_groups(values, for_each_row(multiplier, format, rows), format)
         codes = encode(values, element) if seed is None else encode_stochastically(values, element, seed, origin)
     if broken.any():

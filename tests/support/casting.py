@@ -70,8 +70,9 @@ def assert_same_bytes(got, expected, what):
 
 def assert_cast_of(q, values, **options):
     """`q` holds the reference's bytes for the fp32 array `values`, padding included."""
-    if isinstance(options.get("global_scale"), torch.Tensor):
-        options["global_scale"] = to_numpy(options["global_scale"])
+    for name in ("global_scale", "importance"):
+        if isinstance(options.get(name), torch.Tensor):
+            options[name] = to_numpy(options[name])
     expected = reference.quantize(values, q.format, **options)
     what = f"{q} with {options}"
     if q.scale_layout == "swizzled":

@@ -15,10 +15,11 @@ from mxgen.ops.storage import DTYPES, FORMATS, WIDE_DTYPES, scale_shape
 from mxgen.plan.cast.quantize import check_prologue
 from mxgen.plan.cast.swizzle import grouped_shape
 from mxgen.reference.quantizing import check_options
+from mxgen.reference.scale_search import check_importance_shape, check_search
 
 
 class QuantizeOptions(NamedTuple):
-    """Everything about a cast but its tensors, in the order of the operator's schema."""
+    """Everything about a cast but its tensors, in the order of `quantize`'s schema, which lacks the last."""
 
     format: str
     scale_rounding: str | None
@@ -30,6 +31,7 @@ class QuantizeOptions(NamedTuple):
     eps: float
     offs_axis: int
     per_matrix: bool
+    scale_search: bool = False
 
 
 class QuantizeInputs(NamedTuple):
@@ -38,6 +40,7 @@ class QuantizeInputs(NamedTuple):
     global_scale: torch.Tensor | None
     seed: torch.Tensor | None
     offs: torch.Tensor | None
+    importance: torch.Tensor | None = None
 
 
 class Allocation(NamedTuple):
@@ -78,6 +81,20 @@ def check(options: QuantizeOptions, inputs: QuantizeInputs) -> None:
             raise ArgumentError(f"seed: got {_describe(inputs.seed)}, expected an int or one torch.int64")
         check_device("seed", inputs.seed, x.device)
     _check_offs(options, x, inputs.offs)
+    if options.scale_search:
+        check_search(format, True, inputs.importance)
+    if inputs.importance is not None:
+        _check_importance(x, inputs.importance)
+
+
+def _check_importance(x: torch.Tensor, importance: torch.Tensor) -> None:
+    """Its values are not read here, which would wait for the device."""
+    if importance.dtype != torch.float32:
+        raise ArgumentTypeError(f"importance: got {importance.dtype}, expected torch.float32")
+    if not torch.compiler.is_dynamo_compiling() and importance.layout != torch.strided:
+        raise ArgumentTypeError(f"importance: got the layout {importance.layout}, expected a dense tensor")
+    check_device("importance", importance, x.device)
+    check_importance_shape(tuple(importance.shape), tuple(x.shape))
 
 
 def _check_prologue_inputs(options: QuantizeOptions, x: torch.Tensor, other: torch.Tensor | None) -> None:

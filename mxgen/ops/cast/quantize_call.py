@@ -28,38 +28,55 @@ from mxgen.verify import first_use
 class QuantizeOperator(Operator):
     """It returns the planes of `results_of`, in order."""
 
+    def named(self, tensors: Tensors, options: Options) -> tuple[QuantizeOptions, QuantizeInputs]:
+        return QuantizeOptions(*options), QuantizeInputs(*tensors)
+
     def check(self, tensors: Tensors, options: Options) -> None:
-        check(QuantizeOptions(*options), QuantizeInputs(*tensors))
+        check(*self.named(tensors, options))
 
     def fake(self, tensors: Tensors, options: Options) -> list[Tensor]:
-        inputs, options = QuantizeInputs(*tensors), QuantizeOptions(*options)
+        options, inputs = self.named(tensors, options)
         check(options, inputs)
         outputs = _buffers(results_of(options, inputs))
         return [inputs.x.new_empty(output.shape, dtype=output.dtype) for output in outputs.values()]
 
     def prepare(self, tensors: Tensors, options: Options) -> Prepared:
-        inputs, options = QuantizeInputs(*tensors), QuantizeOptions(*options)
-        check(options, inputs)
-        results, place = results_of(options, inputs), inputs.x.device
+        settings, inputs = self.named(tensors, options)
+        check(settings, inputs)
+        results, place = results_of(settings, inputs), inputs.x.device
         device = device_for(place)
         if inputs.x.numel() == 0:
             return lambda *_: [plane for result in results.values() for plane in _of_no_elements(result, place)]
         if device is None:
-            return lambda tensors, _: run_reference(options, results, QuantizeInputs(*tensors))
-        if any(tensor is not None and not tensor.is_contiguous() for tensor in (inputs.global_scale, inputs.offs)):
-            return self.on_copies(("global_scale", "offs"), options)
+            return lambda tensors, _: run_reference(settings, results, self.named(tensors, options)[1])
+        vectors = {"global_scale": inputs.global_scale, "offs": inputs.offs, "importance": inputs.importance}
+        if any(tensor is not None and not tensor.is_contiguous() for tensor in vectors.values()):
+            return self.on_copies(vectors, options)
         if len(stack_axes(*_matrices(inputs).values())) > 2:
             return self.on_copies(("x", "other"), options)
 
-        program, outputs = _plan(device, _describe(options, inputs, results)), _buffers(results)
+        program, outputs = _plan(device, _describe(settings, inputs, results)), _buffers(results)
         runner = Runner(device, place, program, (*self.given(tensors), *outputs))
         return launching_several(runner, [allocator(place, output.shape, output.dtype) for output in outputs.values()])
+
+
+class SearchOperator(QuantizeOperator):
+    """The cast with a scale search, and only the arguments that go with one."""
+
+    def named(self, tensors: Tensors, options: Options) -> tuple[QuantizeOptions, QuantizeInputs]:
+        (x, global_scale, offs, importance), (format, rounding, layout, offs_axis, per_matrix) = tensors, options
+        settings = QuantizeOptions(format, rounding, layout, False, None, False, None, 0.0, offs_axis, per_matrix, True)
+        return settings, QuantizeInputs(x, None, global_scale, None, offs, importance)
 
 
 QUANTIZE = QuantizeOperator(
     "quantize(Tensor x, Tensor? other, Tensor? global_scale, Tensor? seed, Tensor? offs, str format, "
     "str? scale_rounding, str scale_layout, bool both, int? hadamard, bool square_blocks, str? prologue, float eps, "
     "int offs_axis, bool per_matrix) -> Tensor[]"
+)
+QUANTIZE_WITH_SEARCH = SearchOperator(
+    "quantize_with_search(Tensor x, Tensor? global_scale, Tensor? offs, Tensor? importance, str format, "
+    "str? scale_rounding, str scale_layout, int offs_axis, bool per_matrix) -> Tensor[]"
 )
 
 
@@ -106,6 +123,12 @@ def _given_global_scale(inputs: QuantizeInputs) -> View:
     return View(pointer, inputs.x.shape[-2], 1) if global_scale.dim() == inputs.x.dim() else View(pointer, 1)
 
 
+def _importance(importance: Tensor | None) -> View:
+    """It is contiguous, and holds one row, or one for each matrix."""
+    pointer = pointer_to("importance", importance)
+    return View(pointer) if importance is None or importance.dim() == 1 else View(pointer, importance.shape[-1])
+
+
 def _describe(options: QuantizeOptions, inputs: QuantizeInputs, results: Results) -> Cast:
     sources, offs = _sources(inputs), inputs.offs
 
@@ -121,7 +144,8 @@ def _describe(options: QuantizeOptions, inputs: QuantizeInputs, results: Results
         else:
             derived = Pointer(Buffer(name + PLANES["global_scale"], made.global_scale.nbytes))
             global_scale = View(derived, batch_stride=int(math.prod(made.global_scale.shape) > 1))
-        return Result(replace(matrix, global_scale=global_scale), made.global_scale is not None, hadamard)
+        matrix = replace(matrix, global_scale=global_scale)
+        return Result(matrix, made.global_scale is not None, hadamard, _importance(inputs.importance))
 
     x = sources["x"]
     return Cast(
@@ -135,6 +159,7 @@ def _describe(options: QuantizeOptions, inputs: QuantizeInputs, results: Results
         other=sources["other"] if options.prologue else None,
         eps=float(options.eps),
         groups=None if offs is None else Groups(pointer_to("offs", offs), len(offs), options.offs_axis),
+        scale_search=options.scale_search,
     )
 
 

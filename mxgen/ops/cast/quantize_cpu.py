@@ -24,6 +24,7 @@ from mxgen.ops.storage import FORMATS, scale_shape, to_numpy
 from mxgen.reference.grouped import swizzle_groups
 from mxgen.reference.quantized import Quantized, global_values, group_maxima
 from mxgen.reference.quantizing import PER_MATRIX, derived_global_scale, magnitude_bits, quantize_part
+from mxgen.reference.scale_search import importance_values
 from mxgen.reference.transforms import RUN, inverse_rms, normalized, square_sums
 
 Reader = Callable[[Chunk], np.ndarray]
@@ -79,12 +80,14 @@ def _quantize(options: QuantizeOptions, inputs: QuantizeInputs, shape: tuple[int
         scale_rounding=options.scale_rounding,
         seed=None if inputs.seed is None else int(inputs.seed),
         square_blocks=options.square_blocks,
+        scale_search=options.scale_search,
     )
+    importance = None if inputs.importance is None else importance_values(to_numpy(inputs.importance), shape)
     outer = None if inputs.global_scale is None else to_numpy(inputs.global_scale)
     row_unit = format.group_k if options.square_blocks else format.group_rows or 1
     pieces = list(chunks(shape, row_unit, max(format.group_k, RUN)))
     if len(pieces) == 1:
-        return cast(read(pieces[0]), global_scale=PER_MATRIX if options.per_matrix else outer)
+        return cast(read(pieces[0]), global_scale=PER_MATRIX if options.per_matrix else outer, importance=importance)
 
     # What depends on more than one chunk is found first, in a pass of its own.
     if derives_global_scale(options.format, inputs.global_scale):
@@ -97,6 +100,7 @@ def _quantize(options: QuantizeOptions, inputs: QuantizeInputs, shape: tuple[int
         part = cast(
             read(chunk),
             global_scale=None if outer is None else within(global_values(outer, shape), chunk),
+            importance=None if importance is None else within(importance, chunk),
             largest=None if largest is None else within(largest, chunk),
             origin=(first_row, chunk[-1].start),
         )

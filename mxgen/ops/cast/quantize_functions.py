@@ -10,9 +10,10 @@ from mxgen.errors import ArgumentError
 from mxgen.formats import FormatLike
 from mxgen.ops.arguments import check_tensor, checked_global_scale
 from mxgen.ops.cast.quantize_arguments import derives_global_scale
-from mxgen.ops.cast.quantize_call import QUANTIZE
+from mxgen.ops.cast.quantize_call import QUANTIZE, QUANTIZE_WITH_SEARCH
 from mxgen.ops.qtensor import QTensor
-from mxgen.ops.storage import format_name
+from mxgen.ops.storage import FORMATS, format_name
+from mxgen.reference.scale_search import check_search
 
 GlobalScale = torch.Tensor | float | str | None
 Seed = torch.Tensor | int | None
@@ -30,6 +31,8 @@ def quantize(
     square_blocks: bool = False,
     offs: torch.Tensor | None = None,
     offs_axis: int = 0,
+    scale_search: bool = False,
+    importance: torch.Tensor | None = None,
 ) -> QTensor:
     """Casts `x` in groups along its last axis. `x` may have any strides. No gradient flows through a cast.
 
@@ -43,6 +46,10 @@ def quantize(
         square_blocks: For groups of 16: each 16x16 block shares one scale, which is stored for every row.
         offs: Where each group of a grouped matmul ends, as int32. Each group's scales are swizzled alone.
         offs_axis: The axis that `offs` cuts: 0 for rows, 1 for K.
+        scale_search: For groups of 16 to 128 along a row: tries a few scales for each, and keeps the one with the
+            least squared error.
+        importance: Weights those errors: fp32 of shape (K,), or (..., K) with a row for each matrix of a stack. A value
+            that is negative or not finite raises on the CPU. On a GPU, the groups that it belongs to become NaN.
     """
     [q] = _cast(
         x,
@@ -55,6 +62,8 @@ def quantize(
         square_blocks=square_blocks,
         offs=offs,
         offs_axis=offs_axis,
+        scale_search=scale_search,
+        importance=importance,
     )
     return q
 
@@ -134,6 +143,8 @@ def _cast(
     prologue: str | None = None,
     other: torch.Tensor | None = None,
     eps: float | None = None,
+    scale_search: bool = False,
+    importance: torch.Tensor | None = None,
 ) -> list[QTensor]:
     """The cast of `x`, and with `both` that of its transpose."""
     if type(x) is not torch.Tensor or x.requires_grad:
@@ -150,8 +161,16 @@ def _cast(
     if prologue != "rmsnorm":
         eps = 0.0  # as a default, Dynamo would make it a symbol, which it cannot pass into an autograd function
 
-    options = format, scale_rounding, scale_layout, both, hadamard, square_blocks, prologue, eps, offs_axis, per_matrix
-    planes = iter(QUANTIZE.call((x, other, global_scale, seed, offs), options))
+    if scale_search is False and importance is None:
+        options = (
+            format, scale_rounding, scale_layout, both, hadamard, square_blocks, prologue, eps, offs_axis, per_matrix
+        )  # fmt: skip
+        planes = iter(QUANTIZE.call((x, other, global_scale, seed, offs), options))
+    else:
+        excluded = {"seed": seed, "hadamard": hadamard, "square_blocks": square_blocks}
+        check_search(FORMATS[format], scale_search, importance, **excluded)
+        tensors = x, global_scale, offs, None if importance is None else _detached("importance", importance)
+        planes = iter(QUANTIZE_WITH_SEARCH.call(tensors, (format, scale_rounding, scale_layout, offs_axis, per_matrix)))
     derived, results = derives_global_scale(format, global_scale), []
     for k_axis in (-1, -2) if both else (-1,):
         data, scale = next(planes), next(planes)

@@ -54,6 +54,9 @@ def _output_args(destination: Destination, config: CastConfig) -> dict[str, Argu
         args["global_batch_stride"] = matrix.global_scale.batch_stride
     if config.measuring:
         return args
+    if config.scale_search:
+        args["importance"] = destination.result.importance.pointer.to("const float")
+        args["importance_batch_stride"] = Long(destination.result.importance.batch_stride)
     if config.has_global_scale:
         args["global_row_stride"] = matrix.global_scale.row_stride
         args["global_scale"] = matrix.global_scale.pointer.to("float")

@@ -18,9 +18,9 @@ Direction = Literal["rowwise", "colwise"]
 Rounding = Literal["cvt", "software", "stochastic"]
 """As templates/elements/encode.cu.j2 takes it."""
 
-AmaxSource = Literal["measured", "row", "tile", "square", "lanes"]
+AmaxSource = Literal["measured", "row", "tile", "square", "lanes", "search"]
 """Where a group's amax comes from: an earlier kernel, or a reduction over the threads of a row, over the whole tile,
-over a 16x16 square, or over neighbouring lanes."""
+over a 16x16 square, or over neighbouring lanes. A search starts from the last, and picks a multiple of it."""
 
 Sweep = Literal["sum_of_squares", "row_amax", "measure", "cast"]
 """One pass of the row kernel over the elements that a thread has."""
@@ -51,6 +51,7 @@ class CastConfig:
     scale_rounding: str | None = None
     rounding: Rounding = "software"
     square_blocks: bool = False
+    scale_search: bool = False
     partials_bytes: ClassVar[int] = PARTIALS_BYTES
 
     @property
@@ -93,6 +94,8 @@ class CastConfig:
             return "row"
         if self.format.group_rows == TILE:
             return "tile"
+        if self.scale_search:
+            return "search"
         return "square" if self.square_blocks else "lanes"
 
     @property
@@ -116,6 +119,7 @@ class CastConfig:
             "swizzled": self.swizzled,
             "stochastic": self.stochastic,
             "square_blocks": self.square_blocks,
+            "search": self.scale_search,
             "cvt": optional_cvt,
         }
         words += [word for word, present in flags.items() if present]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from mxgen.formats import Number
-from mxgen.plan.placement import PlacedOperand
+from mxgen.plan.placement import ABSENT, PlacedOperand, View
 from mxgen.plan.program import NULL, Pointer
 
 RUN = 16
@@ -50,6 +50,7 @@ class Result:
     matrix: PlacedOperand
     derive: bool = False
     hadamard: int | None = None
+    importance: View = ABSENT  # for a scale search: K fp32 weights, for all matrices or for each
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,4 @@ class Cast:
     other: Source | None = None  # RMSNorm's weight, repeated for each row, or SwiGLU's `up`
     eps: float = 0.0
     groups: Groups | None = None  # swizzles each group's scales alone
+    scale_search: bool = False

@@ -62,6 +62,7 @@ def _as_one_matrix(cast: Cast) -> Cast:
     rows, sources = x.batch * x.rows, [x, cast.other] if cast.other else [x]
     per_matrix = matrix.global_scale.batch_stride != matrix.global_scale.row_stride * x.rows
     per_matrix |= matrix.swizzled or matrix.format.group_rows != 1 or cast.square_blocks
+    per_matrix |= cast.result.importance.batch_stride != 0
     if x.batch == 1 or x.stack[0] > 1 or per_matrix or cast.transposed or rows > INT_MAX // 2:
         return cast
     if x.rows > 1 and any(each.stack_strides[1] != x.rows * each.row_stride for each in sources):
@@ -99,6 +100,8 @@ def _add_cast(program: Program, cast: Cast) -> None:
         scale_rounding=(cast.scale_rounding or "floor") if format.scale == E8M0 else None,
         rounding=_rounding(cast, program.machine),
         square_blocks=cast.square_blocks,
+        scale_search=cast.scale_search,
+        tuned=tuned and not cast.scale_search,
     )
     add_kernel(program, cast, x, destinations, config)
 
@@ -132,6 +135,8 @@ def _add_rows(program: Program, cast: Cast, x: Source, destinations: list[Destin
     runs = RUNS * 16 // x.number.bits
     if cast.prologue == "swiglu":  # two inputs
         runs //= 2
+    if config.scale_search:  # its arithmetic hides the loads, and needs the registers
+        runs = 1
     kernel = CastRowsConfig(config, runs)
     compute_bound = (config.has_global_scale or cast.prologue) and not (kernel.whole_rows or config.measuring)
     threads = COMPUTE_BOUND_THREADS if compute_bound and config.tuned else THREADS
