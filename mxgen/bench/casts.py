@@ -28,6 +28,8 @@ def enter(cast: CastContender, shape: Shape, place: torch.device) -> Entry:
         return Entry([partial(mxgen.dequantize, q) for (q,) in stored], partial(_check_decoded, stored[0][0]))
 
     inputs: list[Any] = rotation(*(normal(sizes, place, seed) for seed in range(1 + (cast.kind == "after SwiGLU"))))
+    if shape.groups:
+        return _enter_weights(cast, shape.groups, [x for (x,) in inputs])
     global_scale = torch.tensor(GLOBAL_SCALE, device=place) if format.scale == E4M3 else None
     if not cast.ours:
         return Entry([partial(_torchao(cast), x, global_scale) for (x,) in inputs])
@@ -43,6 +45,19 @@ def enter(cast: CastContender, shape: Shape, place: torch.device) -> Entry:
     function = getattr(mxgen, name.get(cast.kind, "quantize"))
     calls = [partial(function, *arguments, cast.format, **options) for arguments in inputs]
     return Entry(calls, partial(_check, cast, calls[0], *inputs[0]))
+
+
+def _enter_weights(cast: CastContender, count: int, weights: list[torch.Tensor]) -> Entry:
+    """Each call casts `count` matrices one by one, as converting a model does: with plain, derived scales."""
+    importance = normal(weights[0].shape[1:], weights[0].device, 1, torch.float32).exp() if cast.scale_search else None
+    quantize = partial(mxgen.quantize, format=cast.format, scale_search=cast.scale_search, importance=importance)
+
+    def cast_all(first: int) -> None:
+        for index in range(first, first + count):
+            quantize(weights[index % len(weights)])
+
+    calls = [partial(cast_all, first) for first in range(len(weights))]
+    return Entry(calls, lambda: _check_bytes(quantize(weights[0]), weights[0], importance))
 
 
 def _torchao(cast: CastContender) -> Callable[[torch.Tensor, torch.Tensor | None], object]:
@@ -81,15 +96,16 @@ def _check(
     return _check_close(result, rows, values.cpu().numpy())
 
 
-def _check_bytes(q: QTensor, x: torch.Tensor) -> str | None:
-    """A few groups of rows must equal the reference's byte for byte."""
+def _check_bytes(q: QTensor, x: torch.Tensor, importance: torch.Tensor | None = None) -> str | None:
+    """A few groups of rows must equal the reference's byte for byte. With `importance`, it searches for scales."""
     format = FORMATS[q.format]
     height = format.group_rows
     groups = spread(ceil_div(x.shape[0], height), CHECKED_GROUPS) if height == 1 else [(x.shape[0] - 1) // height]
     rows = [row for group in groups for row in range(group * height, min((group + 1) * height, x.shape[0]))]
     global_scale = None if q.global_scale is None else to_numpy(q.global_scale)
     got = sample(q, rows)
-    expected = reference.quantize(x[rows].float().cpu().numpy(), format, global_scale=global_scale)
+    search: dict[str, Any] = {} if importance is None else {"scale_search": True, "importance": to_numpy(importance)}
+    expected = reference.quantize(x[rows].float().cpu().numpy(), format, global_scale=global_scale, **search)
     for part in ("data", "scale"):
         if wrong := np.count_nonzero(getattr(got, part) != getattr(expected, part)):
             return f"{wrong} {part} entries in {len(rows)} rows differ from the reference's"

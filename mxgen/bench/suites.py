@@ -96,6 +96,7 @@ class CastContender:
     format: str
     kind: Literal["row-wise", "column-wise", "both ways", "after RMSNorm", "after SwiGLU", "to bf16"] = "row-wise"
     by: Literal["mxgen", "torchao"] = "mxgen"
+    scale_search: bool = False  # with an importance
 
     @property
     def ours(self) -> bool:
@@ -103,12 +104,13 @@ class CastContender:
 
     @property
     def name(self) -> str:
-        return f"{self.format} {self.kind}" if self.ours else "torchao, compiled"
+        return f"{self.format} {self.kind}{', searched' * self.scale_search}" if self.ours else "torchao, compiled"
 
     def amount(self, shape: Shape) -> int:
         """The fewest bytes that the cast can move."""
-        wide = 2 * shape.m * shape.k * (2 if self.kind == "after SwiGLU" else 1)
-        return wide + _stored_bytes(get_format(self.format), shape.m, shape.k) * (2 if self.kind == "both ways" else 1)
+        wide = 2 * shape.rows * shape.k * (2 if self.kind == "after SwiGLU" else 1)
+        stored = _stored_bytes(get_format(self.format), shape.rows, shape.k)
+        return wide + stored * (2 if self.kind == "both ways" else 1)
 
 
 @dataclass(frozen=True)
@@ -257,6 +259,7 @@ OTHER = RAGGED + SHORT_K + LLAMA_8B + DEEPSEEK_V3
 FP8_MLPS = _shapes((4096, 4096, 14336), (16384, 2048, 768), (8192, 1024, 4096))
 PACKED_MLPS = _shapes(*((m, 4096, 14336) for m in (1, 32, 4096)))
 CAST = _shapes((16384, 0, 16384))
+WEIGHTS_8B = _shapes((14336, 0, 4096, 137))  # as many elements as Llama 3 8B has parameters
 TINY = _shapes((16, 256, 256))
 BATCHES = _shapes(*((m, 8192, 8192) for m in (16, 64, 128, 256, 512, 1024, 8192)))
 
@@ -323,6 +326,13 @@ _SUITES = (
             *(Comparison(cast, Read(), CAST) for cast in _ONE_PASS_CASTS),
             *(Comparison(CastContender(format, "to bf16"), Read(), CAST) for format in ("mxfp8", "mxfp4")),
         ),
+    ),
+    Suite(
+        "search",
+        "Scale search over the weights of an 8B model",
+        tuple(Comparison(CastContender(w, scale_search=True), CastContender(w), WEIGHTS_8B) for w in PACKED),
+        tuned=False,
+        overhead=True,
     ),
     Suite("packed", "Packed weights at small M", tuple(_beside_humming(w, SMALL) for w in PACKED)),
     Suite("packed_fp8", "Packed weights by FP8 rows, with the cast", _with_fp8_rows(BATCHES), tuned=False),
