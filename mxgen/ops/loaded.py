@@ -183,8 +183,13 @@ def _cast_options(spec: Spec, argument: str, x: Tensor) -> dict[str, Any]:
     return {"scale_rounding": spec.scale_rounding, "scale_layout": spec.a.scale_layout}
 
 
-def quantize(spec: Spec, x: Tensor, *, global_scale: cast.GlobalScale = None) -> QTensor:
-    return cast.quantize(x, spec.a.format_name, global_scale=global_scale, **_cast_options(spec, "x", x))
+def quantize(
+    spec: Spec, x: Tensor, *, global_scale: cast.GlobalScale = None, importance: Tensor | None = None
+) -> QTensor:
+    name, options = spec.a.format_name, _cast_options(spec, "x", x)
+    return cast.quantize(
+        x, name, global_scale=global_scale, scale_search=spec.scale_search, importance=importance, **options
+    )
 
 
 def rmsnorm_quantize(

@@ -160,6 +160,7 @@ def quantize_call(spec: Spec, sizes: Sizes, source: Number | None = None) -> Cas
         matrix("x", k),
         Result(_cast_operand(spec, sizes), derive=spec.a.format.scale == E4M3),
         scale_rounding=spec.scale_rounding,
+        scale_search=spec.scale_search,
         prologue=spec.prologue,
         other=matrix("other", k * (spec.prologue == "swiglu")) if spec.prologue else None,
         eps=1e-6 if spec.prologue == "rmsnorm" else 0.0,

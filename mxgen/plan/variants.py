@@ -155,6 +155,7 @@ def quantize_kernels(
     prologue: str | None,
     machine: Machine,
     main_only: bool = False,
+    scale_search: bool = False,
 ) -> list[Kernel]:
     """Those of a row-wise call first. The options for training, and `offs`, select further kernels."""
     prologue = None if prologue == "none" else prologue
@@ -163,12 +164,14 @@ def quantize_kernels(
         x = Source(source, _ANYWHERE, _SIZE, k, k)
         matrix = PlacedOperand.dense("q", format, _SIZE, k, scale_layout=scale_layout)
         result = Result(replace(matrix, global_scale=View(_ANYWHERE)), derive=format.scale == E4M3)
-        return Cast(x, result, scale_rounding=scale_rounding, prologue=prologue, other=x if prologue else None)
+        other = x if prologue else None
+        return Cast(x, result, scale_rounding=scale_rounding, prologue=prologue, other=other, scale_search=scale_search)
 
     square = cast(_SIZE)
     casts = [cast(_SIZE - RUN), cast(2 * _SIZE)] if prologue == "rmsnorm" else [square]  # with edges, and without
     if not main_only and not prologue:
-        casts += [replace(square, x=square.x.transposed()), replace(square, transposed=square.result)]
+        casts.append(replace(square, x=square.x.transposed()))
+        casts += [] if scale_search else [replace(square, transposed=square.result)]
     return list(dict.fromkeys(kernel for each in casts for kernel in plan_quantize(each, machine).kernels))
 
 
@@ -234,6 +237,7 @@ def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]
                 source=source,
                 scale_layout=scale_layout,
                 scale_rounding=spec.scale_rounding,
+                scale_search=spec.scale_search,
                 prologue=spec.prologue,
                 machine=machine,
                 main_only=main_only,

@@ -116,6 +116,7 @@ OP_KEYS = {
     | {
         "in_dtype": Key("The types that the cast takes.", _one_or_more(_one_of(WIDE))),
         "scale_rounding": Key("How e8m0 scales are rounded.", _one_of(SCALE_ROUNDINGS)),
+        "scale_search": Key("Each group gets the scale with the least squared error among a few.", _FLAG),
         "prologue": Key("What runs before the cast, in the same kernel.", _one_of(PROLOGUES)),
     },
     "dequantize": _CAST_KEYS | {"out_dtype": Key("The type of the result.", _one_of(WIDE))},

@@ -73,6 +73,8 @@ class Spec:
     interleaved: bool = False
     quantized: OperandSpec | None = None  # `out` is then fp32, the type of the values that are cast
 
+    scale_search: bool = False  # of quantize
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickled target has the capability flags of the version that wrote it, so only its name counts."""
         vars(self).update(state, targets=tuple(TARGETS.get(target.name, target) for target in state["targets"]))

@@ -196,4 +196,8 @@ def _with_quantize_keys(spec: Spec, fields: Fields) -> Spec:
     if field := fields.get("prologue"):
         prologue = field.choice(PROLOGUES)
         spec = replace(spec, prologue=None if prologue == "none" else prologue)
+    if (field := fields.get("scale_search")) and field.flag():
+        if spec.prologue or not spec.a.format.search_factors:
+            raise field.error("false: the search is for groups of 16 to 128 along a row, with no prologue")
+        spec = replace(spec, scale_search=True)
     return spec

@@ -81,7 +81,9 @@ def _quantizes(op: Op, place: torch.device, rng: np.random.Generator) -> Outcome
             if spec.prologue is not None:
                 inputs.append(_random(rng, (k,) if spec.prologue == "rmsnorm" else (rows, k), number))
             values = getattr(reference, spec.prologue)(*map(_floats, inputs)) if spec.prologue else _floats(x)
-            expected = reference.quantize(values, spec.a.format, scale_rounding=spec.scale_rounding)
+            expected = reference.quantize(
+                values, spec.a.format, scale_rounding=spec.scale_rounding, scale_search=spec.scale_search
+            )
             wrong = _cast_difference(op(*(tensor.to(place) for tensor in inputs)), expected)
             yield wrong and f"{number.name} of shape {tuple(x.shape)}: {wrong}"
 

@@ -8,11 +8,18 @@ import torch
 
 import mxgen
 from mxgen import reference
+from mxgen.codegen import render
+from mxgen.compiler import compile_source
 from mxgen.formats import E4M3, get_format
+from mxgen.op import select_kernels
 from mxgen.ops import chunks
+from mxgen.ops.dispatch import device_for
 from mxgen.ops.qtensor import to_numpy
 from mxgen.reference.codes import nearest
 from mxgen.reference.quantized import scale_values
+from mxgen.spec import load_spec
+from mxgen.targets import TARGETS
+from tests.conftest import DISTINCT_TARGETS
 from tests.support.casting import (
     ON_GPU,
     assert_cast_of,
@@ -225,6 +232,33 @@ def test_compiles_once_for_all_shapes(device):
             assert_cast_of(compiled(x, importance), floats(x), scale_search=True, importance=importance.detach())
     arguments = x, None, None, importance.detach(), "nvfp4", None, "plain", 0, True
     torch.library.opcheck(torch.ops.mxgen.quantize_with_search.default, arguments)
+
+
+SPEC = {"op": "quantize", "format": "nvfp4", "in_dtype": "bf16", "scale_search": True}
+
+
+def test_a_spec_searches_with_the_kernels_that_it_lists(device):
+    op, x, importance = mxgen.load(SPEC), sample((9, 80)).to(device), weights(80).to(device)
+    with watching() as launches:
+        for view in (x, x.T.contiguous().T):
+            assert_cast_of(op(view, importance=importance), floats(x), scale_search=True, importance=importance)
+    assert {launch.kernel.name for launch in launches} == set(op.kernels(device_for(device).machine.target.name))
+    with pytest.raises(mxgen.ArgumentError, match=r"importance: .* without scale_search"):
+        mxgen.load(SPEC | {"scale_search": False})(x, importance=importance)
+
+
+@pytest.mark.parametrize("keys", [{"format": "fp8_row"}, {"prologue": "swiglu"}, {"scale_search": "mse"}])
+def test_a_spec_that_cannot_search_names_the_key(keys):
+    with pytest.raises(mxgen.SpecError, match="scale_search: got"):
+        mxgen.load(SPEC | keys)
+
+
+@pytest.mark.parametrize("target", DISTINCT_TARGETS)
+def test_the_fullest_kernel_does_not_spill(target):
+    """It is the tile kernel, from fp32."""
+    kernel = select_kernels(load_spec(SPEC | {"in_dtype": "fp32"}), target)[-1]
+    binary = compile_source(render(kernel), TARGETS[target].arch)
+    assert "search" in kernel.name and (binary.spill_bytes, binary.stack_bytes, binary.notes) == (0, 0, [])
 
 
 @pytest.mark.gpu
