@@ -185,7 +185,7 @@ def test_the_listed_kernels_serve_every_size(spec):
 def test_a_wrong_call_says_what_the_op_takes():
     op, x = mxgen.load("quantize_mxfp8"), randn(4, 32)
     for args, options in (((), {}), ((x, "mxfp8"), {}), ((x,), {"scale_layout": "plain"})):
-        with pytest.raises(mxgen.ArgumentTypeError, match=r"quantize_mxfp8: .*op\(x, global_scale=..., importance=...\)"):
+        with pytest.raises(mxgen.ArgumentTypeError, match=r"quantize_mxfp8: .*op\(x, global_scale=\.\.\., importance"):
             op(*args, **options)
     with pytest.raises(mxgen.ArgumentError, match="kernel: got"):
         op.source(kernel=op.kernels())
