@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import fnmatch
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from mxgen.codegen import render
 from mxgen.errors import ArgumentError, ArgumentTypeError, DeviceError
 from mxgen.forking import delaying_forks
 from mxgen.plan.calls import ShapeLike, call_sizes, plan_call
+from mxgen.plan.launches import Launches, describe_call
 from mxgen.plan.program import Kernel, Program
 from mxgen.plan.variants import check_tile, spec_kernels
 from mxgen.runtime import driver
@@ -19,6 +21,8 @@ from mxgen.runtime.machine import target_of
 from mxgen.spec import Spec, get_target, load_spec
 from mxgen.spec.finding import SpecLike
 from mxgen.targets import TARGETS, Machine, Target, machine_for
+
+LISTED_NAMES = 5  # in a message
 
 
 def _present_gpus() -> dict[Target, int]:
@@ -72,13 +76,18 @@ class Op:
             _check_call(self.spec, function, args, options)
             raise
 
-    def kernels(self, target: object = None) -> list[str]:
-        """The names of all the kernels that a call may launch on `target`, such as "sm_90"."""
-        return [kernel.name for kernel in select_kernels(self.spec, target)]
+    def kernels(self, target: object = None, *, shape: ShapeLike | None = None) -> list[str]:
+        """The names of all the kernels that a call may launch on `target`, such as "sm_90", or of those at `shape`."""
+        return [kernel.name for kernel in select_kernels(self.spec, target, shape=shape)]
 
-    def source(self, target: object = None, kernel: str | None = None) -> str:
-        """The CUDA source of all those kernels as one file, or of the one named."""
-        return "\n\n".join(map(render, select_kernels(self.spec, target, kernel)))
+    def source(self, target: object = None, kernel: str | None = None, *, shape: ShapeLike | None = None) -> str:
+        """The CUDA source of those kernels as one file. `kernel` keeps those that match a name or a pattern."""
+        return "\n\n".join(map(render, matching(select_kernels(self.spec, target, shape=shape), kernel)))
+
+    def launches(self, shape: ShapeLike, target: object = None) -> Launches:
+        """What a call at `shape`, such as "16x4096x4096" or (16, 4096, 4096), launches, and why. It prints well."""
+        with delaying_forks():
+            return describe_call(self.spec, planning_machine(self.spec, target), call_sizes(self.spec, shape))
 
 
 def _check_call(spec: Spec, function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -91,18 +100,28 @@ def _check_call(spec: Spec, function: Callable[..., Any], args: tuple[Any, ...],
         raise ArgumentTypeError(f"{spec.name}: {error}, expected op({usage}); the spec fixes the rest") from None
 
 
-def select_kernels(spec: Spec, target: object = None, name: str | None = None) -> list[Kernel]:
-    """A spec's kernels for a target as a user spells it: all of them, or the one named."""
+def select_kernels(spec: Spec, target: object = None, *, shape: ShapeLike | None = None) -> list[Kernel]:
+    """A spec's kernels for a target as a user spells it: all of them, or those of one call."""
+    if shape is not None:
+        return call_program(spec, shape, target).kernels
     with delaying_forks():
-        kernels = spec_kernels(spec, default_target(spec) if target is None else get_target(target))
-    if name is None:
+        return spec_kernels(spec, default_target(spec) if target is None else get_target(target))
+
+
+def matching(kernels: list[Kernel], pattern: str | None) -> list[Kernel]:
+    """Those whose names match a pattern as a shell's, such as "*gemv*". There must be some."""
+    if pattern is None:
         return kernels
-    by_name = {kernel.name: kernel for kernel in kernels}
-    if not isinstance(name, str) or name not in by_name:
-        close = difflib.get_close_matches(str(name)[:200], by_name, n=1)
+    found = [kernel for kernel in kernels if isinstance(pattern, str) and fnmatch.fnmatchcase(kernel.name, pattern)]
+    if not found:
+        text, names = str(pattern)[:200], [kernel.name for kernel in kernels]
+        close = [f"*{text}*"] if any(text in name for name in names) else difflib.get_close_matches(text, names, n=1)
         hint = f" (did you mean {close[0]!r}?)" if close else ""
-        raise ArgumentError(f"kernel: got {name!r}{hint}, expected one of {', '.join(by_name)}")
-    return [by_name[name]]
+        listed = ", ".join(names[:LISTED_NAMES]) + f" and {len(names) - LISTED_NAMES} more" * (
+            len(names) > LISTED_NAMES
+        )
+        raise ArgumentError(f"kernel: got {pattern!r}{hint}, expected one of {listed}, or a pattern for some")
+    return found
 
 
 def load(spec: SpecLike, *, name: str | None = None) -> Op:

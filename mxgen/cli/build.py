@@ -13,13 +13,23 @@ from typing import Annotated, NamedTuple
 import typer
 
 from mxgen import compiler
-from mxgen.cli.common import SPEC_HELP, as_options, count, finish, print_table, progress_bar, read_specs, report
+from mxgen.cli.common import (
+    SPEC_HELP,
+    ShapeOption,
+    as_options,
+    count,
+    finish,
+    print_table,
+    progress_bar,
+    read_specs,
+    report,
+)
 from mxgen.cli.generated import file_name, file_text, write_generated
 from mxgen.codegen import render
 from mxgen.errors import ArgumentError, CompileError, MxgenError
-from mxgen.op import default_target
+from mxgen.op import default_target, select_kernels
+from mxgen.plan.calls import Sizes, call_sizes
 from mxgen.plan.program import Kernel
-from mxgen.plan.variants import spec_kernels
 from mxgen.spec import Spec, get_targets
 from mxgen.targets import Target
 
@@ -27,6 +37,15 @@ from mxgen.targets import Target
 class Built(NamedTuple):
     source: str
     binary: compiler.Binary
+
+
+class Figures(NamedTuple):
+    spec: str
+    target: str
+    kernel: str
+    registers: int
+    shared_bytes: int
+    spill_bytes: int
 
 
 Compiled = dict[Kernel, Future[Built]]
@@ -38,6 +57,7 @@ class SpecBuild:
 
     spec: Spec
     target: Target
+    sizes: Sizes | None  # of the one call that is built
     kernels: list[Kernel]
 
 
@@ -49,12 +69,16 @@ def build(
     ] = None,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Kernels to compile at once.")] = None,
     source_only: Annotated[bool, typer.Option("--source-only", help="Write the source and compile nothing.")] = False,
+    shape: ShapeOption = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Print a line for every kernel.")] = False,
 ) -> None:
-    """Compile and cache every kernel that the specs may launch, and write their source. Needs no GPU."""
+    """Compile and cache every kernel that the specs may launch, or those of one call, and write their source."""
     with as_options("target"):
         targets = get_targets(",".join(target)) if target else ()
     good, spec_errors = read_specs(specs)
     errors: list[MxgenError] = [*spec_errors]
+    with as_options("shape"):
+        sizes = {spec: None if shape is None else call_sizes(spec, shape) for spec in good}
 
     @contextlib.contextmanager
     def carrying_on() -> Iterator[None]:
@@ -68,36 +92,43 @@ def build(
     for spec in good:
         for each in targets or spec.targets or [default_target(spec)]:
             with carrying_on():
-                planned.append(SpecBuild(spec, each, [] if source_only else spec_kernels(spec, each)))
+                kernels = [] if source_only else select_kernels(spec, each, shape=shape)
+                planned.append(SpecBuild(spec, each, sizes[spec], kernels))
     if planned:
         _make_folder(out)
     compiled = compile_all([kernel for spec_build in planned for kernel in spec_build.kernels], jobs)
 
-    rows: list[tuple[object, ...]] = []
-    written = 0
+    figures: list[list[Figures]] = []
     for spec_build in planned:
         with carrying_on():
-            figures = _figures(spec_build, compiled)
-            write_generated(
-                out / file_name(spec_build.spec, spec_build.target), file_text(spec_build.spec, spec_build.target)
-            )
-            rows += figures
-            written += 1
-    print_table(("spec", "target", "kernel", "registers", "shared bytes", "spill bytes"), rows)
+            own, call = _figures(spec_build, compiled), (spec_build.spec, spec_build.target, spec_build.sizes)
+            write_generated(out / file_name(*call), file_text(*call))
+            figures.append(own)
+    _print_figures(figures, verbose)
     built = {kernel: future.result() for kernel, future in compiled.items() if not future.exception()}
     for kernel, (_, binary) in built.items():
         for note in binary.notes:
             report(f"{kernel.name}: {note}", kind="warning")
     lost = [each for each in built.values() if not compiler.is_cached(each.source, each.binary.arch)]
-    if written:
+    if figures:
         in_cache = "" if source_only else f"; {count(len(built) - len(lost), 'kernel')} in {compiler.cache_dir()}"
-        print(f"{count(written, 'source file')} in {out}{in_cache}")
+        print(f"{count(len(figures), 'source file')} in {out}{in_cache}")
     if lost:
         reason = compiler.why_not_cached(lost[0].source, lost[0].binary.arch)
         report(
             f"the cache in {compiler.cache_dir()} did not keep {len(lost)} of {count(len(built), 'kernel')}: {reason}"
         )
     finish(errors or lost)
+
+
+def _print_figures(figures: list[list[Figures]], verbose: bool) -> None:
+    """`figures` has a list for each spec and target."""
+    if verbose:
+        print_table([name.replace("_", " ") for name in Figures._fields], [row for rows in figures for row in rows])
+        return
+    header = ("spec", "target", "kernels", "most registers", "most shared bytes", "most spill bytes")
+    columns = (zip(*rows, strict=True) for rows in figures if rows)
+    print_table(header, [(spec[0], target[0], len(names), *map(max, rest)) for spec, target, names, *rest in columns])
 
 
 def _make_folder(out: Path) -> None:
@@ -128,13 +159,13 @@ def _compile(kernel: Kernel) -> Built:
     return Built(source, compiler.compile_source(source, kernel.target.arch))
 
 
-def _figures(spec_build: SpecBuild, compiled: Compiled) -> list[tuple[object, ...]]:
+def _figures(spec_build: SpecBuild, compiled: Compiled) -> list[Figures]:
     try:
         binaries = [compiled[kernel].result().binary for kernel in spec_build.kernels]
     except CompileError as error:
         raise CompileError(f"{spec_build.spec.origin}: {error}") from None
     return [
-        (
+        Figures(
             spec_build.spec.name,
             spec_build.target.name,
             kernel.name,

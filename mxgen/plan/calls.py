@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError, SpecError
-from mxgen.formats import E4M3, Format, Number
+from mxgen.formats import E4M3, Number
 from mxgen.operand import PLANES
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import Cast, Result, Source
@@ -45,12 +45,27 @@ def call_sizes(spec: Spec, shape: ShapeLike, argument: str = "shape") -> Sizes:
     """`shape` is text such as "16x4096x4096", or those integers."""
     text = "x".join(map(str, shape)) if isinstance(shape, tuple | list) else str(shape).strip().lower()
     numbers = text.split("x") if re.fullmatch(r"[1-9]\d{0,8}(x[1-9]\d{0,8})*", text, re.ASCII) else []
-    for letters in (form.split("x") for form in SHAPES[spec.op]):
-        if len(letters) == len(numbers):
-            return dict(zip(letters, map(int, numbers), strict=True))
-    raise ArgumentError(
-        f"{argument}: got {shape!r}, expected positive sizes as {' or '.join(SHAPES[spec.op])} for spec {spec.name}"
-    )
+    forms = {len(letters): letters for letters in (form.split("x") for form in SHAPES[spec.op])}
+    sizes = dict(zip(forms.get(len(numbers), ()), map(int, numbers), strict=False))
+    expected = _unmet(spec, sizes) if sizes else f"positive sizes as {' or '.join(SHAPES[spec.op])}"
+    if expected:
+        raise ArgumentError(f"{argument}: got {shape!r}, expected {expected} for spec {spec.name}")
+    return sizes
+
+
+def _unmet(spec: Spec, sizes: Sizes) -> str | None:
+    for letter in "K" if spec.is_matmul else "HI" if spec.op == "moe" else "":
+        if any(sizes[letter] * operand.format.element.bits % 8 for operand in (spec.a, spec.b)):
+            return f"{letter} to fill whole bytes, since the op pads other rows in a copy,"
+    if spec.is_matmul and spec.gated and sizes["N"] % 2:
+        return "an even N, half for gate and half for up,"
+    if spec.op == "moe" and (sizes["G"] > MAX_EXPERTS or sizes["T"] > MAX_TOP):
+        return f"G up to {MAX_EXPERTS} and T up to {MAX_TOP}"
+    return None
+
+
+def shape_text(sizes: Sizes) -> str:
+    return "x".join(map(str, sizes.values()))
 
 
 def example_matmul(spec: Spec, target: Target, m: int, n: int, k: int, groups: int = 1) -> Problem:
@@ -95,11 +110,6 @@ def _as_given(name: str, operand: PlacedOperand) -> PlacedOperand:
     return _with_global_scale(name, replace(operand, data=data, scale=scale))
 
 
-def _check_whole_bytes(name: str, size: int, *formats: Format) -> None:
-    if any(size * format.element.bits % 8 for format in formats):
-        raise ArgumentError(f"{name}: got {size}, expected one that fills whole bytes; the op pads such rows in a copy")
-
-
 def matmul_call(spec: Spec, target: Target, sizes: Sizes) -> Problem:
     """`op(a, w)` with no bias. Its buffers have the names of the operator's arguments, and "out".
 
@@ -112,9 +122,6 @@ def matmul_call(spec: Spec, target: Target, sizes: Sizes) -> Problem:
 
 def whole_matmul_call(spec: Spec, target: Target, m: int, n: int, k: int, groups: int) -> Problem:
     """The same by the sizes of the whole tensors, which the groups need not share evenly."""
-    _check_whole_bytes("K", k, spec.a.format, spec.b.format)
-    if spec.gated and n % 2:
-        raise ArgumentError(f"N: got {n}, expected an even number: half for gate and half for up")
     problem = example_matmul(spec, target, m, n, k, groups)
     out = replace(problem.out, batch_stride=problem.out.batch_stride * (problem.out_matrices > 1))
     problem = replace(problem, a=_as_given("a", problem.a), w=_as_given("w", problem.w), out=out)
@@ -127,11 +134,6 @@ def whole_matmul_call(spec: Spec, target: Target, m: int, n: int, k: int, groups
 
 def layer_call(spec: Spec, sizes: Sizes) -> Layer:
     """The spec's `example_layer`."""
-    for letter, most in (("G", MAX_EXPERTS), ("T", MAX_TOP)):
-        if sizes[letter] > most:
-            raise ArgumentError(f"{letter}: got {sizes[letter]}, expected at most {most}")
-    for letter in "HI":
-        _check_whole_bytes(letter, sizes[letter], spec.a.format, spec.b.format)
     return example_layer(
         spec.b.format,
         *(sizes[letter] for letter in "MGTHI"),

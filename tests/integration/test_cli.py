@@ -56,7 +56,7 @@ def files():
 
 def test_build_caches_all_that_inspect_lists_and_a_second_build_compiles_nothing(cli, monkeypatch):
     Path("cast.yaml").write_text("op: quantize\nformat: mxfp8\nin_dtype: bf16\ntarget: [sm_80, sm_100]\n")
-    built = cli("build", "cast.yaml", "--target", "9.0")
+    built = cli("build", "cast.yaml", "--target", "9.0", "--verbose")
     assert (built.status, built.err, files()) == (0, "", ["generated/cast.sm_90.cu"])
     names = cli("inspect", "cast.yaml", "--target", "sm90", "--names").out.split()
     assert len(names) > 1
@@ -66,7 +66,10 @@ def test_build_caches_all_that_inspect_lists_and_a_second_build_compiles_nothing
 
     os.utime(files()[0], (1, 1))
     monkeypatch.setenv("MXGEN_NO_COMPILE", "1")
-    assert cli("build", "cast.yaml", "--target", "sm_90a").out == built.out
+    assert cli("build", "cast.yaml", "--target", "sm_90a", "--verbose").out == built.out
+    _, summary, _ = cli("build", "cast.yaml", "--target", "sm_90").out.splitlines()
+    figures = zip(*(map(int, line.split()[3:]) for line in built.out.splitlines()[1:-1]), strict=True)
+    assert summary.split() == ["cast", "sm_90", str(len(names)), *(str(max(column)) for column in figures)]
     assert os.stat(files()[0]).st_mtime == 1
 
     assert cli("cache", "clear").out.startswith(f"Removed {len(names)} kernels")
@@ -186,6 +189,10 @@ def test_a_build_that_is_kept_in_part_fails(cli, monkeypatch):
         (("build", "dequantize_mxfp4", "--out", os.devnull), 2, "--out: got /dev/null, expected a folder"),
         (("inspect", "dequantize_mxfp4", "--kernel", "nope"), 2, "--kernel: got 'nope', expected one of dequantize"),
         (("inspect", "dequantize_mxfp4", "--ptx", "--sass"), 2, "expected at most one"),
+        (("inspect", "weight_mxfp4", "--launches"), 2, "--launches: expected it with a --shape"),
+        (("inspect", "weight_mxfp4", "--shape", "16x16"), 2, "--shape: got '16x16', expected positive sizes as MxNxK"),
+        (("inspect", "weight_mxfp4", "--shape", "1x64x64", "--kernel", "gemv"), 2, "did you mean '*gemv*'"),
+        (("build", "quantize_mxfp4", "--shape", "1x64x64"), 2, "as MxK for spec quantize_mxfp4"),
         (("tune", "weight_mxfp4", "--shape", "16x16"), 2, "--shape: got '16x16'"),
         (("tune", "--suite", "nope"), 2, "--suite: got 'nope'"),
         (("build", "."), 1, ".: this folder has no .yaml or .yml file"),
@@ -230,6 +237,23 @@ def test_inspect_prints_source_ptx_and_machine_code(cli):
     if mxgen.compiler.nvdisasm.find_nvdisasm() is None:
         pytest.skip("needs nvdisasm")
     assert "STG" in cli(*command, "--sass").out
+
+
+def test_inspect_and_build_take_one_call(cli):
+    op, call = mxgen.load("weight_mxfp4"), ("weight_mxfp4", "--shape", "1x4096x4096", "--target", "sm_80")
+    (name,) = cli("inspect", *call, "--names").out.split()
+    assert name.startswith("gemv_") and cli("inspect", *call).out == op.source("sm_80", name)
+    assert cli("inspect", *call, "--launches").out == f"{op.launches((1, 4096, 4096), 'sm_80')}\n"
+
+    assert cli("build", *call).status == 0 and files() == ["generated/weight_mxfp4.1x4096x4096.sm_80.cu"]
+    assert Path(files()[0]).read_text().endswith(op.source("sm_80", shape="1x4096x4096"))
+    assert [line.split()[0] for line in cli("cache").out.splitlines()[1:-1]] == [name]
+
+
+def test_inspect_takes_a_pattern_of_kernels(cli):
+    command = ("inspect", "weight_mxfp4", "--target", "sm_80", "--names")
+    every, some = cli(*command).out.split(), cli(*command, "--kernel", "gemv_*_[24]x*").out.split()
+    assert 1 < len(some) < len(every) and some == [name for name in every if re.match("gemv_.*_[24]x", name)]
 
 
 def test_inspect_says_what_an_epilogue_fuses(cli):

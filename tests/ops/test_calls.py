@@ -4,9 +4,14 @@ import pytest
 import torch
 
 import mxgen
+from mxgen import op as ops
 from mxgen.op import call_program, planning_machine
 from mxgen.ops.dispatch import substituted
+from mxgen.plan.calls import call_sizes, matmul_call
+from mxgen.plan.gemm import select, tuned
+from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.program import Pointer, TensorMap
+from mxgen.tune.saving import add_choices
 
 CPU = torch.device("cpu")
 
@@ -87,7 +92,12 @@ CALLS = [
 @pytest.mark.parametrize(("spec", "shape", "operands"), CALLS, ids=[str(call[0]) for call in CALLS])
 def test_the_plan_is_that_of_the_real_call(spec, shape, operands):
     op = mxgen.load(spec)
-    assert outline(call_program(op.spec, shape, "sm_90")) == outline(launched(op, *operands()))
+    real, told = launched(op, *operands()), op.launches(shape, "sm_90")
+    assert outline(call_program(op.spec, shape, "sm_90")) == outline(real)
+    assert [(each.name, each.grid) for each in told] == [(each.kernel.name, each.grid) for each in real.launches]
+    assert len(told.choices) == (2 if op.spec.op == "moe" else op.spec.is_matmul)
+    for choice in told.choices:
+        assert any("x".join(map(str, choice.tile)) in each.name for each in told) and choice.config in str(told)
 
 
 @pytest.mark.parametrize(
@@ -95,13 +105,60 @@ def test_the_plan_is_that_of_the_real_call(spec, shape, operands):
     [
         ("weight_mxfp4", "16x64", "shape: got '16x64', expected positive sizes as MxNxK or GxMxNxK"),
         ("weight_mxfp4", (0, 64, 64), "expected positive sizes"),
-        ("weight_mxfp4", "1x64x33", "K: got 33, expected one that fills whole bytes"),
-        ("weight_mxfp4_swiglu", "1x63x64", "N: got 63, expected an even number"),
+        ("weight_mxfp4", "1x64x33", "got '1x64x33', expected K to fill whole bytes"),
+        ("weight_mxfp4_swiglu", "1x63x64", "expected an even N"),
         ("grouped_fp8_row", "16x64x64", "as GxMxNxK for spec grouped_fp8_row"),
         ("quantize_mxfp8", "16x64x64", "as MxK"),
-        ("moe_mxfp4", "1x5000x2x64x64", "G: got 5000, expected at most 4096"),
+        ("moe_mxfp4", "1x5000x2x64x64", "expected G up to 4096"),
     ],
 )
 def test_wrong_shapes_are_refused(spec, shape, message):
     with pytest.raises(mxgen.ArgumentError, match=message):
         call_program(mxgen.load(spec).spec, shape, "sm_90")
+
+
+@pytest.fixture
+def h200(monkeypatch):
+    """Plans are made for the SMs of the GPU that is present."""
+    monkeypatch.setattr(ops.driver, "describe", lambda: (13020, [("H200", (9, 0), 132)]))
+    monkeypatch.delenv("MXGEN_PORTABLE", raising=False)
+
+
+def test_launches_give_arguments_maps_and_workspace(h200):
+    told = mxgen.load("weight_mxfp8").launches((8192, 1024, 512))
+    decode, matmul = told
+    assert told.workspace == {"w_to of launch 1": (0, 2 * 1024 * 512)} and told.workspace_bytes == 2 * 1024 * 512
+    assert (decode.arguments["w_data"], decode.arguments["w_to"], matmul.arguments["bias"]) == ("w", "workspace", None)
+    assert [matmul.arguments[size] for size in "mnk"] == [8192, 1024, 512]
+    w_map = matmul.tensor_maps["w_map"]
+    assert (w_map["base"], w_map["dtype"], w_map["shape"]) == ("workspace", "u16", (512, 1024, 1))
+    assert told.choices[0].copies_weights and "copies all the weights" in str(told)
+    assert all(f"\n  {name} " in str(told) for launch in told for name in (*launch.arguments, *launch.tensor_maps))
+
+
+def test_launches_are_for_the_gpu_present(monkeypatch):
+    monkeypatch.setattr(ops.driver, "describe", lambda: (13020, [("H100 PCIe", (9, 0), 114)]))
+    op = mxgen.load("fp8_row_bf16")
+    assert op.launches("8192x8192x8192")[0].grid == (114, 1, 1)
+    assert op.launches("8192x8192x8192", "sm_100")[0].grid == (148, 1, 1)
+
+
+def test_every_family_is_weighed_or_has_its_reason(h200):
+    (choice,) = mxgen.load("weight_mxfp4").launches("16x1024x1024").choices
+    assert "cost model" in choice.reason and choice.estimates[choice.config] == min(choice.estimates.values())
+    assert sorted([*{name.split()[0] for name in choice.estimates}, *choice.left_out]) == sorted(FAMILIES)
+    assert "copy the weights" in choice.left_out["wgmma_decoded"] and "sizes" in choice.left_out["gemv"]
+    assert "not for this GPU" in choice.left_out["tcgen05"] and "chip's own" in choice.left_out["mma"]
+
+
+def test_a_measured_choice_names_its_entry_and_file(h200, tmp_path, monkeypatch, request):
+    op, shape = mxgen.load("weight_mxfp4"), "16x8192x8192"
+    assert op.launches(shape).choices[0].reason.endswith("n=8192 k=8192 m<=16' in the shipped choices.")
+    monkeypatch.setenv("MXGEN_TUNING_FILE", str(tmp_path / "mine.json"))
+    request.addfinalizer(tuned.reload)
+    machine = planning_machine(op.spec)
+    problem = matmul_call(op.spec, machine.target, call_sizes(op.spec, shape))
+    slowest = select.candidates(problem, machine)[-1]
+    add_choices(tuned.user_file(), {tuned.key_for(problem, machine): slowest})
+    (choice,) = op.launches(shape).choices
+    assert choice.config == str(slowest) and choice.reason.endswith("mine.json.")

@@ -146,10 +146,26 @@ def _bare_cost(problem: Problem, machine: Machine, config: Config) -> Cost:
     return cost
 
 
+def few_rows(problem: Problem, machine: Machine) -> int:
+    """Up to how many rows the weights are read as stored."""
+    few = LOOKUP_M if WGMMA_LOOKUP.serves(problem, machine) and not machine.portable else SMALL_M
+    return few * (problem.groups if problem.grouping == "m" else 1)
+
+
+def copies_weights(problem: Problem, machine: Machine, config: Config) -> bool:
+    cost = estimate(problem, machine, replace(config, split_k=1))
+    return cost is not None and cost.copies_weights
+
+
 def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> list[Config]:
     """The configs for this call, the likely fastest first. `wide` adds those worth a search."""
-    few = LOOKUP_M if WGMMA_LOOKUP.serves(problem, machine) and not machine.portable else SMALL_M
-    small = problem.m <= few * (problem.groups if problem.grouping == "m" else 1)
+    timed = ranking(problem, machine, wide=wide)
+    return sorted(timed, key=timed.__getitem__)
+
+
+def ranking(problem: Problem, machine: Machine, *, wide: bool = False) -> dict[Config, float]:
+    """The `candidates`, in no order, with their estimated cycles."""
+    small = problem.m <= few_rows(problem, machine)
     keep_packed = small and problem.tile is None and not problem.batch_invariant
     for configs in possible_configs(problem, machine, wide=wide):
         timed = {}
@@ -161,7 +177,7 @@ def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> lis
                     timed[each] = cycles(problem, machine, each, own)
         # The next tier has the families for few rows too, and something to weigh them against.
         if any(problem.tile or FAMILIES[config.family] not in FEW_ROWS for config in timed):
-            return sorted(timed, key=timed.__getitem__)
+            return timed
     formats = f"{problem.a.format.name} by {problem.w.format.name}"
     raise ArgumentError(f"operands: no kernel multiplies {formats} on {machine.target.name}")
 

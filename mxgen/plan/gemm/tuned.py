@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
@@ -102,16 +103,29 @@ def _bucket(m: int) -> int:
     return power * 3 // 4 if 64 < m <= power * 3 // 4 else power
 
 
-def lookup(problem: Problem, machine: Machine) -> Config | None:
-    """The measured choice for this call, if there is one. The caller checks that it is legal.
+def entry_for(problem: Problem, machine: Machine) -> str | None:
+    """The key of the measured choice for this call, if there is one.
 
     A choice depends on M, so a batch-invariant call never gets one. Nor does a call with an explicit tile.
     """
     if problem.batch_invariant or problem.tile is not None:
         return None
     keys = (key_for(each, machine) for each in _alike(problem))
-    found = (_choices().get(key) or _choices().get(key.replace(COLUMN_MAJOR, "")) for key in keys)
-    return next(filter(None, found), None)
+    return next((each for key in keys for each in (key, key.replace(COLUMN_MAJOR, "")) if each in _choices()), None)
+
+
+def lookup(problem: Problem, machine: Machine) -> Config | None:
+    """That choice. The caller checks that it is legal."""
+    key = entry_for(problem, machine)
+    return None if key is None else _choices()[key]
+
+
+def file_with(key: str) -> str:
+    """Where the entry `key` comes from, for people."""
+    with contextlib.suppress(TuningFileError):
+        if key in read(user_file()):
+            return str(user_file())
+    return "the shipped choices"
 
 
 def reload() -> None:

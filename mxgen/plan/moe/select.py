@@ -16,6 +16,7 @@ from mxgen.plan.gemm.cost import cycles
 from mxgen.plan.gemm.decode import as_stored
 from mxgen.plan.gemm.families import FAMILIES, FEW_ROWS
 from mxgen.plan.gemm.problem import Problem
+from mxgen.plan.gemm.reasons import Choice, measured_reason
 from mxgen.plan.moe.form import RowForm
 from mxgen.plan.moe.kernels import add_combine, add_dispatch, add_hidden_pass
 from mxgen.plan.moe.layer import Layer
@@ -116,14 +117,14 @@ def _best(layer: Layer, machine: Machine, ways: list[Way], stored: Problem, *, f
     return min(ways, key=lambda way: (way.config != measured, _cycles(layer, machine, way, first=first)))
 
 
-def _choose_second(layer: Layer, machine: Machine, config: Config | None) -> Way:
+def _second_candidates(layer: Layer, machine: Machine, config: Config | None) -> list[Way]:
     for each in (machine, replace(machine, portable=True)):
         if ways := second_ways(layer, each, _offering(config), again=config is None):
-            return _best(layer, machine, ways, stored_problems(layer, machine)[1], first=False)
+            return ways
     raise _refusal("second", machine, config)
 
 
-def _choose_first(layer: Layer, machine: Machine, hidden: RowForm, config: Config | None) -> Way:
+def _first_candidates(layer: Layer, machine: Machine, hidden: RowForm, config: Config | None) -> list[Way]:
     """Gate and up are left to the pass only by a family that cannot apply a gate, and if there is room for them."""
 
     def ways_for(machine: Machine, *handovers: Handover) -> list[Way]:
@@ -139,7 +140,7 @@ def _choose_first(layer: Layer, machine: Machine, hidden: RowForm, config: Confi
         if all(FAMILIES[way.config.family] in FEW_ROWS for way in ways):
             ways += filter(has_room, ways_for(each, "gate_and_up"))
         if ways:
-            return _best(layer, machine, ways, stored_problems(layer, machine)[0], first=True)
+            return ways
     raise _refusal("first", machine, config)
 
 
@@ -162,8 +163,26 @@ def stored_problems(layer: Layer, machine: Machine) -> tuple[Problem, Problem]:
 
 def choose_ways(layer: Layer, machine: Machine, configs: Configs = (None, None)) -> tuple[Way, Way]:
     """For the first matmul and the second. The second decides the form of the hidden rows, so it is chosen first."""
-    second = _choose_second(layer, machine, configs[1])
-    return _choose_first(layer, machine, second.form, configs[0]), second
+    stored = stored_problems(layer, machine)
+    second = _best(layer, machine, _second_candidates(layer, machine, configs[1]), stored[1], first=False)
+    firsts = _first_candidates(layer, machine, second.form, configs[0])
+    return _best(layer, machine, firsts, stored[0], first=True), second
+
+
+def explain_moe(layer: Layer, machine: Machine) -> list[Choice]:
+    chosen, choices = choose_ways(layer, machine), []
+    rivals = _first_candidates(layer, machine, chosen[1].form, None), _second_candidates(layer, machine, None)
+    for which, way, ways, stored in zip(
+        ("first", "second"), chosen, rivals, stored_problems(layer, machine), strict=True
+    ):
+        timed: dict[Config, float] = {}
+        for each in ways:
+            if (time := _cycles(layer, machine, each, first=which == "first")) < timed.get(each.config, math.inf):
+                timed[each.config] = time
+        reason = f"The cost model ranks it first of the {len(timed)} configs that take one launch and no workspace."
+        reason = measured_reason(stored, machine) if way.config == tuned.lookup(stored, machine) else reason
+        choices.append(Choice.of(f"{which} matmul", way.problem, machine, way.config, reason, timed, {}))
+    return choices
 
 
 def plan_ways(layer: Layer, machine: Machine, first: Way, second: Way) -> Program:
