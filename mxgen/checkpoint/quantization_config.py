@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,11 @@ FP6 = {number.name: number for number in (E2M3, E3M2)}
 class QuantizationConfig:
     """Each layer's scheme if the config's method is known, and what holds for all layers whatever the method."""
 
-    schemes: Schemes
-    fp6: frozenset[Number]  # the FP6 elements that weights may have
-    types: frozenset[str]  # the weights' types in the publisher's words, such as "fp4" or "int4"
-    group_sizes: frozenset[int]
-    calibrated: bool  # every scheme stores a scale for its inputs
+    schemes: Schemes = field(default_factory=Schemes)
+    fp6: frozenset[Number] = frozenset()  # the FP6 elements that weights may have
+    types: frozenset[str] = frozenset()  # the weights' types in the publisher's words, such as "fp4" or "int4"
+    group_sizes: frozenset[int] = frozenset()
+    calibrated: bool = False  # every scheme stores a scale for its inputs
 
     def check(self, name: str, format: Format, k: int) -> None:
         """Refuses a weight whose tensors fit `format` although the config describes something else."""
