@@ -100,7 +100,7 @@ def find_entries(stored: Files, config: QuantizationConfig) -> dict[str, Reader]
     for key in list(unclaimed):
         layer, dot, last = key.rpartition(".")
         if last == "input_global_scale" or (last in _INPUT_SCALES and f"{layer}{dot}weight" in entries):
-            claim(f"{layer}{dot}input_global_scale", [key], _read_input_scale, key)
+            claim(f"{layer}{dot}input_global_scale", [key], _read_input_scale, key, config)
             if last == "activation_scale":  # 0.1.0 gave it under this name
                 unclaimed[key] = None
     for key in unclaimed:
@@ -164,11 +164,11 @@ def _read_plain(stored: Tensors, name: str) -> torch.Tensor:
     return tensor
 
 
-def _read_input_scale(stored: Tensors, name: str, key: str) -> torch.Tensor:
+def _read_input_scale(stored: Tensors, name: str, key: str, config: QuantizationConfig) -> torch.Tensor:
     scale = stored[key]
     if scale.dtype == torch.int32:
         return scale.view(torch.float32)  # mxgen's own: the bits of a multiplier
-    return 1 / scale.float() if key == name else scale.float()
+    return config.multiplier(key, scale.float()) if key == name else scale.float()
 
 
 def read_own(stored: Tensors, name: str) -> QTensor:
@@ -205,7 +205,7 @@ def _read_weight(stored: Tensors, name: str, layout: CheckpointLayout, config: Q
     outer = None
     if layout.global_scale is not None:
         outer = stored[name + layout.global_scale].float()
-        outer = 1 / outer if layout.divides else outer
+        outer = config.multiplier(name + layout.global_scale, outer) if layout.divides else outer
         if config.calibrated and name.rpartition(".")[2] == "weight":
             calibrated = _sibling(name, "input_global_scale" if layout.divides else "input_scale")
             _require(stored, name, calibrated, "config.json says that the inputs are calibrated")

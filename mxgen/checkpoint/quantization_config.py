@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from mxgen.checkpoint.schemes import Schemes, has_known_method, read_schemes
 from mxgen.checkpoint.shards import read_json
 from mxgen.errors import ArgumentError
@@ -24,6 +26,12 @@ class QuantizationConfig:
     types: frozenset[str] = frozenset()  # the weights' types in the publisher's words, such as "fp4" or "int4"
     group_sizes: frozenset[int] = frozenset()
     calibrated: bool = False  # every scheme stores a scale for its inputs
+    multipliers: Mapping[str, float] = field(default_factory=dict)  # what `save_pretrained` made some divisors from
+
+    def multiplier(self, key: str, divisor: torch.Tensor) -> torch.Tensor:
+        """For a global scale that is stored as `divisor`. Two divisions can change the last bit."""
+        exact = torch.full_like(divisor, self.multipliers.get(key, torch.nan))
+        return torch.where(1 / exact == divisor, exact, 1 / divisor)
 
     def check(self, name: str, format: Format, k: int) -> None:
         """Refuses a weight whose tensors fit `format` although the config describes something else."""
@@ -63,6 +71,7 @@ def read_config(folder: Path, fp6: str | None) -> QuantizationConfig:
         types=types,
         group_sizes=frozenset(size for spec in weights if isinstance(size := spec.get("group_size"), int) and size > 0),
         calibrated=bool(schemes) and all(map(_is_calibrated, schemes)),
+        multipliers=sections[0].get("mxgen_multipliers", {}) if sections else {},
     )
 
 

@@ -45,19 +45,29 @@ def fits_compressed_tensors(weight: QTensor) -> bool:
 def compressed_tensors_entries(
     layer: str, weight: QTensor, input_scale: torch.Tensor | None
 ) -> dict[str, torch.Tensor]:
-    """It stores global scales as divisors, and a division can change their last bit."""
     format = FORMATS[weight.format]
     scale = weight.scale.view(torch.uint8) if format.scale == E8M0 else weight.scale
     entries = {"weight": weight.data} if format.element.bits == 8 else {"weight_packed": weight.data.view(torch.uint8)}
     entries["weight_scale"] = scale.reshape(1) if format.group == "tensor" else scale
-    for name, outer in (("weight_global_scale", weight.global_scale), ("input_global_scale", input_scale)):
-        if outer is not None:
-            entries[name] = 1 / outer.flatten()[:1]
-    return {f"{layer}.{name}": tensor for name, tensor in entries.items()}
+    divisors = {key: 1 / outer for key, outer in _global_scales(layer, weight, input_scale).items()}
+    return {f"{layer}.{name}": tensor for name, tensor in entries.items()} | divisors
 
 
-def compressed_tensors_config(groups: Mapping[SavedScheme, Iterable[str]], dense: Iterable[str]) -> dict[str, Any]:
-    """`groups` and `dense` name layers. Activations that the layout cannot describe go in a section of mxgen's."""
+def rounded_multipliers(layer: str, weight: QTensor, input_scale: torch.Tensor | None) -> dict[str, float]:
+    """The global scales whose last bit no divisor gives back, by the divisor's name."""
+    scales = _global_scales(layer, weight, input_scale)
+    return {key: float(outer) for key, outer in scales.items() if outer.isfinite() and 1 / (1 / outer) != outer}
+
+
+def _global_scales(layer: str, weight: QTensor, input_scale: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    scales = {"weight_global_scale": weight.global_scale, "input_global_scale": input_scale}
+    return {f"{layer}.{name}": outer.flatten()[:1] for name, outer in scales.items() if outer is not None}
+
+
+def compressed_tensors_config(
+    groups: Mapping[SavedScheme, Iterable[str]], dense: Iterable[str], multipliers: Mapping[str, float]
+) -> dict[str, Any]:
+    """`groups` and `dense` name layers. What the layout cannot say goes under keys that only mxgen reads."""
     described, unstated = {}, {}
     for number, (scheme, layers) in enumerate(groups.items()):
         inputs, name = None, f"group_{number}"
@@ -72,13 +82,14 @@ def compressed_tensors_config(groups: Mapping[SavedScheme, Iterable[str]], dense
             "format": _COMPRESSORS[scheme.weight],
         }
     compressors = {group["format"] for group in described.values()}
+    own = {"mxgen_activations": unstated, "mxgen_multipliers": multipliers}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": compressors.pop() if len(compressors) == 1 else "mixed-precision",
         "config_groups": described,
         "ignore": sorted(dense),
-    } | ({"mxgen_activations": unstated} if unstated else {})
+    } | {key: value for key, value in own.items() if value}
 
 
 def _arguments(name: str, by_row: str) -> dict[str, Any]:

@@ -25,6 +25,7 @@ def llama(tmp_path_factory):
 def assert_reloads(model, folder):
     again = mxgen.from_pretrained(folder)
     assert packed(again) == packed(model) and torch.equal(logits(again), logits(model))
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -56,13 +57,8 @@ def test_transformers_alone_reads_the_same_values(llama, weight, activation, tmp
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     other, info = plain(tmp_path, output_loading_info=True)
     assert not packed(other) and not any(info.values()) and distance(logits(other), logits(model)) < 0.5
-    again = mxgen.from_pretrained(tmp_path)
-    assert packed(again) == packed(model)
-    for name, expected in to_dense(model.to(torch.float32)).state_dict().items():
-        assert distance(other.get_parameter(name), expected) < 2**-7
-        if (layer := name.removesuffix(".weight")) in packed(again):  # NVFP4's global scale goes through two divisions
-            got = mxgen.dequantize(again.get_submodule(layer).weight, dtype=torch.float32)
-            torch.testing.assert_close(got, expected, rtol=2**-22 * (weight == "nvfp4"), atol=0)
+    assert_reloads(model, tmp_path)
+    assert all(distance(other.get_parameter(name), each) < 2**-7 for name, each in to_dense(model).state_dict().items())
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "llama4_text", "gpt_oss"])
@@ -80,13 +76,12 @@ def test_transformers_alone_reads_experts(kind, tmp_path):
 def test_mixed_formats_and_calibrated_inputs_survive(llama, tmp_path):
     pytest.importorskip("compressed_tensors")
     model = convert(plain(llama), "nvfp4", "nvfp4", skip=lambda name, _: not name.endswith("down_proj"))
-    model.model.layers[0].mlp.down_proj.load_state_dict({"input_global_scale": torch.tensor(0.125)}, strict=False)
+    scale = next(each for each in torch.linspace(0.11, 0.12, 50) if 1 / (1 / each) != each)
+    model.model.layers[0].mlp.down_proj.load_state_dict({"input_global_scale": scale}, strict=False)
     convert(model, "fp8_row", skip=["lm_head", "o_proj"])
     model.save_pretrained(tmp_path)
     assert section(tmp_path)["format"] == "mixed-precision" and distance(logits(plain(tmp_path)), logits(model)) < 0.25
-    again = mxgen.from_pretrained(tmp_path)
-    assert again.model.layers[0].mlp.down_proj.input_global_scale.view(torch.float32) == 0.125
-    assert packed(again) == packed(model)
+    assert_reloads(model, tmp_path)
 
 
 def test_a_converted_part_is_enough_and_the_config_is_left_alone(tmp_path):

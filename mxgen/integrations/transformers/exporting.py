@@ -17,7 +17,6 @@ from mxgen.checkpoint.layouts import read_own
 from mxgen.checkpoint.rows import Rows
 from mxgen.errors import MxgenWarning
 from mxgen.integrations.transformers.conversions import extra_converters, probes, row_numbers
-from mxgen.integrations.transformers.saving import replaced, scheme_of
 from mxgen.nn.experts import Experts
 from mxgen.nn.packed import PackedModule
 from mxgen.nn.packing import rows_first
@@ -34,14 +33,14 @@ class Weight(NamedTuple):
     input_scale: torch.Tensor | None
 
 
-def exported(model: Any, layers: Mapping[str, PackedModule], state: State) -> Exported | None:
-    """None if neither layout can hold every weight exactly."""
+def exported(model: Any, schemes: Mapping[str, writing.SavedScheme], state: State) -> Exported | None:
+    """None if neither layout can hold every weight exactly. `model` is a copy, which this may change."""
     dense, weights = dict(state), {}
-    for name, layer in layers.items():
+    for name, scheme in schemes.items():
         bits = dense.pop(f"{name}.input_global_scale", None)
-        for weight in layer._packed:
+        for weight, (format, _) in model.get_submodule(name)._packed.items():
             key, scale = f"{name}.{weight}", None if bits is None else bits.view(torch.float32)
-            weights[key] = Weight(name, read_own(state, key), scheme_of(layer, weight), scale)
+            weights[key] = Weight(name, read_own(state, key), replace(scheme, weight=format), scale)
             for suffix in ("_data", "_scale", "_global_scale", "_format"):
                 dense.pop(key + suffix, None)
     if model.config.model_type == "gpt_oss":
@@ -50,8 +49,8 @@ def exported(model: Any, layers: Mapping[str, PackedModule], state: State) -> Ex
     table = [
         each for each in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(each, PrefixChange)
     ]
-    with replaced(model, "_weight_conversions", [*table, *extra_converters(model)]):
-        return _as_compressed_tensors(model, weights, dense)
+    model._weight_conversions = [*table, *extra_converters(model)]
+    return _as_compressed_tensors(model, weights, dense)
 
 
 def _as_gpt_oss(model: Any, weights: Mapping[str, Weight], dense: State) -> Exported | None:
@@ -75,11 +74,13 @@ def _as_compressed_tensors(model: Any, weights: Mapping[str, Weight], dense: Sta
         return None
     layers, ignored = {key.removesuffix(".weight"): each for key, each in stored.items()}, _dense_layers(model, saved)
     groups: dict[writing.SavedScheme, set[str]] = {}
+    exact: dict[str, float] = {}
     for layer, weight in layers.items():
         saved |= writing.compressed_tensors_entries(layer, weight.value, weight.input_scale)
+        exact |= writing.rounded_multipliers(layer, weight.value, weight.input_scale)
         groups.setdefault(replace(weight.scheme, weight=weight.value.format), set()).update((layer, weight.layer))
     _warn_of_readers(model, layers)
-    return saved, writing.compressed_tensors_config(groups, ignored)
+    return saved, writing.compressed_tensors_config(groups, ignored, exact)
 
 
 def _dense_layers(model: Any, saved: State) -> set[str]:

@@ -18,7 +18,7 @@ from mxgen.errors import ArgumentError
 from mxgen.integrations.transformers.config import MxgenConfig
 from mxgen.integrations.transformers.conversions import extra_converters
 from mxgen.integrations.transformers.packing import DenseLoad
-from mxgen.integrations.transformers.stored import Source, StoredLoad, find_sources
+from mxgen.integrations.transformers.stored import Origin, StoredLoad, find_origins
 from mxgen.nn.conversion import finish_packing
 from mxgen.nn.dense import to_dense
 from mxgen.nn.unused import UNUSED
@@ -51,14 +51,14 @@ class MxgenQuantizer(HfQuantizer):
         table = [*weight_conversions, *extra_converters(model)]
         section = find_section(files[0].parent) if files else None
         schemes = Schemes() if section is None else read_schemes(section)
-        sources: dict[str, Source] = {}
+        origins: dict[str, Origin] = {}
         if files and files[0].suffix == ".safetensors":
             with ExitStack() as stack:
                 entries = find_entries(Files(files, stack), read_config(files[0].parent, None))
-                sources = find_sources(model, entries, table)
+                origins = find_origins(model, entries, table)
         elif schemes.rules:
             raise ArgumentError(f"{files[0]}: got a quantised checkpoint in this kind of file, expected safetensors")
-        if not sources:
+        if not origins:
             if config.weight is None:
                 raise ArgumentError(
                     f"weight: got None, expected a format such as 'nvfp4': {model.name_or_path} is dense"
@@ -70,9 +70,9 @@ class MxgenQuantizer(HfQuantizer):
                 f"weight: got {config.weight!r}, expected None: {model.name_or_path} is quantised already, "
                 "and mxgen.from_pretrained loads it as it is stored"
             )
-        if section is None and not all(source.rows_first for source in sources.values()):
+        if section is None and not all(origin.rows_first for origin in origins.values()):
             raise ArgumentError(f"{files[0].parent}: got quantised weights, expected a config that describes them")
-        self._load = StoredLoad(model, config, schemes, sources)
+        self._load = StoredLoad(model, config, schemes, origins)
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), UNUSED.pattern}
         return [self._load, *table]
 

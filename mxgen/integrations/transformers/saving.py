@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -19,8 +19,6 @@ from mxgen.nn.offloading import offloaded_values
 from mxgen.nn.packed import PackedModule
 from mxgen.ops.qtensor import FORMATS
 
-_ABSENT = object()
-
 
 def install() -> None:
     """A quantizer's hooks reach only the models that it loaded, and not those that `convert` changed in some part."""
@@ -33,33 +31,20 @@ def install() -> None:
         if not (layers or ours) or getattr(model, "_hf_peft_config_loaded", False):  # the last saves only adapters
             return original(model, *args, **kwargs)
         call = inspect.signature(original).bind(model, *args, **kwargs)
-        options, section = call.arguments, _ABSENT
+        options = call.arguments
+        # Copies, since a config may be shared with other models.
+        stand_in = options[next(iter(options))] = copy.copy(model)
+        stand_in.hf_quantizer, stand_in.config = None, copy.copy(model.config)
+        vars(stand_in.config).pop("quantization_config", None)
         if layers:
             if options.get("distributed_checkpoint"):
                 raise ArgumentError("distributed_checkpoint: got True, expected False for a model with packed layers")
             state = dict(options.get("state_dict") or _whole_state(model))
-            options["state_dict"], section = _laid_out(model, layers, state, options.get("save_original_format", True))
-            options["save_original_format"] = False
-        with replaced(model, "hf_quantizer", None), replaced(model.config, "quantization_config", section):
-            return original(*call.args, **call.kwargs)
+            for_others, options["save_original_format"] = options.get("save_original_format", True), False
+            options["state_dict"], stand_in.config.quantization_config = _laid_out(stand_in, layers, state, for_others)
+        return original(*call.args, **call.kwargs)
 
     transformers.PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[assignment]
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """A config may be shared with other models, so it is left as it was."""
-
-    def put(value: object) -> None:
-        vars(owner).pop(name, None)
-        vars(owner).update({} if value is _ABSENT else {name: value})
-
-    before = vars(owner).get(name, _ABSENT)
-    put(value)
-    try:
-        yield
-    finally:
-        put(before)
 
 
 def _whole_state(model: Any) -> dict[str, torch.Tensor]:
@@ -73,21 +58,22 @@ def _laid_out(
     model: Any, layers: Mapping[str, PackedModule], state: dict[str, torch.Tensor], for_others: bool
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The tensors to save, and their `quantization_config`."""
+    schemes = {name: _scheme(layer) for name, layer in layers.items()}
     if for_others and tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 17):
         from mxgen.integrations.transformers.exporting import exported
 
-        if found := exported(model, layers, state):
+        if found := exported(model, schemes, state):
             return found
     groups: dict[SavedScheme, list[str]] = {}
     for name, layer in layers.items():
-        groups.setdefault(scheme_of(layer, next(iter(layer._packed))), []).append(name)
+        groups.setdefault(schemes[name], []).append(name)
         # Without mxgen, transformers ignores the config and gives absent weights random values. A wrong shape stops it.
         state |= {f"{name}.{weight}": torch.zeros(1, dtype=torch.uint8) for weight in layer._packed}
     described = [asdict(scheme) | {"layers": names} for scheme, names in groups.items()]
     return state, {"quant_method": "mxgen", "groups": described}
 
 
-def scheme_of(layer: PackedModule, weight: str) -> SavedScheme:
+def _scheme(layer: PackedModule) -> SavedScheme:
     has_scale = layer._parameters.get("input_global_scale") is not None
     calibrated = has_scale and layer.activation is not None and FORMATS[layer.activation].scale == E4M3
-    return SavedScheme(layer._packed[weight][0], layer.activation, calibrated)
+    return SavedScheme(next(iter(layer._packed.values()))[0], layer.activation, calibrated)

@@ -26,7 +26,7 @@ from mxgen.ops.qtensor import QTensor
 _PATTERN = "mxgen_stored_weights"
 
 
-class Entry(NamedTuple):
+class StoredEntry(NamedTuple):
     name: str  # in the checkpoint
     renamed: str  # after the table's renamings
     pattern: str  # that of the table's converter which takes it, if any
@@ -34,13 +34,13 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Source:
+class Origin:
     """The entries that the table makes into the parameter `target`, and into others if it splits them."""
 
     target: str
     converter: WeightConverter | None
     rows_first: bool
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[StoredEntry] = field(default_factory=list)
     input_scales: list[Any] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)  # of all their tensors, after the table's renamings
 
@@ -78,12 +78,12 @@ class StoredLoad(WeightConverter):
     A weight that its module cannot hold packed is decoded, and goes through the table as a dense one.
     """
 
-    def __init__(self, model: Any, config: MxgenConfig, schemes: Schemes, sources: Mapping[str, Source]) -> None:
+    def __init__(self, model: Any, config: MxgenConfig, schemes: Schemes, origins: Mapping[str, Origin]) -> None:
         super().__init__(_PATTERN, _PATTERN, [None])  # type: ignore[list-item]
         self.force_cpu = True  # the loader then moves what `convert` returns to its device
-        self._targets = {key: target for target, source in sources.items() for key in source.keys}
+        self._targets = {key: target for target, origin in origins.items() for key in origin.keys}
         self.loading_info: Any = None
-        self._config, self._schemes, self._sources = config, schemes, dict(sources)
+        self._config, self._schemes, self._origins = config, schemes, dict(origins)
         self._names = {module: name for name, module in model.named_modules()}
         self._held: dict[str, QTensor] = {}
         self._owners = {
@@ -95,13 +95,13 @@ class StoredLoad(WeightConverter):
         self._plan(model)
 
     def _plan(self, model: Any) -> None:
-        whole: dict[str, Source] = {}
-        for source in self._sources.values():
-            for key, rows in source.rows(model, self._owners).items():
+        whole: dict[str, Origin] = {}
+        for origin in self._origins.values():
+            for key, rows in origin.rows(model, self._owners).items():
                 shape = rows_first(self._owners[key], model.get_parameter(key)).shape
-                _check_shape(key, (*rows.shape, source.entries[0].value.shape[-1]), shape)
-                whole[key] = source
-        stored = {model.get_submodule(key.rpartition(".")[0]) for key in (*self._sources, *whole)}
+                _check_shape(key, (*rows.shape, origin.entries[0].value.shape[-1]), shape)
+                whole[key] = origin
+        stored = {model.get_submodule(key.rpartition(".")[0]) for key in (*self._origins, *whole)}
         self._activations = {}
         for layer in stored:
             keys = [f"{self._names[layer]}.{weight}" for weight in weight_names(layer)] if can_pack(layer) else []
@@ -113,12 +113,12 @@ class StoredLoad(WeightConverter):
         self.layers = layers_to_pack(model, self._config.skip, set(self._names) - stored, unfit)
         chosen = set(self.layers)
         self.sizes = {
-            key: bytes_per_value(source.entries[0].value.format, *source.entries[0].value.shape[-2:])
-            for key, source in whole.items()
+            key: bytes_per_value(origin.entries[0].value.format, *origin.entries[0].value.shape[-2:])
+            for key, origin in whole.items()
             if self._owners[key] in chosen
         }
 
-    def _activation(self, layer: Any, entry: Entry) -> str | None:
+    def _activation(self, layer: Any, entry: StoredEntry) -> str | None:
         """Configs name layers as the checkpoint does, or as the model does."""
         classes = {"Linear", *(cls.__name__ for cls in type(layer).__mro__)}
         names = [name.removesuffix(".weight") for name in (entry.name, entry.renamed)] + [self._names[layer]]
@@ -140,18 +140,18 @@ class StoredLoad(WeightConverter):
         return self
 
     def add_tensor(self, *_: object) -> None:
-        """The sources have the tensors already, mapped from the files."""
+        """The origins have the tensors already, mapped from the files."""
 
     def convert(self, layer_name: str, model: Any = None, *_: Any, **kwargs: Any) -> dict[str, torch.Tensor]:  # type: ignore[override]
-        source, self.loading_info = self._sources.pop(layer_name), kwargs["loading_info"]
-        values = [entry.value for entry in source.entries]
-        rows = source.rows(model, self._owners)
-        loaded = {} if rows and rows.keys() <= self.sizes.keys() else self._decoded(model, source)
-        stored_rows = Rows(values) if rows and source.converter is not None else None
+        origin, self.loading_info = self._origins.pop(layer_name), kwargs["loading_info"]
+        values = [entry.value for entry in origin.entries]
+        rows = origin.rows(model, self._owners)
+        loaded = {} if rows and rows.keys() <= self.sizes.keys() else self._decoded(model, origin)
+        stored_rows = Rows(values) if rows and origin.converter is not None else None
         for key in rows.keys() & self.sizes.keys():
             self._held[key] = values[0] if stored_rows is None else stored_rows.take(rows[key])
             loaded.pop(key, None)
-            loaded |= self._pack_if_whole(self._owners[key], source.input_scales)
+            loaded |= self._pack_if_whole(self._owners[key], origin.input_scales)
         return loaded
 
     def _pack_if_whole(self, layer: Any, input_scales: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -166,11 +166,11 @@ class StoredLoad(WeightConverter):
         activation, missing = self._activations[layer], self.loading_info.missing_keys
         return hand_over(layer, name, weights, activation, self._config.precision, missing, scale)
 
-    def _decoded(self, model: Any, source: Source) -> dict[str, torch.Tensor]:
-        dtype = model.get_parameter_or_buffer(source.target).dtype
-        loaded = source.convert(model, (functools.partial(_values, entry.value, dtype) for entry in source.entries))
+    def _decoded(self, model: Any, origin: Origin) -> dict[str, torch.Tensor]:
+        dtype = model.get_parameter_or_buffer(origin.target).dtype
+        loaded = origin.convert(model, (functools.partial(_values, entry.value, dtype) for entry in origin.entries))
         for key, value in loaded.items():
-            turned = source.rows_first and key in self._owners
+            turned = origin.rows_first and key in self._owners
             loaded[key] = (rows_first(self._owners[key], value) if turned else value).contiguous()
             _check_shape(key, loaded[key].shape, model.get_parameter_or_buffer(key).shape)
         return loaded
@@ -185,7 +185,7 @@ def _check_shape(key: str, shape: Sequence[int], expected: Sequence[int]) -> Non
         raise ArgumentError(f"{key}: got shape {tuple(shape)} in the checkpoint, expected {tuple(expected)}")
 
 
-def find_sources(model: Any, entries: Mapping[str, Reader], table: Sequence[Any]) -> dict[str, Source]:
+def find_origins(model: Any, entries: Mapping[str, Reader], table: Sequence[Any]) -> dict[str, Origin]:
     """Those that have a quantised entry, by target. Entries that the model has no place for are not read."""
     renamings = [each for each in table if isinstance(each, WeightRenaming)]
     converters = [each for each in table if isinstance(each, WeightConverter)]
@@ -195,17 +195,17 @@ def find_sources(model: Any, entries: Mapping[str, Reader], table: Sequence[Any]
     def renamed(key: str) -> str:
         return rename_source_key(key, renamings, [])[0]
 
-    sources: dict[str, Source] = {}
+    origins: dict[str, Origin] = {}
     for name in sorted(entries, key=dot_natural_key):
         reader = entries[name]
         target, pattern = rename_source_key(name, renamings, [] if reader.rows_first else converters, prefix, state)
         if target not in state:  # as the loader does, for a checkpoint with the model's own names
             target, pattern = rename_source_key(name, [], [], prefix, state)
         if target in state:
-            source = sources.setdefault(target, Source(target, by_pattern.get(pattern or ""), reader.rows_first))
-            source.entries.append(Entry(name, renamed(name), pattern or "", reader()))
-            source.keys += map(renamed, reader.keys)
+            origin = origins.setdefault(target, Origin(target, by_pattern.get(pattern or ""), reader.rows_first))
+            origin.entries.append(StoredEntry(name, renamed(name), pattern or "", reader()))
+            origin.keys += map(renamed, reader.keys)
             if scale := entries.get(name.removesuffix("weight") + "input_global_scale"):
-                source.input_scales.append(scale())
-                source.keys += map(renamed, scale.keys)
-    return {key: each for key, each in sources.items() if any(isinstance(e.value, QTensor) for e in each.entries)}
+                origin.input_scales.append(scale())
+                origin.keys += map(renamed, scale.keys)
+    return {key: each for key, each in origins.items() if any(isinstance(e.value, QTensor) for e in each.entries)}
