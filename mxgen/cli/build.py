@@ -95,7 +95,7 @@ def build(
                 kernels = [] if source_only else select_kernels(spec, each, shape=shape)
                 planned.append(SpecBuild(spec, each, sizes[spec], kernels))
     if planned:
-        _make_folder(out)
+        make_folder(out)
     compiled = compile_all([kernel for spec_build in planned for kernel in spec_build.kernels], jobs)
 
     figures: list[list[Figures]] = []
@@ -131,7 +131,7 @@ def _print_figures(figures: list[list[Figures]], verbose: bool) -> None:
     print_table(header, [(spec[0], target[0], len(names), *map(max, rest)) for spec, target, names, *rest in columns])
 
 
-def _make_folder(out: Path) -> None:
+def make_folder(out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:

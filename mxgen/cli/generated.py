@@ -39,17 +39,20 @@ def file_text(spec: Spec, target: Target, sizes: Sizes | None = None) -> str:
     return "\n\n".join(["\n".join(banner) + "\n", *map(render, kernels)])
 
 
-def write_generated(path: Path, text: str) -> None:
+def check_replaceable(path: Path, mark: str = MARK) -> bytes | None:
+    """What is there, if anything. It must be a file that mxgen wrote, and so starts with `mark`."""
+    if not os.path.lexists(path):
+        return None
+    old = path.read_bytes() if path.is_file() and not path.is_symlink() else b""
+    if not old.startswith(mark.encode()):
+        raise ArgumentError(f"{path}: not a file that mxgen generated, so it stays; move it or choose another --out")
+    return old
+
+
+def write_generated(path: Path, text: str, mark: str = MARK) -> None:
     """Replaces only a file that mxgen wrote, and only if it changed."""
-    data = text.encode()
-    if os.path.lexists(path):
-        old = path.read_bytes() if path.is_file() and not path.is_symlink() else b""
-        if old == data:
-            return
-        if not old.startswith(MARK.encode()):
-            raise ArgumentError(
-                f"{path}: not a file that mxgen generated, so it stays; move it or choose another --out"
-            )
+    if (data := text.encode()) == check_replaceable(path, mark):
+        return
     try:
         write_atomically(path, data)
     except OSError as error:
