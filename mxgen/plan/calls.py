@@ -164,7 +164,7 @@ def quantize_call(spec: Spec, sizes: Sizes, source: Number | None = None) -> Cas
         scale_rounding=spec.scale_rounding,
         scale_search=spec.scale_search,
         prologue=spec.prologue,
-        other=matrix("other", k * (spec.prologue == "swiglu")) if spec.prologue else None,
+        other=matrix("other", k * (spec.prologue == "swiglu" or rows == 1)) if spec.prologue else None,
         eps=1e-6 if spec.prologue == "rmsnorm" else 0.0,
     )
 
