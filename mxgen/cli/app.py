@@ -15,6 +15,7 @@ from mxgen.cli.cache import cache
 from mxgen.cli.check import check
 from mxgen.cli.common import report
 from mxgen.cli.doctor import doctor
+from mxgen.cli.export import export
 from mxgen.cli.inspect import inspect
 from mxgen.cli.specs import schema, specs
 from mxgen.cli.tune import tune
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (build, inspect, check, bench, tune, specs, schema, cache, doctor):
+for command in (build, inspect, check, bench, tune, export, specs, schema, cache, doctor):
     summary = str(command.__doc__).partition("\n\n")[0]
     app.command(short_help=summary)(command)  # left to itself, the list of commands cuts it to one line
 

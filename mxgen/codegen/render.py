@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def _environment(*own: Path) -> jinja2.Environment:
     return environment
 
 
-def render_template(name: str, **variables: object) -> str:
+def render_template(name: str, variables: Mapping[str, object]) -> str:
     """Any template's text as it comes, with the user's templates in the place of shipped ones."""
     with delaying_forks():
         if (folder := own_folder()) is None:
@@ -61,7 +62,7 @@ def render(kernel: Kernel) -> str:
     target = kernel.target
     variables = {"kernel": kernel, "plan": kernel.plan, "target": target, "compile_flags": flags_for(target.arch)}
     with delaying_forks():
-        source = tidy(render_template(kernel.template, **variables))
+        source = tidy(render_template(kernel.template, variables))
         # Nearly every kernel includes a library and drops most of it, so only the results tell whether an edit counts.
         if own_folder() is None or source == tidy(_environment().get_template(kernel.template).render(variables)):
             return source

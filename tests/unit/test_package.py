@@ -17,18 +17,17 @@ ROOT = Path(__file__).parents[2]
 
 # Each part imports only from itself and from the rows above it. A module that is listed is a part of its own.
 LAYERS = [
-    {"errors", "forking", "places", "progress", "resources", "switches"},
+    {"errors", "forking", "places", "resources", "switches"},
     {"epilogue", "formats"},
     {"operand", "targets"},
     {"reference", "spec", "compiler"},
     {"plan"},
     {"codegen"},
     {"runtime"},
-    {"emulator", "support", "verify"},
+    {"emulator", "export", "support", "verify"},
     {"ops"},
     {"op", "checkpoint", "thunder", "verify.emulating"},
     {"nn", "verify.spec_check"},
-    {"integrations"},
     {"bench"},
     {"soak"},
     {"tune"},

@@ -307,8 +307,12 @@ def a_fork_works_before_first_use_and_says_why_not_after():
     in_a_fork(lambda: assert_refused(lambda: prepared()(0, (X, Y)), "fork", "spawn"))
 
 
-if __name__ == "__main__":
-    # The mock's images are no more than the size of the arguments.
+def use_mock_images():
+    """They are no more than the size of the arguments."""
     gpu.render = lambda kernel: str(kernel.params_bytes)
     gpu.compile_source = lambda source, arch: Binary(arch, source.encode(), "")
+
+
+if __name__ == "__main__":
+    use_mock_images()
     CASES[sys.argv[1]]()

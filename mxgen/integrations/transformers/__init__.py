@@ -1,1 +1,0 @@
-"""Loading and saving the models of transformers with packed weights."""
