@@ -3,7 +3,7 @@
 import argparse
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import mxgen
 
@@ -18,12 +18,10 @@ def main() -> None:
     options = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
-    before = model.get_memory_footprint()
-    mxgen.nn.convert(model, weight=options.weight, activation=options.activation)
-    print(
-        f"{before / 1e6:.1f} MB in bf16, {model.get_memory_footprint() / 1e6:.1f} MB in {options.weight}, on {device}"
+    model = mxgen.from_pretrained(
+        options.model, weight=options.weight, activation=options.activation, dtype=torch.bfloat16, device_map=device
     )
+    print(f"{model.get_memory_footprint() / 1e6:.1f} MB in {options.weight}, on {device}")
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     prompt = tokenizer(options.prompt, return_tensors="pt").to(device)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from mxgen import nn as nn
     from mxgen import reference as reference
     from mxgen.checkpoint import load_checkpoint as load_checkpoint
+    from mxgen.integrations.transformers.loading import from_pretrained as from_pretrained
+    from mxgen.integrations.transformers.quantizer import MxgenConfig as MxgenConfig
     from mxgen.op import load as load
     from mxgen.ops.cast import dequantize as dequantize
     from mxgen.ops.cast import quantize as quantize
@@ -46,6 +48,7 @@ _SUBMODULES = ("nn", "reference")
 _EXPORTS = {
     "load": "mxgen.op",
     "load_checkpoint": "mxgen.checkpoint",
+    "from_pretrained": "mxgen.integrations.transformers.loading",
     "QTensor": "mxgen.ops.qtensor",
     "quantize": "mxgen.ops.cast",
     "quantize_both": "mxgen.ops.cast",
@@ -74,6 +77,9 @@ __all__ = [
     "SpecError",
 ]
 __all__ += [*_SUBMODULES, *_EXPORTS]
+
+# It needs transformers, which `from mxgen import *` must not.
+_EXPORTS["MxgenConfig"] = "mxgen.integrations.transformers.quantizer"
 
 
 def __getattr__(name: str) -> Any:

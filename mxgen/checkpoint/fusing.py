@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import FP32, Format
 from mxgen.ops.qtensor import FORMATS, QTensor
+
+_SERVED_TOGETHER = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+
+
+def served_together(layers: Collection[str]) -> list[list[str]]:
+    """The sets of siblings among these layers that servers join into one weight."""
+    parents = dict.fromkeys("".join(layer.rpartition(".")[:2]) for layer in layers)
+    sets = ([parent + n for n in names if parent + n in layers] for parent in parents for names in _SERVED_TOGETHER)
+    return [siblings for siblings in sets if len(siblings) > 1]
 
 
 def fused_names(names: Sequence[str], fuse: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 
@@ -19,7 +19,18 @@ from mxgen.formats import BF16, E2M3, E4M3, E8M0, FP16, FP32, PRESETS, Format, N
 from mxgen.ops.qtensor import NUMBERS, QTensor
 
 Tensors = Mapping[str, torch.Tensor]
-Reader = Callable[[], QTensor | torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads one entry from the stored tensors `keys`."""
+
+    read: Callable[[], QTensor | torch.Tensor]
+    keys: Sequence[str]
+    rows_first: bool = False  # a weight is (..., N, K) even where the dense model has it transposed
+
+    def __call__(self) -> QTensor | torch.Tensor:
+        return self.read()
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,7 @@ _FOREIGN = ("qweight", "qzeros", "g_idx", "pre_quant_scale", "SCB", "W_q")
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")  # multipliers
 _FP8_PRESETS = ("fp8_128x128", "fp8_row", "fp8_1x128", "mxfp8", "fp8_tensor")
 _STACKS = ("gate_up_proj", "down_proj")
+_SAVED_PARTS = ("weight", "weight_packed", "weight_scale", "_global_scale", "_blocks", "_scales")
 _PART = re.compile(rf"((?:.*\.)?(?:weight|{'|'.join(_STACKS)}))_(?:data|format|packed|scale|global_scale)(?:_[^.]*)?")
 
 
@@ -65,24 +77,30 @@ def find_entries(stored: Files, config: QuantizationConfig) -> dict[str, Reader]
     entries: dict[str, Reader] = {}
     unclaimed = dict.fromkeys(stored)
 
-    def claim(name: str, keys: list[str], reader: Callable[..., Any], *arguments: object) -> None:
+    def claim(name: str, keys: list[str], reader: Callable[..., Any], *arguments: object, **facts: bool) -> None:
         if all(key in unclaimed for key in keys):
-            entries[name] = functools.partial(reader, stored, name, *arguments)
+            entries[name] = Reader(functools.partial(reader, stored, name, *arguments), keys, **facts)
             for key in keys:
                 del unclaimed[key]
+
+    def refuse(name: str, key: str, what: str) -> None:
+        entries[name] = Reader(functools.partial(_refuse, name, what), [key])
 
     for key in stored:
         if key.endswith("_format"):
             name = key.removesuffix("_format")
             extra = [f"{name}_global_scale"] if f"{name}_global_scale" in stored else []
-            claim(name, [key, f"{name}_data", f"{name}_scale", *extra], _read_own)
+            claim(name, [key, f"{name}_data", f"{name}_scale", *extra], read_own, rows_first=True)
+            if name in unclaimed and name in entries:  # the placeholder that stops other loaders
+                del unclaimed[name]
+                entries[name] = replace(entries[name], keys=[*entries[name].keys, name])
     for layout in LAYOUTS:
         for name in _weight_names(stored, layout):
-            claim(name, layout.keys(name), _read_weight, layout, config)
+            claim(name, layout.keys(name), _read_weight, layout, config, rows_first=layout.blocks)
     for key in list(unclaimed):
         layer, dot, last = key.rpartition(".")
         if last == "input_global_scale" or (last in _INPUT_SCALES and f"{layer}{dot}weight" in entries):
-            claim(f"{layer}{dot}input_global_scale", [key], _read_input_scale, key)
+            claim(f"{layer}{dot}input_global_scale", [key], _read_input_scale, key, config)
             if last == "activation_scale":  # 0.1.0 gave it under this name
                 unclaimed[key] = None
     for key in unclaimed:
@@ -90,14 +108,25 @@ def find_entries(stored: Files, config: QuantizationConfig) -> dict[str, Reader]
         weight = f"{layer}{dot}weight"
         if last in _FOREIGN or (last.startswith("weight_") and weight in entries):
             # A zero point or the like changes what the weight means, so the weight itself is what cannot be read.
-            entries[weight] = functools.partial(_refuse, weight, f"the extra tensor {key}")
+            refuse(weight, key, f"the extra tensor {key}")
         elif last == "qscale_weight":
-            entries[weight] = functools.partial(_refuse, weight, f"{key} without codes to go with it")
+            refuse(weight, key, f"{key} without codes to go with it")
         elif part := _PART.fullmatch(key):
-            entries[part[1]] = functools.partial(_refuse, part[1], f"{key} without the weight's other parts")
+            refuse(part[1], key, f"{key} without the weight's other parts")
         else:
-            entries.setdefault(key, functools.partial(_read_plain, stored, key))
+            entries.setdefault(key, Reader(functools.partial(_read_plain, stored, key), [key]))
     return entries
+
+
+def read_in_place(state: dict[str, Any], prefix: str) -> None:
+    """Turns what `save_pretrained` wrote for the module at `prefix`, read as plain tensors, into QTensors."""
+    stored = {key: value for key, value in state.items() if key.startswith(prefix) and key.endswith(_SAVED_PARTS)}
+    fp8 = [key for key, value in stored.items() if getattr(value, "dtype", None) == torch.float8_e4m3fn]
+    if any(key.endswith("weight") for key in fp8) or any(key.endswith(("_packed", "_blocks")) for key in stored):
+        entries = find_entries(cast(Files, stored), QuantizationConfig())
+        for key in stored:
+            del state[key]
+        state.update({name: read() for name, read in entries.items()})
 
 
 def _weight_names(stored: Files, layout: CheckpointLayout) -> list[str]:
@@ -135,14 +164,14 @@ def _read_plain(stored: Tensors, name: str) -> torch.Tensor:
     return tensor
 
 
-def _read_input_scale(stored: Tensors, name: str, key: str) -> torch.Tensor:
+def _read_input_scale(stored: Tensors, name: str, key: str, config: QuantizationConfig) -> torch.Tensor:
     scale = stored[key]
     if scale.dtype == torch.int32:
         return scale.view(torch.float32)  # mxgen's own: the bits of a multiplier
-    return 1 / scale.float() if key == name else scale.float()
+    return config.multiplier(key, scale.float()) if key == name else scale.float()
 
 
-def _read_own(stored: Tensors, name: str) -> QTensor:
+def read_own(stored: Tensors, name: str) -> QTensor:
     format, k, has_global, has_input_scale = read_stamp(f"{name}_format", stored[f"{name}_format"])
     if has_global:
         _require(stored, name, f"{name}_global_scale", f"this {format} weight was saved with one")
@@ -176,7 +205,7 @@ def _read_weight(stored: Tensors, name: str, layout: CheckpointLayout, config: Q
     outer = None
     if layout.global_scale is not None:
         outer = stored[name + layout.global_scale].float()
-        outer = 1 / outer if layout.divides else outer
+        outer = config.multiplier(name + layout.global_scale, outer) if layout.divides else outer
         if config.calibrated and name.rpartition(".")[2] == "weight":
             calibrated = _sibling(name, "input_global_scale" if layout.divides else "input_scale")
             _require(stored, name, calibrated, "config.json says that the inputs are calibrated")

@@ -17,6 +17,7 @@ from mxgen.checkpoint.shards import Files
 from mxgen.checkpoint.stacking import expert_prefixes, stack_in_place
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.ops.qtensor import QTensor, checked_device
+from mxgen.progress import tracked
 
 
 def load_checkpoint(
@@ -47,7 +48,7 @@ def load_checkpoint(
         sources = fused_names(list(entries), {} if fuse is None else fuse)
         state = {
             name: join(name, [entries[part]() for part in sources[name]]).to(place)
-            for name in _selected(list(sources), names)
+            for name in tracked(_selected(list(sources), names), "Reading weights")
         }
     if stack_experts:
         for prefix in expert_prefixes(state):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from mxgen.checkpoint.schemes import Schemes, has_known_method, read_schemes
 from mxgen.checkpoint.shards import read_json
@@ -19,11 +21,17 @@ FP6 = {number.name: number for number in (E2M3, E3M2)}
 class QuantizationConfig:
     """Each layer's scheme if the config's method is known, and what holds for all layers whatever the method."""
 
-    schemes: Schemes
-    fp6: frozenset[Number]  # the FP6 elements that weights may have
-    types: frozenset[str]  # the weights' types in the publisher's words, such as "fp4" or "int4"
-    group_sizes: frozenset[int]
-    calibrated: bool  # every scheme stores a scale for its inputs
+    schemes: Schemes = field(default_factory=Schemes)
+    fp6: frozenset[Number] = frozenset()  # the FP6 elements that weights may have
+    types: frozenset[str] = frozenset()  # the weights' types in the publisher's words, such as "fp4" or "int4"
+    group_sizes: frozenset[int] = frozenset()
+    calibrated: bool = False  # every scheme stores a scale for its inputs
+    multipliers: Mapping[str, float] = field(default_factory=dict)  # what `save_pretrained` made some divisors from
+
+    def multiplier(self, key: str, divisor: torch.Tensor) -> torch.Tensor:
+        """For a global scale that is stored as `divisor`. Two divisions can change the last bit."""
+        exact = torch.full_like(divisor, self.multipliers.get(key, torch.nan))
+        return torch.where(1 / exact == divisor, exact, 1 / divisor)
 
     def check(self, name: str, format: Format, k: int) -> None:
         """Refuses a weight whose tensors fit `format` although the config describes something else."""
@@ -63,6 +71,7 @@ def read_config(folder: Path, fp6: str | None) -> QuantizationConfig:
         types=types,
         group_sizes=frozenset(size for spec in weights if isinstance(size := spec.get("group_size"), int) and size > 0),
         calibrated=bool(schemes) and all(map(_is_calibrated, schemes)),
+        multipliers=sections[0].get("mxgen_multipliers", {}) if sections else {},
     )
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, FP32, GROUPS, PRESETS, WHOLE, Format, Number
+from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, FP32, GROUPS, PRESETS, WHOLE, Format, Number, get_format
 
 Settings = Mapping[str, Any]
 Stated = Format | str | None
@@ -160,7 +160,8 @@ def _compressed_tensors(section: Settings) -> Iterable[Rule]:
         else:
             targets, inputs = frozenset(group.get("targets") or ()), group.get("input_activations")
             calibrated = bool(inputs) and inputs.get("dynamic", False) in (False, "local")
-            rule = Rule(Layers(), _compressed_format(group.get("weights")), _compressed_format(inputs), calibrated)
+            activation = _compressed_format(inputs) or _own_format(section.get("mxgen_activations", {}).get(preset))
+            rule = Rule(Layers(), _compressed_format(group.get("weights")), activation, calibrated)
         by_name.append(replace(rule, layers=Layers(names=targets)))
         by_class.append(replace(rule, layers=Layers(classes=targets)))
         for target in targets:
@@ -266,11 +267,23 @@ def _quark_format(stages: list[Settings], rows: tuple[int, ...]) -> Stated:
     return _format(element, scale, group, f"{words} along axis {axis}")
 
 
+def _mxgen(section: Settings) -> Iterable[Rule]:
+    """What `save_pretrained` writes where no other layout will do."""
+    for group in section.get("groups") or ():
+        formats = _own_format(group["weight"]), _own_format(group["activation"])
+        yield Rule(Layers(frozenset(group["layers"])), *formats, group["calibrated"])
+
+
+def _own_format(name: str | None) -> Format | None:
+    return None if name is None else get_format(name, "quantization_config")
+
+
 _METHODS: dict[str, Callable[[Settings], Iterable[Rule]]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fine_grained,
     "mxfp8": _fine_grained,
     "mxfp4": _gpt_oss,
     "modelopt": _modelopt,
+    "mxgen": _mxgen,
     "quark": _quark,
 }

@@ -20,9 +20,9 @@ _SHARD = re.compile(r"(.*?)(\d+)(-of-(\d+)\D.*)")
 class Files(Mapping[str, torch.Tensor]):
     """Tensors by name. Opening reads only headers, and a tensor is mapped into memory, not copied."""
 
-    def __init__(self, path: Path, stack: ExitStack) -> None:
+    def __init__(self, path: Path | list[Path], stack: ExitStack) -> None:
         self._holders: dict[str, tuple[Path, Any]] = {}
-        files, listed = _shards(path)
+        files, listed = (path, {}) if isinstance(path, list) else _shards(path)
         for file in files:
             try:
                 opened = stack.enter_context(safe_open(file, framework="pt"))

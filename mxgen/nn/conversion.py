@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import fnmatch
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -16,18 +16,20 @@ from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning, checked
 from mxgen.formats import FormatLike, checked_precision
 from mxgen.nn.adapters import adapter_modules, set_transposed
 from mxgen.nn.direct_use import read_directly
-from mxgen.nn.experts import Experts, is_experts, projections
-from mxgen.nn.linear import Linear
+from mxgen.nn.experts import Experts
 from mxgen.nn.mlp import FusedMLP
 from mxgen.nn.offloading import declared_ties, fetched, find_holders
 from mxgen.nn.options import activation_format, check_model, weight_format
+from mxgen.nn.packed import quantize_weight
+from mxgen.nn.packing import can_pack, rows_first, take_over, weight_names
 from mxgen.nn.patches import change_class, check_forward
 from mxgen.nn.plain import is_conv1d, is_plain_linear
-from mxgen.nn.report import left_dense, name_pattern
+from mxgen.nn.report import left_dense
 from mxgen.nn.training import TrainingLinear, checked_recipe
 from mxgen.nn.training_experts import TrainingExperts, can_train_experts
 from mxgen.nn.unused import accept_unused
 from mxgen.ops.storage import WIDE_DTYPES
+from mxgen.progress import tracked
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Skip = str | Iterable[str] | Callable[[str, torch.nn.Module], bool] | None
@@ -54,33 +56,45 @@ def convert(
     """
     checked_flag("fuse_mlp", fuse_mlp)
     format, activation, precision = weight_format(weight), activation_format(activation), checked_precision(precision)
-    layers, excused = _chosen(model, skip, _can_pack)
-    reasons = _must_stay_dense(model, layers)
+    layers = layers_to_pack(model, skip)
+    pack_layers(model, layers, format, activation, precision)
+    finish_packing(model, layers, fuse_mlp)
+    return model
+
+
+def layers_to_pack(
+    model: torch.nn.Module,
+    skip: Skip,
+    spared: Iterable[torch.nn.Module] = (),
+    unfit: Mapping[torch.nn.Module, str] | None = None,
+) -> list[Any]:
+    """Checks them, and warns of what stays dense outside `skip` and `spared`. `unfit` must, for a given reason."""
+    layers, excused = _chosen(model, skip, can_pack)
+    excused.update(spared)
+    layers = [layer for layer in layers if layer not in excused]
+    reasons = _must_stay_dense(model, layers) | dict(unfit or {})
     layers = [layer for layer in layers if layer not in reasons]
     _check_layers(model, layers)
-    _report(model, layers, excused, reasons)
+    _report(model, layers, excused, reasons, stacklevel=4)
+    return layers
+
+
+def pack_layers(model: torch.nn.Module, layers: list[Any], format: str, activation: str | None, precision: str) -> None:
     holders, names = find_holders(model), {module: name for name, module in model.named_modules()}
     set_transposed(model, [layer for layer in layers if is_conv1d(type(layer))], False)
-    for layer in layers:
-        if isinstance(layer, TrainingExperts):
-            change_class(layer, layer._original_class)
-        take_over, weights = (
-            (Experts.take_over, projections(layer)) if is_experts(layer) else (Linear.take_over, ["weight"])
-        )
-        with fetched(layer, weights, holders.get(layer, [])):
-            take_over(layer, format, activation, precision)
-        layer._skip_pattern = name_pattern(names[layer])
+    for layer in tracked(layers, "Packing layers"):
+        with fetched(layer, weights := weight_names(layer), holders.get(layer, [])):
+            packed = {name: quantize_weight(rows_first(layer, layer._parameters[name]), format) for name in weights}
+            take_over(layer, names[layer], packed, activation, precision)
+
+
+def finish_packing(model: torch.nn.Module, layers: list[Any], fuse_mlp: bool) -> None:
     if layers:
         accept_unused(model)
     if fuse_mlp and layers and not _fuse_mlps(model, layers):
         warnings.warn(
-            "fuse_mlp has no effect: the model has no gated MLP that can be fused", MxgenWarning, stacklevel=2
+            "fuse_mlp has no effect: the model has no gated MLP that can be fused", MxgenWarning, stacklevel=3
         )
-    return model
-
-
-def _can_pack(module: torch.nn.Module) -> bool:
-    return is_plain_linear(module) or is_conv1d(type(module)) or is_experts(module) or can_train_experts(module)
 
 
 def _must_stay_dense(model: torch.nn.Module, layers: list[Any]) -> dict[torch.nn.Module, str]:
@@ -88,7 +102,9 @@ def _must_stay_dense(model: torch.nn.Module, layers: list[Any]) -> dict[torch.nn
     reasons = read_directly(model)
     chosen = set(layers) - set(reasons)
     kept = {id(p) for module in model.modules() if module not in chosen for p in module.parameters(recurse=False)}
-    tied = {one for one, other in declared_ties(model) if other not in chosen} if find_holders(model) else set()
+    # Offloading unties parameters, and transformers ties those of a model on the meta device only after loading.
+    unloaded = any(parameter.is_meta for parameter in model.parameters())
+    tied = {one for one, other in declared_ties(model) if other not in chosen} if unloaded else set()
     shared = [layer for layer in chosen if id(layer._parameters.get("weight")) in kept or layer in tied]
     return reasons | dict.fromkeys(shared, "its weight is shared")
 
@@ -117,7 +133,7 @@ def convert_for_training(
     reasons = read_directly(model)
     layers = [layer for layer in layers if layer not in reasons]
     _check_layers(model, layers)
-    _report(model, layers, excused, reasons)
+    _report(model, layers, excused, reasons, stacklevel=3)
     for layer in layers:
         if type(layer) not in (TrainingLinear, TrainingExperts):
             layer._original_class = type(layer)
@@ -165,8 +181,7 @@ def _check_layers(model: torch.nn.Module, layers: list[Any]) -> None:
     for layer in filter(_is_compressed, layers):
         raise ArgumentError(
             f"{names[layer] or 'model'}: got a layer that compressed-tensors has quantised, expected a dense one; "
-            "build the model from its config, convert that to the checkpoint's format with its ignore list as skip, "
-            "and call load_state_dict(mxgen.load_checkpoint(folder))"
+            "load the checkpoint with mxgen.from_pretrained, which keeps its weights as they are stored"
         )
     weights = {id(p) for layer in layers for p in layer.parameters(recurse=False)}
     for name, parameter in model.named_parameters():
@@ -177,8 +192,12 @@ def _check_layers(model: torch.nn.Module, layers: list[Any]) -> None:
 
 
 def _report(
-    model: torch.nn.Module, layers: list[Any], excused: set[torch.nn.Module], reasons: dict[torch.nn.Module, str]
+    model: torch.nn.Module,
+    layers: list[Any],
+    excused: set[torch.nn.Module],
+    reasons: dict[torch.nn.Module, str],
+    stacklevel: int,
 ) -> None:
     unchanged = None if layers else "the model is unchanged: it has no torch.nn.Linear left to convert"
     if message := "; ".join(filter(None, (unchanged, left_dense(model, {*layers, *excused}, reasons)))):
-        warnings.warn(message, MxgenWarning, stacklevel=3)
+        warnings.warn(message, MxgenWarning, stacklevel=stacklevel)

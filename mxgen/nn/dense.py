@@ -45,6 +45,8 @@ def to_dense(model: Model) -> Model:
         change_class(module, cls)
     for each in model.modules():
         _remove_load_hooks(each)
+        if getattr(each, "quantization_method", None) == "mxgen":  # transformers loaded it
+            each.hf_quantizer.remove_quantization_config(each)  # type: ignore[operator, union-attr]
     set_transposed(model, [module for module, cls in classes.items() if is_conv1d(cls)], True)
     return model
 

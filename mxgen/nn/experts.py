@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
+from mxgen.checkpoint.layouts import read_in_place
 from mxgen.checkpoint.stacking import stack_in_place
 from mxgen.formats import E4M3
 from mxgen.nn.direct_use import public_weight
 from mxgen.nn.gates import full_name, gate_epilogue
-from mxgen.nn.packed import PackedModule, quantize_weight
+from mxgen.nn.packed import PackedModule
 from mxgen.nn.patches import change_class
 from mxgen.nn.products import needs_gradient, output_dtype, packed_product
 from mxgen.ops.moe import moe
+from mxgen.ops.qtensor import QTensor
 from mxgen.ops.storage import FORMATS, WIDE_DTYPES
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
@@ -36,11 +38,16 @@ def projections(module: Any) -> tuple[str, str]:
     return PROJECTIONS if getattr(module, "has_gate", True) else _UNGATED_PROJECTIONS
 
 
+def is_batched(module: Any) -> bool:
+    """Whether it is Llama 4's experts, dense or packed."""
+    return full_name(type(module)) == _LLAMA4_EXPERTS or isinstance(module, BatchedExperts)
+
+
 def is_experts(module: Any) -> bool:
     """Whether `module` follows the interface that transformers 5 gives its experts, or is Llama 4's."""
     has_interface = all(hasattr(module, name) for name in ("_apply_gate", "is_transposed", "has_bias"))
     return (
-        (has_interface or full_name(type(module)) == _LLAMA4_EXPERTS)
+        (has_interface or is_batched(module))
         and all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in projections(module))
         and not getattr(module, "has_post_expert_norm", False)
         and not getattr(module, "_is_expert_parallel", False)
@@ -66,19 +73,16 @@ class Experts(PackedModule):
     _casts_rows_alone = False  # whether `moe` may give each row the scales that `activation` shares between rows
 
     @classmethod
-    def take_over(cls, module: Any, format: str, activation: str | None, precision: str) -> None:
+    def take_over(cls, module: Any, weights: Mapping[str, QTensor], activation: str | None, precision: str) -> None:
         """Turns `module` into one of these, in place."""
-        batched = full_name(type(module)) == _LLAMA4_EXPERTS
-        stacks = {name: module._parameters[name] for name in projections(module)}
-        transposed = batched or module.is_transposed
-        packed = {name: quantize_weight(w.mT if transposed else w, format) for name, w in stacks.items()}
-        module._gate = _activate if "up_proj" in stacks else _gate_by_halves if batched else type(module)._apply_gate
+        batched, dtype = is_batched(module), module._parameters["down_proj"].dtype
+        module._gate = _activate if "up_proj" in weights else _gate_by_halves if batched else type(module)._apply_gate
         module._original_class = type(module)
         change_class(module, BatchedExperts if batched else cls)
         module._name_gate()
-        module._start_packing(activation, precision, stacks["down_proj"].dtype)
-        for name, weight in packed.items():
-            module._pack(name, weight)
+        module._start_packing(activation, precision, dtype)
+        for name in projections(module):
+            module._pack(name, weights[name])
 
     def fuse(self) -> bool:
         """Lets `moe` serve every format of activations, and says whether it can apply the gate."""
@@ -170,6 +174,7 @@ class Experts(PackedModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes experts that come one by one, if the stacks are (E, N, K) with the gate's rows first."""
+        read_in_place(state_dict, prefix)
         if not self.is_transposed and getattr(self, "is_concatenated", True):
             stack_in_place(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)

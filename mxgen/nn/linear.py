@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mxgen.checkpoint.layouts import read_in_place
 from mxgen.checkpoint.stamp import read_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FormatLike, checked_precision
@@ -73,14 +74,13 @@ class Linear(PackedModule, torch.nn.Linear):
         return layer
 
     @classmethod
-    def take_over(cls, module: Any, format: str, activation: str | None, precision: str) -> None:
+    def take_over(cls, module: Any, weight: QTensor, activation: str | None, precision: str) -> None:
         """Turns a plain linear layer or a Conv1D into one of these, in place."""
-        weight = module.weight
-        packed = quantize_weight(weight.mT if is_conv1d(type(module)) else weight, format)
+        dtype = module.weight.dtype
         if type(module) is not TrainingLinear:
             module._original_class = type(module)
         change_class(module, cls)
-        module._hold(packed, module.bias, activation, precision, weight.dtype)
+        module._hold(weight, module.bias, activation, precision, dtype)
 
     def _hold(
         self,
@@ -135,6 +135,7 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes a calibrated global scale for the activations, where their format has a global scale."""
+        read_in_place(state_dict, prefix)
         key = f"{prefix}input_global_scale"
         scale, stamp = state_dict.pop(key, None), state_dict.get(f"{prefix}weight_format")
         wanted = self.activation is not None and FORMATS[self.activation].scale == E4M3

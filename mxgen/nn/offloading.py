@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,16 @@ def _offloading(hook: Any) -> Iterator[Any]:
         yield hook
     for inner in getattr(hook, "hooks", ()):
         yield from _offloading(inner)
+
+
+def offloaded_values(model: torch.nn.Module, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+    """Of those entries of the state dict that a hook holds."""
+    holders, values = find_holders(model), {}
+    for key in keys:
+        module, _, name = key.rpartition(".")
+        for hook, prefix in holders.get(model.get_submodule(module), [])[:1]:
+            values[key] = hook.weights_map[prefix + name]
+    return values
 
 
 def declared_ties(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module | None, ...]]:

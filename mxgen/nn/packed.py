@@ -14,9 +14,9 @@ from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FP32
 from mxgen.nn.low_rank import LowRank, with_terms
-from mxgen.nn.peft_watch import watch_for_peft
 from mxgen.nn.repacked_scales import RepackedScales, as_plain, changing_layout, is_capturing
 from mxgen.nn.repacking import COMPILED, note_compiled, repack_if_unshared, should_repack
+from mxgen.nn.watch import watch_for_libraries
 from mxgen.ops.cast import quantize, unswizzle_scales
 from mxgen.ops.operators import is_traced
 from mxgen.ops.qtensor import DTYPES, FORMATS, QTensor
@@ -34,6 +34,7 @@ class PackedWeight(QTensor):
     """A layer's `weight`. Like the tensor that it replaces, it tells other libraries the dtype the layer works in."""
 
     dtype: torch.dtype
+    _is_hf_initialized = True  # transformers gives weights without this flag their first values
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in QTensor.__annotations__:  # each access makes a new view, so the layer would never see it
@@ -98,7 +99,7 @@ class PackedModule(torch.nn.Module):
     def _start_packing(self, activation: str | None, precision: str, dtype: torch.dtype) -> None:
         self.activation, self.precision, self.compute_dtype = activation, precision, dtype
         self._packed, self._views = {}, {}
-        watch_for_peft()
+        watch_for_libraries()
 
     def _pack(self, name: str, weight: QTensor) -> None:
         """Puts `weight` in the place of the parameter `name`."""
@@ -250,7 +251,7 @@ class PackedModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        watch_for_peft()
+        watch_for_libraries()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self._awaited:
@@ -265,6 +266,8 @@ class PackedModule(torch.nn.Module):
         for name in self._packed:
             key = prefix + name
             stamp = state_dict.pop(f"{key}_format", None)
+            if stamp is not None and getattr(state_dict.get(key), "shape", None) == (1,):
+                del state_dict[key]  # the placeholder that `save_pretrained` writes
             if key in state_dict:
                 parts = self._incoming(name, key, state_dict.pop(key))
                 state_dict.update({key + suffix: bits for suffix, bits in parts.items()})
@@ -334,10 +337,11 @@ def _place(tensor: torch.Tensor) -> object:
     return (tensor.device, tensor.data_ptr()) if type(tensor) is torch.nn.Parameter else id(tensor)
 
 
-def quantize_weight(weight: torch.Tensor, format: str) -> QTensor:
+def quantize_weight(weight: torch.Tensor, format: str, global_scale: torch.Tensor | None = None) -> QTensor:
     """The cast with its defaults, but a global scale for each expert of a stack."""
     per_matrix = weight.dim() > 2 and FORMATS[format].scale == E4M3
-    return quantize(weight.detach(), format, global_scale="per_matrix" if per_matrix else None)
+    outer = None if global_scale is None else global_scale.to(weight.device)
+    return quantize(weight.detach(), format, global_scale="per_matrix" if per_matrix else outer)
 
 
 def _grouping(format: str, shape: tuple[int, ...]) -> tuple[object, ...]:

@@ -16,7 +16,7 @@ _ENDINGS = (
     r"activation_scale",  # `load_checkpoint` gives it as `input_global_scale` too
     r"(?:gate_up|down)_proj_(?:input|activation)_scale",  # stacks of experts find their inputs' scales at each call
 )
-_UNUSED = re.compile(rf"(?:^|\.)(?:{'|'.join(_ENDINGS)})$")
+UNUSED = re.compile(rf"(?:^|\.)(?:{'|'.join(_ENDINGS)})$")
 
 
 def accept_unused(model: torch.nn.Module) -> None:
@@ -26,4 +26,4 @@ def accept_unused(model: torch.nn.Module) -> None:
 
 def pass_unused(model: torch.nn.Module, keys: Any) -> None:
     """Pickled models name this hook. A parameter that has such a name is loaded, and never comes here."""
-    keys.unexpected_keys[:] = [key for key in keys.unexpected_keys if not _UNUSED.search(key)]
+    keys.unexpected_keys[:] = [key for key in keys.unexpected_keys if not UNUSED.search(key)]

@@ -7,7 +7,9 @@ import pytest
 
 from mxgen.spec import find_specs
 from mxgen.spec.keys import KEYS
+from tests.support.tiny_models import save_byte_model
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -23,6 +25,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page, "python"))], ids=lambda page: page.name)
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     (tmp_path / "specs").symlink_to(ROOT / "specs")
+    if any(MODEL in block for block in blocks(page, "python")):  # a folder of that name comes before the hub
+        save_byte_model(tmp_path / MODEL)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in blocks(page, "python"):

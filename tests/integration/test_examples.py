@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mxgen.bench.model_training import VARIANTS
-from tests.support.tiny_models import causal_model
+from tests.support.tiny_models import save_byte_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,18 +29,7 @@ def run(monkeypatch, capsys):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """The folder of a tiny Llama whose tokens are bytes."""
-    folder = tmp_path_factory.mktemp("model")
-    causal_model(initializer_range=0.1).save_pretrained(folder)
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    names = ["input_ids", "attention_mask"]
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_input_names=names).save_pretrained(folder)
-    return folder
+    return save_byte_model(tmp_path_factory.mktemp("model"))
 
 
 def test_real_layer_saves_and_reuses_its_layer(run, model, tmp_path):

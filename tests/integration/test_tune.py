@@ -11,11 +11,15 @@ from mxgen.bench import contenders, timer
 from mxgen.bench.suites import FP8_BLOCK, SUITES, MatmulContender, Shape
 from mxgen.bench.supervisor import Watch
 from mxgen.cli import main
+from mxgen.epilogue import parse
 from mxgen.errors import MxgenWarning
+from mxgen.formats import get_format
 from mxgen.ops.gemm import call as matmul_call
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import candidates, choose
+from mxgen.plan.moe.examples import example_layer
+from mxgen.plan.moe.select import choose_ways, stored_problems
 from mxgen.spec import load_spec
 from mxgen.targets import TARGETS, Machine
 from mxgen.tune import search
@@ -112,10 +116,30 @@ def test_a_bad_file_is_reported_once_and_left_alone(user_file, text, capsys):
 
 
 def test_shipped_choices_are_among_the_kernels_that_build_compiles():
-    tasks = by_key(suite_tasks(SUITES.values()), HOPPER)
+    tasks = by_key(suite_tasks([*SUITES.values(), replace(SUITES["packed_fp8"], tuned=True)]), HOPPER)
+    in_layers = dict(choices_in_layers())
     for key, config in tuned.read(tuned.SHIPPED_FILE).items():
-        assert config in candidates(tasks[key].problem, HOPPER), key
+        assert config == in_layers[key] if key in in_layers else config in candidates(tasks[key].problem, HOPPER), key
     assert tasks[tuned.key_for(Task(TASK.matmul, Shape(17, 8192, 8192)).problem, HOPPER)].shape.m == 32
+
+
+def choices_in_layers():
+    """The key and the config of each matmul in the benchmark's layers of experts."""
+    for pair in SUITES["moe"].comparisons:
+        for shape in pair.shapes if pair.ours.repacked else ():
+            model, cast = shape.experts, None if pair.ours.a == "bf16" else get_format(pair.ours.a)
+            layer = example_layer(
+                get_format(pair.ours.w),
+                *(shape.m, model.count, model.top, model.hidden, model.inner),
+                expression=parse(model.epilogue),
+                interleaved=model.interleaved,
+                activation=cast,
+                precision=pair.ours.precision,
+                w_layout="repacked",
+            )
+            if not shape.skewed:
+                keys = [tuned.key_for(problem, HOPPER) for problem in stored_problems(layer, HOPPER)]
+                yield from zip(keys, (way.config for way in choose_ways(layer, HOPPER)), strict=True)
 
 
 def test_a_shortlist_starts_with_the_cost_models_choice():

@@ -179,7 +179,7 @@ def test_a_model_from_compressed_tensors_is_shown_the_way(change, scheme, tmp_pa
     compressor.update_config(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     for _ in range(2):  # its first call decompresses it
-        with pytest.raises(mxgen.ArgumentError, match=r"q_proj: .* compressed-tensors .*mxgen\.load_checkpoint"):
+        with pytest.raises(mxgen.ArgumentError, match=r"q_proj: .* compressed-tensors .*mxgen\.from_pretrained"):
             change(loaded)
         assert type(loaded.lm_head) is torch.nn.Linear
         expected = loaded(TOKENS).logits

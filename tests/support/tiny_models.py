@@ -22,6 +22,20 @@ def causal_model(kind="llama", seed=0, **options):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
+def save_byte_model(folder):
+    """A tiny Llama whose tokens are bytes."""
+    causal_model(initializer_range=0.1).save_pretrained(folder)
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    names = ["input_ids", "attention_mask"]
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_input_names=names).save_pretrained(folder)
+    return folder
+
+
 def values(q):
     return mxgen.dequantize(q, dtype=torch.float32)
 

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 # Each part imports only from itself and from the rows above it. A module that is listed is a part of its own.
 LAYERS = [
-    {"errors", "forking", "places", "resources", "switches"},
+    {"errors", "forking", "places", "progress", "resources", "switches"},
     {"epilogue", "formats"},
     {"operand", "targets"},
     {"reference", "spec", "compiler"},
@@ -28,6 +28,7 @@ LAYERS = [
     {"ops"},
     {"op", "checkpoint", "thunder", "verify.emulating"},
     {"nn", "verify.spec_check"},
+    {"integrations"},
     {"bench"},
     {"soak"},
     {"tune"},

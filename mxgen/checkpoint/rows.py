@@ -1,0 +1,47 @@
+"""Rearranging the rows of quantised weights. Nothing is quantised again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from mxgen.checkpoint.fusing import global_scale_by_row
+from mxgen.formats import FP32, WHOLE
+from mxgen.ops.qtensor import FORMATS, QTensor
+
+
+class Rows:
+    """The rows of matrices or stacks of one format and one K, with plain scales, numbered from end to end."""
+
+    def __init__(self, weights: Sequence[QTensor]) -> None:
+        self._format, self._k, self._is_single = FORMATS[weights[0].format], weights[0].k, len(weights) == 1
+        scales = [q.scale if self._format.scale == FP32 else q.scale.view(torch.uint8) for q in weights]
+        self._data, self._scales = _end_to_end([q.data.view(torch.uint8) for q in weights]), _end_to_end(scales)
+        has_global = any(q.global_scale is not None for q in weights)
+        self._outer = _end_to_end([global_scale_by_row(q) for q in weights]) if has_global else None
+        owners, first = [], 0
+        for q, scale in zip(weights, scales, strict=True):
+            numbers = torch.arange(first, first := first + scale.shape[:-1].numel()).view(scale.shape[:-1])
+            owners.append(self._for_each_row(numbers, q.shape[-2]).flatten())
+        self._scale_rows = torch.cat(owners)
+
+    def take(self, rows: torch.Tensor) -> QTensor:
+        """`rows` is (..., N). Where that breaks up the rows that share a scale, each row gets its own copy of it."""
+        format, scale_rows = self._format, self._scale_rows[rows]
+        shared = scale_rows[..., :: format.group_rows or rows.shape[-1]]
+        # Gate and up each have a scale for the tensor, so down follows them, and both stacks have one format.
+        joins_experts = format.group_rows == WHOLE and rows.dim() > 1 and not self._is_single
+        if joins_experts or not torch.equal(self._for_each_row(shared, rows.shape[-1]), scale_rows):
+            format, shared = replace(format, group_rows=1), scale_rows
+        outer = None if self._outer is None else self._outer[rows]
+        return QTensor(self._data[rows], self._scales[shared], format, global_scale=outer, k=self._k)
+
+    def _for_each_row(self, groups: torch.Tensor, rows: int) -> torch.Tensor:
+        return groups[..., torch.arange(rows) // (self._format.group_rows or rows)]
+
+
+def _end_to_end(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    matrices = [tensor.flatten(0, -2) for tensor in tensors]
+    return matrices[0] if len(matrices) == 1 else torch.cat(matrices)

@@ -1,0 +1,1 @@
+"""Loading and saving the models of transformers with packed weights."""

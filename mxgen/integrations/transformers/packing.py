@@ -1,0 +1,96 @@
+"""Packing a dense checkpoint's layers as their weights arrive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.core_model_loading import ConversionOps
+
+from mxgen.checkpoint.fusing import served_together
+from mxgen.errors import ArgumentError
+from mxgen.formats import E4M3
+from mxgen.integrations.transformers.arrivals import bytes_per_value, hand_over
+from mxgen.integrations.transformers.config import AUTO, MxgenConfig
+from mxgen.nn.conversion import layers_to_pack, pack_layers
+from mxgen.nn.packed import PackedModule, quantize_weight
+from mxgen.nn.packing import rows_first, weight_names
+from mxgen.ops.cast import quantize
+from mxgen.ops.qtensor import FORMATS
+
+
+class DenseLoad(ConversionOps):
+    """Holds a weight only until those that are packed with it have come."""
+
+    def __init__(self, model: Any, config: MxgenConfig) -> None:
+        assert config.weight is not None
+        self._format, self._precision = config.weight, config.precision
+        self._activation = None if config.activation == AUTO else config.activation
+        decides_alone = callable(config.skip) or config.skip == []
+        self.layers = layers_to_pack(model, config.skip, () if decides_alone else _spared(model))
+        chosen = set(self.layers)
+        self._named: dict[str, Any] = {name: layer for name, layer in model.named_modules() if layer in chosen}
+        self._sets = {name: [name] for name in self._named}
+        if FORMATS[self._format].scale == E4M3:
+            self._sets |= {name: siblings for siblings in served_together(self._named) for name in siblings}
+        self._held: dict[str, torch.Tensor] = {}
+        self.sizes = {
+            key: bytes_per_value(self._format, *rows_first(layer, model.get_parameter(key)).shape[-2:])
+            for name, layer in self._named.items()
+            for key in self._keys(name)
+        }
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> dict[str, Any]:
+        loaded = {}
+        for key, value in input_dict.items():
+            if key not in self.sizes:
+                loaded[key] = value
+                continue
+            weight, expected = value[0] if isinstance(value, list) else value, kwargs["model"].get_parameter(key).shape
+            if weight.shape != expected:
+                raise ArgumentError(f"{key}: got shape {tuple(weight.shape)}, expected {tuple(expected)}")
+            self._held[key], names = weight, self._sets[key.rpartition(".")[0]]
+            if all(part in self._held for name in names for part in self._keys(name)):
+                loaded |= self._pack(names, kwargs["missing_keys"])
+        return loaded
+
+    def finish(self, model: Any) -> None:
+        """Packs layers that came another way, as one part of a tensor that transformers splits."""
+        if self._held:
+            names = self._sets[next(iter(self._held)).rpartition(".")[0]]
+            absent = ", ".join(key for name in names for key in self._keys(name) if key not in self._held)
+            raise ArgumentError(f"{model.name_or_path}: got no {absent}, expected every weight of the model")
+        dense = [layer for layer in self.layers if not isinstance(layer, PackedModule)]
+        pack_layers(model, dense, self._format, self._activation, self._precision)
+
+    def _keys(self, name: str) -> list[str]:
+        return [f"{name}.{weight}" for weight in weight_names(self._named[name])]
+
+    def _pack(self, names: list[str], missing_keys: set[str]) -> dict[str, torch.Tensor]:
+        outer = None
+        parts: dict[str, torch.Tensor] = {}
+        if len(names) > 1:  # other runtimes join these layers under one global scale
+            largest = [torch.linalg.vector_norm(self._held[f"{name}.weight"], torch.inf) for name in names]
+            outer = quantize(torch.stack([each.to(largest[0].device) for each in largest]), self._format).global_scale
+        for name in names:
+            layer = self._named[name]
+            weights = {
+                weight: quantize_weight(rows_first(layer, self._held.pop(f"{name}.{weight}")), self._format, outer)
+                for weight in weight_names(layer)
+            }
+            parts |= hand_over(layer, name, weights, self._activation, self._precision, missing_keys)
+        return parts
+
+
+def _spared(model: Any) -> Iterator[torch.nn.Module]:
+    """Output heads, routers, and the layers that the model wants in fp32."""
+    body = set(model.base_model.modules())
+    in_fp32 = list(model._get_dtype_plan(model.config.dtype))
+    head = model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if module is head or module not in body or any(f".{part}." in f".{name}." for part in in_fp32):
+            yield module
+        for key, child in module.named_children():
+            if "router" in key or (key in ("gate", "shared_expert_gate") and "experts" in module._modules):
+                yield from child.modules()
