@@ -52,7 +52,7 @@ def find_device() -> tuple[torch.device, Target]:
             reason = f"torch {torch.__version__} cannot use the GPU. Install a build for this driver's CUDA."
         except DeviceError as error:
             reason = str(error)
-        raise DeviceError(f"no kernel was run, so nothing was checked: {reason}")
+        raise DeviceError(f"no kernel was run, so nothing was checked: {reason} `--emulate` needs no GPU.")
     return place, device.machine.target
 
 
