@@ -6,13 +6,13 @@ import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
 
 from mxgen.checkpoint.quantization_config import QuantizationConfig
 from mxgen.checkpoint.schemes import supported
-from mxgen.checkpoint.shards import Files
+from mxgen.checkpoint.shards import Files, Loaded
 from mxgen.checkpoint.stamp import read_stamp
 from mxgen.errors import ArgumentError, MxgenError
 from mxgen.formats import BF16, E2M3, E4M3, E8M0, FP16, FP32, PRESETS, Format, Number
@@ -72,7 +72,7 @@ _SAVED_PARTS = ("weight", "weight_packed", "weight_scale", "_global_scale", "_bl
 _PART = re.compile(rf"((?:.*\.)?(?:weight|{'|'.join(_STACKS)}))_(?:data|format|packed|scale|global_scale)(?:_[^.]*)?")
 
 
-def find_entries(stored: Files, config: QuantizationConfig) -> dict[str, Reader]:
+def find_entries(stored: Files | Loaded, config: QuantizationConfig) -> dict[str, Reader]:
     """What the checkpoint holds, by the names that a model uses. Nothing is read until a reader is called."""
     entries: dict[str, Reader] = {}
     unclaimed = dict.fromkeys(stored)
@@ -123,13 +123,13 @@ def read_in_place(state: dict[str, Any], prefix: str) -> None:
     stored = {key: value for key, value in state.items() if key.startswith(prefix) and key.endswith(_SAVED_PARTS)}
     fp8 = [key for key, value in stored.items() if getattr(value, "dtype", None) == torch.float8_e4m3fn]
     if any(key.endswith("weight") for key in fp8) or any(key.endswith(("_packed", "_blocks")) for key in stored):
-        entries = find_entries(cast(Files, stored), QuantizationConfig())
+        entries = find_entries(Loaded(stored), QuantizationConfig())
         for key in stored:
             del state[key]
         state.update({name: read() for name, read in entries.items()})
 
 
-def _weight_names(stored: Files, layout: CheckpointLayout) -> list[str]:
+def _weight_names(stored: Files | Loaded, layout: CheckpointLayout) -> list[str]:
     """The weights that have all the parts of this layout."""
     ending = "weight" if layout.beside else ""
     names = (key.removesuffix(layout.scale) + ending for key in stored if key.endswith(layout.scale))

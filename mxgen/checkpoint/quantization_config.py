@@ -56,7 +56,11 @@ def read_config(folder: Path, fp6: str | None) -> QuantizationConfig:
     """`folder` need not hold a config. `fp6` is the caller's word on the FP6 element."""
     if fp6 not in (None, *FP6):
         raise ArgumentError(f"fp6: got {fp6!r}, expected 'e2m3', 'e3m2' or None")
-    file, sections = _find_sections(folder)
+    return config_from(*_find_sections(folder), fp6)
+
+
+def config_from(file: Path, sections: list[dict[str, Any]], fp6: str | None = None) -> QuantizationConfig:
+    """From `quantization_config`s that are already read. Errors name `file`."""
     for section in sections:
         _check_section(file, section)
     schemes = [scheme for section in sections for scheme in _schemes(section)]

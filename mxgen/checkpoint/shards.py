@@ -61,6 +61,13 @@ class Files(Mapping[str, torch.Tensor]):
         return len(self._holders)
 
 
+class Loaded(dict[str, torch.Tensor]):
+    """Stands in for `Files` where another library has read the tensors."""
+
+    def holds_codes(self, name: str) -> bool:
+        return self[name].element_size() == 1
+
+
 def read_json(file: Path) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
