@@ -1,0 +1,149 @@
+"""What the plug-in for vLLM runs at each step. It needs no vLLM; tests/vllm has the tests that do."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import mxgen
+from mxgen.formats import get_format
+from mxgen.integrations.vllm.forward import ExpertsForward, LinearForward, hold
+from mxgen.integrations.vllm.shard import Shard
+from tests.support.tiny_models import distance, values
+
+ALL = slice(None)
+
+
+def held(layer, name, weight, activation, columns=ALL):
+    """Loads `columns` of `weight` into `layer`, as the plug-in's methods do."""
+    with weight.device:
+        shard = Shard(get_format(weight.format), tuple(weight[..., columns].shape))
+    shard.put(name, (ALL,) * (weight.ndim - 1), weight.to("cpu"), ALL, columns)
+    found, tensors = hold(shard.finish(activation, "exact"), name)
+    for key, tensor in tensors.items():
+        layer.register_parameter(key, torch.nn.Parameter(tensor, requires_grad=False))
+    return found
+
+
+def linear(format, activation, place):
+    """The second of two ranks, whose columns start inside a group. Returns a step, its arithmetic and its inputs."""
+    torch.manual_seed(0)
+    layer, weight = torch.nn.Module(), mxgen.quantize(torch.randn(128, 272), format).to(place)
+    calibrated, bias = activation == "nvfp4", torch.randn(128, device=place).bfloat16()
+    layer.input_global_scale = torch.tensor([0.004], device=place) if calibrated else None
+    stored = held(layer, "weight", weight, activation, slice(128, 272))
+    forward = LinearForward(stored, activation, calibrated=calibrated, padding=(8, 0))
+
+    def expected(x):
+        a = torch.nn.functional.pad(x, (8, 0)).cpu()
+        if activation is not None:
+            a = values(mxgen.quantize(a, activation, global_scale=0.004 if calibrated else None))
+        return a.float() @ values(weight.to("cpu"))[:, 128:].T + bias.cpu()
+
+    return lambda x: forward.run(layer, x, bias), expected, lambda n: [torch.randn(n, 136, device=place).bfloat16()]
+
+
+def experts(format, activation, place):
+    """A rank that has the experts 3 and 1 of four. vLLM gives -1 to the tokens that pad a batch."""
+    torch.manual_seed(0)
+    layer, shapes = torch.nn.Module(), {"w13": (2, 256, 128), "w2": (2, 128, 128)}
+    stacks = {name: mxgen.quantize(torch.randn(shape) / 8, format) for name, shape in shapes.items()}
+    biases = {name: torch.randn(shape[:2]).bfloat16() for name, shape in shapes.items()}
+    layer.w13_bias, layer.w2_bias = (bias.to(place) for bias in biases.values())
+    layer.local_ids = torch.tensor([-1, 1, -1, 0, -1], dtype=torch.int32, device=place)
+    stored = [held(layer, f"{name}_weight", stack.to(place), activation) for name, stack in stacks.items()]
+    forward = ExpertsForward(*stored, activation=activation, has_bias=True, is_split=True)
+
+    def expected(x, weights, ids):
+        local = torch.where(ids == 3, 0, torch.where(ids == 1, 1, -1)).cpu()
+        options = {"bias_in": biases["w13"], "bias_out": biases["w2"], "activation": activation}
+        return mxgen.moe(x.cpu(), *stacks.values(), local, weights.cpu(), **options)
+
+    def inputs(n):
+        ids = torch.randint(-1, 4, (n, 2), dtype=torch.int32)
+        ids[0, 0] = 3
+        return [each.to(place) for each in (torch.randn(n, 128).bfloat16(), torch.rand(n, 2), ids)]
+
+    return lambda *given: forward.run(layer, *given), expected, inputs
+
+
+CASES = [
+    (linear, "mxfp4", None),
+    (linear, "nvfp4", "nvfp4"),
+    (experts, "mxfp4", None),
+    (linear, "mxfp4", "fp8_row"),
+    (linear, "fp8_tensor", "fp8_row"),
+    (linear, "fp8_128x128", "fp8_1x128"),
+    (linear, "mxfp8", "mxfp8"),
+    (experts, "fp8_128x128", "fp8_1x128"),
+    (experts, "nvfp4", "nvfp4"),
+]
+
+
+def assert_close(got, expected):
+    """A kernel may give an expert's hidden value the code next to the reference's."""
+    assert distance(got.cpu(), expected) < 2**-6
+
+
+def check_compiled(step, expected, inputs, backend):
+    """As vLLM compiles: once, for any number of tokens, with no call before."""
+    torch._dynamo.reset()
+    compiled = torch.compile(step, fullgraph=True, backend=backend, dynamic=False)
+    with torch.inference_mode():
+        for tokens in (40, 3):
+            given = inputs(tokens)
+            for tensor in given:
+                torch._dynamo.mark_dynamic(tensor, 0)
+            with torch.compiler.set_stance("default" if tokens == 40 else "fail_on_recompile"):
+                got = compiled(*given)
+            assert torch.equal(got, step(*given))
+            assert_close(got, expected(*given))
+
+
+@pytest.mark.parametrize(("make", "format", "activation"), CASES[:3])
+def test_a_step_compiles_whole(make, format, activation):
+    check_compiled(*make(format, activation, torch.device("cpu")), "aot_eager")
+
+
+def test_kernels_take_what_is_repacked_at_load(hopper):
+    layer = torch.nn.Module()
+    stack = mxgen.quantize(torch.randn(2, 32, 128), "mxfp4").to(hopper)
+    assert held(layer, "w2_weight", stack, None).of(layer).scale_layout == "repacked"
+    step, expected, inputs = experts("mxfp4", None, hopper)
+    given = inputs(3)
+    assert_close(step(*given), expected(*given))
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize(("make", "format", "activation"), CASES)
+def test_a_step_compiles_with_inductor(device, make, format, activation):
+    check_compiled(*make(format, activation, device), "inductor")
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("make", "format", "activation"), CASES)
+def test_graphs_of_several_sizes_share_a_pool(device, make, format, activation, compiled):
+    """As vLLM captures: the largest first, each after one call."""
+    step, expected, inputs = make(format, activation, device)
+    torch._dynamo.reset()
+    step, pool, graphs = torch.compile(step, fullgraph=True, disable=not compiled), torch.cuda.graph_pool_handle(), []
+    with torch.inference_mode():
+        for tokens in (300, 16, 1):
+            given, graph = inputs(tokens), torch.cuda.CUDAGraph()
+            step(*given)
+            with torch.cuda.graph(graph, pool=pool):
+                graphs.append((graph, given, step(*given)))
+        for graph, given, got in 2 * graphs[::-1]:
+            for tensor, new in zip(given, inputs(len(got)), strict=True):
+                tensor.copy_(new)
+            graph.replay()
+            assert_close(got, expected(*given))
+
+
+def test_the_entry_point_imports_nothing_until_it_is_called():
+    code = "import sys, mxgen.integrations.vllm; assert not {'torch', 'vllm', 'transformers'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", code], check=True)
