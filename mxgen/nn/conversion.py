@@ -15,11 +15,12 @@ import torch
 from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning, checked_flag
 from mxgen.formats import FormatLike, checked_precision
 from mxgen.nn.adapters import adapter_modules, set_transposed
+from mxgen.nn.calibration import Batches, calibrate, checked_batches
 from mxgen.nn.direct_use import read_directly
 from mxgen.nn.experts import Experts
 from mxgen.nn.mlp import FusedMLP
 from mxgen.nn.offloading import declared_ties, fetched, find_holders
-from mxgen.nn.options import activation_format, check_model, weight_format
+from mxgen.nn.options import activation_format, check_model, scale_options, weight_format
 from mxgen.nn.packed import quantize_weight
 from mxgen.nn.packing import can_pack, rows_first, take_over, weight_names
 from mxgen.nn.patches import change_class, check_forward
@@ -43,6 +44,9 @@ def convert(
     skip: Skip = None,
     precision: str = "exact",
     fuse_mlp: bool = False,
+    scale_search: bool | None = None,
+    scale_rounding: str | None = None,
+    calibration: Batches | None = None,
 ) -> Model:
     """Packs the weights of the model's linear layers and Hugging Face experts, in place, and returns the model.
 
@@ -53,11 +57,17 @@ def convert(
     In calls that need no gradient, experts with a known gate run as `mxgen.moe`. With `fuse_mlp`, so do those whose
     `activation` has scales that span rows, and gated MLPs run as two matmuls with the gate in the first. Those that do
     anything else stay as they are without it, and so does the state dict.
+
+    `scale_search` and `scale_rounding` are those of `mxgen.quantize`, for the weights. `calibration` holds batches,
+    each a tensor or a dict or tuple of the model's arguments. They run through the dense model, and the mean square
+    of each input column is its importance in the search. By default there is a search only with `calibration`.
     """
     checked_flag("fuse_mlp", fuse_mlp)
     format, activation, precision = weight_format(weight), activation_format(activation), checked_precision(precision)
+    options = scale_options(format, scale_search, scale_rounding, calibration is not None)
+    batches = None if calibration is None else checked_batches(calibration)
     layers = layers_to_pack(model, skip)
-    pack_layers(model, layers, format, activation, precision)
+    pack_layers(model, layers, format, activation, precision, options, batches)
     finish_packing(model, layers, fuse_mlp)
     return model
 
@@ -79,13 +89,28 @@ def layers_to_pack(
     return layers
 
 
-def pack_layers(model: torch.nn.Module, layers: list[Any], format: str, activation: str | None, precision: str) -> None:
+def pack_layers(
+    model: torch.nn.Module,
+    layers: list[Any],
+    format: str,
+    activation: str | None,
+    precision: str,
+    options: Mapping[str, Any] | None = None,
+    batches: list[Any] | None = None,
+) -> None:
+    """`options` come from `scale_options`, and `batches` from `checked_batches`."""
+    options, importances = dict(options or {}), calibrate(model, layers, batches) if batches and layers else {}
     holders, names = find_holders(model), {module: name for name, module in model.named_modules()}
     set_transposed(model, [layer for layer in layers if is_conv1d(type(layer))], False)
     for layer in tracked(layers, "Packing layers"):
         with fetched(layer, weights := weight_names(layer), holders.get(layer, [])):
-            packed = {name: quantize_weight(rows_first(layer, layer._parameters[name]), format) for name in weights}
+            packed = {}
+            for name in weights:
+                dense = rows_first(layer, layer._parameters[name])
+                importance = importances[layer, name].to(dense.device) if importances else None
+                packed[name] = quantize_weight(dense, format, importance=importance, **options)
             take_over(layer, names[layer], packed, activation, precision)
+        layer._scale_options = options
 
 
 def finish_packing(model: torch.nn.Module, layers: list[Any], fuse_mlp: bool) -> None:

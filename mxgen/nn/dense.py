@@ -24,6 +24,7 @@ from mxgen.ops.cast import dequantize
 _SETTINGS = (
     *("activation", "precision", "compute_dtype", "recipe", "main_grad", "_original_class", "_skip_pattern"),
     *("_packed", "_views", "_awaited", "_settled", "_input_scale_bits", "_gate", "_gate_name", "_casts_rows_alone"),
+    "_scale_options",
 )
 
 

@@ -63,6 +63,13 @@ def _gate_by_halves(module: Any, both: torch.Tensor) -> torch.Tensor:
     return module.act_fn(gate) * up
 
 
+def gate_function(module: Any) -> Callable[[Any, torch.Tensor], torch.Tensor]:
+    """What stands between the two matmuls of dense experts. It takes the module too."""
+    if "up_proj" in projections(module):
+        return _activate
+    return _gate_by_halves if is_batched(module) else getattr(module, "_original_class", type(module))._apply_gate
+
+
 class Experts(PackedModule):
     """One call of `moe` where that is the same arithmetic, and else its steps. Routing stays on the device."""
 
@@ -76,7 +83,7 @@ class Experts(PackedModule):
     def take_over(cls, module: Any, weights: Mapping[str, QTensor], activation: str | None, precision: str) -> None:
         """Turns `module` into one of these, in place."""
         batched, dtype = is_batched(module), module._parameters["down_proj"].dtype
-        module._gate = _activate if "up_proj" in weights else _gate_by_halves if batched else type(module)._apply_gate
+        module._gate = gate_function(module)
         module._original_class = type(module)
         change_class(module, BatchedExperts if batched else cls)
         module._name_gate()

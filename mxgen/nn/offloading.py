@@ -48,17 +48,22 @@ def declared_ties(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module | No
                 yield from itertools.permutations(inner.get(name.rpartition(".")[0]) for name in names)
 
 
+def offloaded_value(layer: Any, name: str, holders: list[Holder]) -> torch.Tensor:
+    """The layer's parameter `name`, on the device where the layer runs."""
+    hook, prefix = holders[0]
+    return hook.weights_map[prefix + name].to(hook.execution_device, layer._parameters[name].dtype)
+
+
 @contextmanager
 def fetched(layer: Any, names: Sequence[str], holders: list[Holder]) -> Iterator[None]:
     """Gives the parameters `names` their values, and afterwards offloads those that took their place, to CPU memory."""
     if not holders:
         yield
         return
-    parameters, (source, source_prefix) = layer._parameters, holders[0]
+    parameters = layer._parameters
     before = dict(parameters)
     for name in names:
-        value = source.weights_map[source_prefix + name].to(source.execution_device, before[name].dtype)
-        parameters[name] = torch.nn.Parameter(value, requires_grad=False)
+        parameters[name] = torch.nn.Parameter(offloaded_value(layer, name, holders), requires_grad=False)
     yield
     parts = {name: part.detach().cpu() for name, part in parameters.items() if name not in before and part is not None}
     parameters.update({name: torch.nn.Parameter(part.to("meta"), requires_grad=False) for name, part in parts.items()})

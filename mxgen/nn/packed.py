@@ -82,6 +82,7 @@ class PackedModule(torch.nn.Module):
     _awaited: Mapping[str, str] = {}
     # Weights whose layout is settled until they get other memory, since a graph may have taken their address.
     _settled: frozenset[str] = frozenset()
+    _scale_options: Mapping[str, Any] = {}  # for the cast of dense weights that are loaded later
     _low_rank: tuple[tuple[str, LowRank], ...] = ()  # adapters of the call under way, each with its weight's name
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -313,7 +314,8 @@ class PackedModule(torch.nn.Module):
         format, k = self._packed[name]
         data = self.get_parameter(f"{name}_data")
         if isinstance(weight, torch.Tensor):
-            weight = quantize_weight(self._rows_first(weight if data.is_meta else weight.to(data.device)), format)
+            dense = self._rows_first(weight if data.is_meta else weight.to(data.device))
+            weight = quantize_weight(dense, format, **self._scale_options)
         if not isinstance(weight, QTensor):
             raise ArgumentTypeError(f"{key}: got {type(weight).__name__}, expected a QTensor or a tensor")
         shape = (*data.shape[:-1], k)
@@ -337,11 +339,13 @@ def _place(tensor: torch.Tensor) -> object:
     return (tensor.device, tensor.data_ptr()) if type(tensor) is torch.nn.Parameter else id(tensor)
 
 
-def quantize_weight(weight: torch.Tensor, format: str, global_scale: torch.Tensor | None = None) -> QTensor:
-    """The cast with its defaults, but a global scale for each expert of a stack."""
+def quantize_weight(
+    weight: torch.Tensor, format: str, global_scale: torch.Tensor | None = None, **options: Any
+) -> QTensor:
+    """`quantize`, with a global scale for each expert of a stack."""
     per_matrix = weight.dim() > 2 and FORMATS[format].scale == E4M3
     outer = None if global_scale is None else global_scale.to(weight.device)
-    return quantize(weight.detach(), format, global_scale="per_matrix" if per_matrix else outer)
+    return quantize(weight.detach(), format, global_scale="per_matrix" if per_matrix else outer, **options)
 
 
 def _grouping(format: str, shape: tuple[int, ...]) -> tuple[object, ...]:
