@@ -65,7 +65,16 @@ def test_perplexity_is_within_one_percent_of_torchao(run, model, options):
     printed = run("perplexity.py", ROOT / "LICENSE", "--model", model, "--formats", "mxfp8", "mxfp4", *options)
     rows = {line.split()[0]: [float(figure) for figure in line.split()[1:]] for line in printed.splitlines()[1:]}
     for format in ("mxfp8", "mxfp4"):
-        assert rows[format][0] == pytest.approx(rows[format][1], rel=0.01) and rows[format][0] != rows["bf16"][0]
+        assert rows[format][0] == pytest.approx(rows[format][2], rel=0.01) and rows[format][0] != rows["bf16"][0]
+
+
+def test_search_and_calibration_lower_the_kl_divergence(run, model):
+    pytest.importorskip("torchao")
+    options = "--formats", "nvfp4", "fp8_row", "--search", "--calibration", ROOT / "README.md", "--no-torchao"
+    printed = run("perplexity.py", ROOT / "LICENSE", "--model", model, "--length", 128, *options)
+    kl = {name: float(figure) for name, _, figure in map(str.split, printed.splitlines()[1:])}
+    assert kl["nvfp4"] > max(kl["nvfp4+search"], kl["nvfp4+calibration"]) > kl["fp8_row"] > kl["bf16"] == 0
+    assert len(kl) == 5 and kl["nvfp4+search"] != kl["nvfp4+calibration"]
 
 
 def test_the_benchmark_in_its_tiny_mode(tmp_path):
