@@ -203,8 +203,8 @@ def test_checkpoints(calls, tmp_path):
     save_model(fused, tmp_path / "state.safetensors")
     fused.save_pretrained(tmp_path / "fused")
     plain.save_pretrained(tmp_path / "plain")
-    for file in ("state.safetensors", "fused/model.safetensors"):
-        torch.testing.assert_close(load_file(tmp_path / file), load_file(tmp_path / "plain/model.safetensors"))
+    torch.testing.assert_close(load_file(tmp_path / "state.safetensors"), plain.state_dict())
+    torch.testing.assert_close(*(load_file(tmp_path / each / "model.safetensors") for each in ("fused", "plain")))
     other = convert(causal_model(seed=1), "nvfp4", fuse_mlp=True)
     load_model(other, tmp_path / "state.safetensors")
     assert torch.equal(other(TOKENS).logits, fused(TOKENS).logits)
