@@ -24,9 +24,11 @@ import torch
 
 from mxgen.bench import timer
 from mxgen.bench.model_decode import LLAMA_8B, LLAMA_TINY, linear_bytes, llamas
+from mxgen.bench.model_eager import MODELS, generation, lora_step
 from mxgen.bench.model_training import SMALL_RUN, TINY_RUN, VARIANTS, linear_step, train
 
-PARTS = ("training", "linear", "decode")
+PARTS = ("training", "linear", "decode", "generate", "lora")
+DEFAULT_PARTS = PARTS[:3]  # the others need transformers and peft
 Result = dict[str, Any]
 
 
@@ -56,6 +58,14 @@ def linear(tiny: bool) -> Result:
     errors = {name: repr(fault()) for name, fault in faults.items() if fault()}
     result = _timed({name: step for name, step in steps.items() if name not in errors}, tiny)
     return result | ({"error": errors} if errors else {})
+
+
+def generate(tiny: bool) -> Result:
+    return {name: result for kind in MODELS for name, result in generation(kind, _place(tiny), tiny).items()}
+
+
+def lora(tiny: bool) -> Result:
+    return lora_step(_place(tiny), tiny)
 
 
 def training(variant: str, tiny: bool) -> Result:
@@ -120,7 +130,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=600, help="time limit for all parts together")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes on the CPU path, to try the benchmark itself")
     options = parser.parse_args()
-    parts = [part for part in PARTS if part in (options.only or PARTS)]
+    parts = [part for part in PARTS if part in (options.only or DEFAULT_PARTS)]
     if options.plot and "training" not in parts:
         parser.error("--plot draws the training part, which --only leaves out")
     deadline, failed = time.monotonic() + options.seconds, False
@@ -134,7 +144,8 @@ def main() -> int:
         if part == "training":  # not timed, so its runs share the GPU
             jobs = {variant: functools.partial(training, variant, options.tiny) for variant in VARIANTS}
         else:
-            jobs = {part: functools.partial({"linear": linear, "decode": decode}[part], options.tiny)}
+            job = {"linear": linear, "decode": decode, "generate": generate, "lora": lora}[part]
+            jobs = {part: functools.partial(job, options.tiny)}
         share = 1 if index == len(parts) - 1 else 0.6
         found = isolated(jobs, share * (deadline - time.monotonic()))
         results[part] = found.get(part, found)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from mxgen.bench import models
 from mxgen.bench.model_training import VARIANTS
 from tests.support.tiny_models import save_byte_model
 
@@ -89,3 +90,9 @@ def test_the_benchmark_in_its_tiny_mode(tmp_path):
         assert run["final_loss"] == pytest.approx(results["training"]["bf16"]["final_loss"], rel=0.02)
         assert run["final_loss"] < run["losses"][0] - 0.5
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_benchmarks_eager_parts_in_their_tiny_mode():
+    pytest.importorskip("peft")
+    results = [*models.generate(tiny=True).values(), models.lora(tiny=True)]
+    assert len(results) == 5 and all(list(each["seconds_each"]) == ["bf16", "mxfp4"] for each in results)
