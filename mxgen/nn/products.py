@@ -11,7 +11,10 @@ from mxgen.nn.low_rank import AdaptedStack
 from mxgen.nn.packed import layer_weight
 from mxgen.ops.cast import dequantize, quantize
 from mxgen.ops.gemm import gemm, grouped_gemm
+from mxgen.ops.operators import PLAIN_TYPES, is_traced
 from mxgen.ops.qtensor import FORMATS, QTensor
+
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 class Projection(NamedTuple):
@@ -34,6 +37,19 @@ def check_features(x: torch.Tensor, k: int) -> None:
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def needs_only_launching(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    """Whether a product of these has no gradient, no conversion, and no use for torch's dispatcher."""
+    return (
+        not is_traced()
+        and type(x) is torch.Tensor
+        and x.dtype in _NARROW
+        and x.layout is torch.strided
+        and not (x.is_nested or x.is_neg() or torch._C._is_any_autocast_enabled())
+        and (bias is None or (type(bias) in PLAIN_TYPES and not bias.is_neg()))
+        and not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+    )
 
 
 def sum_by_group(rows: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:

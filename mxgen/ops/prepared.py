@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -18,6 +18,9 @@ Options = tuple[Any, ...]
 
 Prepared = Callable[[Tensors, list[int]], Any]
 """Makes a call's result from its tensors and the addresses of those that are not None. It keeps no tensor."""
+
+_KINDS: dict[Hashable, object] = {}
+"""For bound calls that are alike, such as one layer's in each block of a model: a token that is quick to hash."""
 
 
 class Operator:
@@ -91,6 +94,27 @@ class Operator:
         remember(key, self.settled(prepared, tensors))
         return result
 
+    def bound(self, constants: Tensors, options: Options) -> Callable[[Tensor], Any]:
+        """`call` as a function of its first tensor, with the part of the key that the others give worked out once.
+
+        The caller knows that they keep their memory, and that neither they nor the first need the dispatcher.
+        """
+        addresses = [each.data_ptr() for each in constants if each is not None]
+        signatures = tuple(None if each is None else _signature(each) for each in constants)
+        kind = _KINDS.setdefault((self, options, *signatures), object())
+
+        def call(first: Tensor) -> Any:
+            tensors, address = (first, *constants), first.data_ptr()
+            key = kind, first.shape, first.stride(), first.dtype, first.device, address & 31
+            if (prepared := PREPARED.get(key)) is not None:
+                return prepared(tensors, [address, *addresses])
+            result = self.call(tensors, options)
+            if (prepared := PREPARED.get((self, options, _signature(first), *signatures))) is not None:
+                remember(key, prepared)
+            return result
+
+        return call
+
     def dispatch(self, tensors: Tensors, options: Options) -> Any:
         """Calls the torch operator, which compilers, modes and autograd see."""
         self.check(tensors, options)
@@ -127,6 +151,11 @@ class Operator:
         """The dispatcher passes lists, which cannot be part of a key."""
         count = len(self.tensor_names)
         return arguments[:count], tuple([tuple(each) if type(each) is list else each for each in arguments[count:]])
+
+
+def _signature(tensor: Tensor) -> tuple[object, ...]:
+    """A tensor's part of a key. `Operator.call` spells it out, to save the time of a call."""
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 31
 
 
 def launching(runner: Runner, allocate: Callable[[], Tensor]) -> Prepared:

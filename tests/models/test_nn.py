@@ -277,3 +277,31 @@ def test_a_refused_conversion_changes_no_layer(change):
 def test_a_bias_must_be_a_tensor():
     with pytest.raises(mxgen.ArgumentTypeError, match="bias: got bool"):
         Linear.from_qtensor(mxgen.quantize(X[0], "mxfp4"), True)
+
+
+@torch.no_grad()
+def test_a_warm_call_follows_every_change(device):
+    """Layers keep their call from one time to the next, and those that are alike share what was prepared."""
+    layer, twin = (convert(mlp(seed)[0].to(device)) for seed in (0, 1))
+    x = X.to(device)
+
+    def check(x=x):
+        for each in (layer, twin, layer):
+            expected = mxgen.gemm(x, each.weight, bias=each.bias, precision=each.precision)
+            assert torch.equal(each(x), expected) and torch.equal(each(x), expected)
+
+    for each in (x, x.half(), x[:1], x.transpose(0, 1), torch.cat([x, x], -1)[..., 1:161]):
+        check(each)
+    layer.bias.data = torch.ones_like(layer.bias)
+    check()
+    layer.bias = None
+    check()
+    layer.weight_data.data = twin.weight_data.flip(0)
+    check()
+    layer.load_state_dict({"weight": mxgen.quantize(torch.randn(192, 160, device=device), "mxfp4")}, assign=True)
+    check()
+    with pytest.raises(mxgen.ArgumentError):
+        layer(x[..., 1:])
+    layer.precision = "none"
+    with pytest.raises(mxgen.ArgumentError, match="precision"):
+        layer(x)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -76,6 +76,13 @@ def gemm(
     return call_fused(
         tensors, options, False, out, epilogue, inputs, interleaved, out_format, out_scale_layout, out_global_scale
     )
+
+
+def bound_gemm(w: QTensor, bias: Tensor | None, dtype: torch.dtype, precision: str) -> Callable[[Tensor], Tensor]:
+    """`gemm` of a 16-bit tensor by `w`, as `Operator.bound` gives it."""
+    data, scale, global_scale, format, layout, k = unpacked(w)
+    options = None, "plain", 0, format, layout, k, dtype, precision, False, None
+    return _GEMM.bound((None, None, data, scale, global_scale, bias, None, None), options)
 
 
 def grouped_gemm(
