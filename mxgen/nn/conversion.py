@@ -97,8 +97,9 @@ def pack_layers(
     precision: str,
     options: Mapping[str, Any] | None = None,
     batches: list[Any] | None = None,
+    global_scales: Mapping[Any, torch.Tensor | None] | None = None,
 ) -> None:
-    """`options` come from `scale_options`, and `batches` from `checked_batches`."""
+    """`options` come from `scale_options`, and `batches` from `checked_batches`. `global_scales` are by layer."""
     options, importances = dict(options or {}), calibrate(model, layers, batches) if batches and layers else {}
     holders, names = find_holders(model), {module: name for name, module in model.named_modules()}
     set_transposed(model, [layer for layer in layers if is_conv1d(type(layer))], False)
@@ -108,7 +109,8 @@ def pack_layers(
             for name in weights:
                 dense = rows_first(layer, layer._parameters[name])
                 importance = importances[layer, name].to(dense.device) if importances else None
-                packed[name] = quantize_weight(dense, format, importance=importance, **options)
+                outer = (global_scales or {}).get(layer)
+                packed[name] = quantize_weight(dense, format, outer, importance=importance, **options)
             take_over(layer, names[layer], packed, activation, precision)
         layer._scale_options = options
 

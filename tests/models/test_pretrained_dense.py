@@ -28,9 +28,17 @@ def mixtral(tmp_path_factory):
     return saved(tmp_path_factory.mktemp("mixtral"), "mixtral", tie_word_embeddings=True)
 
 
-def test_the_config_packs_as_convert_does(mixtral):
-    options = {"weight": "mxfp4", "activation": "mxfp8", "precision": "fast", "fuse_mlp": True}
-    expected = convert(plain(mixtral), skip=["lm_head", "gate"], **options)
+@pytest.mark.parametrize(
+    ("options", "searches"),
+    [
+        ({"weight": "mxfp4", "activation": "mxfp8", "precision": "fast", "fuse_mlp": True}, True),
+        ({"weight": "mxfp4", "scale_rounding": "even", "calibration": [TOKENS]}, True),
+        ({"weight": "nvfp4", "scale_search": False}, False),
+        ({"weight": "fp8_row"}, False),
+    ],
+)
+def test_the_config_packs_as_convert_does(mixtral, options, searches):
+    expected = convert(plain(mixtral), skip=["lm_head", "gate"], **options | {"scale_search": searches})
     by_config = plain(mixtral, quantization_config=mxgen.MxgenConfig(**options))
     for model in (by_config, mxgen.from_pretrained(mixtral, **options)):
         assert type(model) is transformers.MixtralForCausalLM and not model.training
@@ -74,8 +82,10 @@ def test_a_new_classifier_head_stays_trainable(llama):
     assert type(model.score) is torch.nn.Linear and model.score.weight.requires_grad and len(packed(model)) == 14
 
 
-def test_layers_that_servers_join_share_a_global_scale(llama):
-    dense, layer = plain(llama).model.layers[0], mxgen.from_pretrained(llama, weight="nvfp4").model.layers[0]
+@pytest.mark.parametrize("calibration", [None, [TOKENS]])
+def test_layers_that_servers_join_share_a_global_scale(llama, calibration):
+    dense = plain(llama).model.layers[0]
+    layer = mxgen.from_pretrained(llama, weight="nvfp4", calibration=calibration).model.layers[0]
     for names in (["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], ["mlp.gate_proj", "mlp.up_proj"]):
         joined = mxgen.quantize(torch.cat([dense.get_submodule(name).weight.data for name in names]), "nvfp4")
         weights = [layer.get_submodule(name).weight for name in names]
@@ -88,7 +98,7 @@ def test_parts_of_a_split_tensor_are_packed_whichever_is_skipped(tmp_path):
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
     for skip in ("q_proj", "k_proj"):
         expected = convert(transformers.AutoModel.from_pretrained(tmp_path), "mxfp8", skip=skip).state_dict()
-        model = mxgen.from_pretrained(tmp_path, weight="mxfp8", skip=skip)
+        model = mxgen.from_pretrained(tmp_path, weight="mxfp8", skip=skip, scale_search=False)
         torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
@@ -176,6 +186,8 @@ def test_an_absent_weight_is_an_error(absent, tmp_path):
     ("options", "message"),
     [
         ({}, "weight: got None, expected a format .* is dense"),
+        ({"calibration": [TOKENS]}, "calibration: got one, expected None unless weight="),
+        ({"weight": "fp8_row", "scale_search": True}, "scale_search: "),
         ({"weight": "fp5"}, "weight: "),
         ({"weight": "mxfp4", "activation": "bf16"}, "activation: "),
         ({"weight": "mxfp4", "skip": "nothing"}, "skip: got 'nothing'"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from mxgen.formats import E4M3
 from mxgen.integrations.transformers.arrivals import bytes_per_value, hand_over
 from mxgen.integrations.transformers.config import AUTO, MxgenConfig
 from mxgen.nn.conversion import layers_to_pack, pack_layers
+from mxgen.nn.offloading import offloaded_values
 from mxgen.nn.packed import PackedModule, quantize_weight
 from mxgen.nn.packing import rows_first, weight_names
 from mxgen.ops.cast import quantize
@@ -27,18 +28,21 @@ class DenseLoad(ConversionOps):
         assert config.weight is not None
         self._format, self._precision = config.weight, config.precision
         self._activation = None if config.activation == AUTO else config.activation
+        self._options = {"scale_search": config.scale_search, "scale_rounding": config.scale_rounding}
+        self._batches = config.calibration
         decides_alone = callable(config.skip) or config.skip == []
         self.layers = layers_to_pack(model, config.skip, () if decides_alone else _spared(model))
         chosen = set(self.layers)
         self._named: dict[str, Any] = {name: layer for name, layer in model.named_modules() if layer in chosen}
         self._sets = {name: [name] for name in self._named}
-        if FORMATS[self._format].scale == E4M3:
+        if FORMATS[self._format].scale == E4M3 and config.scale_search:
             self._sets |= {name: siblings for siblings in served_together(self._named) for name in siblings}
         self._held: dict[str, torch.Tensor] = {}
         self.sizes = {
             key: bytes_per_value(self._format, *rows_first(layer, model.get_parameter(key)).shape[-2:])
             for name, layer in self._named.items()
             for key in self._keys(name)
+            if self._batches is None
         }
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> dict[str, Any]:
@@ -56,29 +60,37 @@ class DenseLoad(ConversionOps):
         return loaded
 
     def finish(self, model: Any) -> None:
-        """Packs layers that came another way, as one part of a tensor that transformers splits."""
+        """Packs the layers that are still dense: for calibration, or as a part of a tensor that transformers splits."""
         if self._held:
             names = self._sets[next(iter(self._held)).rpartition(".")[0]]
             absent = ", ".join(key for name in names for key in self._keys(name) if key not in self._held)
             raise ArgumentError(f"{model.name_or_path}: got no {absent}, expected every weight of the model")
-        dense = [layer for layer in self.layers if not isinstance(layer, PackedModule)]
-        pack_layers(model, dense, self._format, self._activation, self._precision)
+        dense = {name: layer for name, layer in self._named.items() if not isinstance(layer, PackedModule)}
+        outer: dict[Any, torch.Tensor | None] = {}
+        for first in dense:
+            if len(names := self._sets[first]) > 1 and first == names[0] and dense.keys() >= set(names):
+                weights = {f"{name}.weight": dense[name].weight for name in names}
+                weights |= offloaded_values(model, [key for key, weight in weights.items() if weight.is_meta])
+                outer |= dict.fromkeys((dense[name] for name in names), self._global_scale(weights.values()))
+        settings = self._format, self._activation, self._precision, self._options
+        pack_layers(model, list(dense.values()), *settings, self._batches, outer)
+
+    def _global_scale(self, weights: Iterable[torch.Tensor]) -> torch.Tensor | None:
+        """One for all of them, since other runtimes join such layers."""
+        largest = [torch.linalg.vector_norm(weight.detach(), torch.inf).cpu() for weight in weights]
+        return quantize(torch.stack(largest), self._format).global_scale
 
     def _keys(self, name: str) -> list[str]:
         return [f"{name}.{weight}" for weight in weight_names(self._named[name])]
 
     def _pack(self, names: list[str], missing_keys: set[str]) -> dict[str, torch.Tensor]:
-        outer = None
+        outer = self._global_scale(self._held[f"{name}.weight"] for name in names) if len(names) > 1 else None
         parts: dict[str, torch.Tensor] = {}
-        if len(names) > 1:  # other runtimes join these layers under one global scale
-            largest = [torch.linalg.vector_norm(self._held[f"{name}.weight"], torch.inf) for name in names]
-            outer = quantize(torch.stack([each.to(largest[0].device) for each in largest]), self._format).global_scale
         for name in names:
             layer = self._named[name]
-            weights = {
-                weight: quantize_weight(rows_first(layer, self._held.pop(f"{name}.{weight}")), self._format, outer)
-                for weight in weight_names(layer)
-            }
+            dense = {weight: rows_first(layer, self._held.pop(f"{name}.{weight}")) for weight in weight_names(layer)}
+            weights = {key: quantize_weight(each, self._format, outer, **self._options) for key, each in dense.items()}
+            layer._scale_options = self._options
             parts |= hand_over(layer, name, weights, self._activation, self._precision, missing_keys)
         return parts
 
