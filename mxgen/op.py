@@ -15,7 +15,7 @@ from mxgen.forking import delaying_forks
 from mxgen.plan.calls import ShapeLike, call_sizes, plan_call
 from mxgen.plan.launches import Launches, describe_call
 from mxgen.plan.program import Kernel, Program
-from mxgen.plan.variants import check_tile, spec_kernels
+from mxgen.plan.variants import check_steering, spec_kernels
 from mxgen.runtime import driver
 from mxgen.runtime.machine import target_of
 from mxgen.spec import Spec, get_target, load_spec
@@ -131,5 +131,5 @@ def load(spec: SpecLike, *, name: str | None = None) -> Op:
     """
     loaded = load_spec(spec, name=name)
     with delaying_forks():
-        check_tile(loaded)
+        check_steering(loaded)
     return Op(loaded)

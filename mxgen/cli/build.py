@@ -30,6 +30,7 @@ from mxgen.errors import ArgumentError, CompileError, MxgenError
 from mxgen.op import default_target, select_kernels
 from mxgen.plan.calls import Sizes, call_sizes
 from mxgen.plan.program import Kernel
+from mxgen.plan.variants import warn_of_copies
 from mxgen.spec import Spec, get_targets
 from mxgen.targets import Target
 
@@ -93,6 +94,8 @@ def build(
         for each in targets or spec.targets or [default_target(spec)]:
             with carrying_on():
                 kernels = [] if source_only else select_kernels(spec, each, shape=shape)
+                if shape is None:
+                    warn_of_copies(spec, each)
                 planned.append(SpecBuild(spec, each, sizes[spec], kernels))
     if planned:
         make_folder(out)

@@ -27,7 +27,7 @@ def file_text(spec: Spec, target: Target, sizes: Sizes | None = None) -> str:
     machine = planning_machine(spec, target) if sizes else machine_for(target, target.typical_sms)
     kernels = plan_call(spec, machine, sizes).kernels if sizes else spec_kernels(spec, target, main_only=True)
     result = f", to {spec.quantized or spec.out.name}" if spec.is_matmul else ""
-    call = f"an aligned call at {'x'.join(sizes)} = {shape_text(sizes)}" if sizes else "a large, aligned call"
+    call = f"an aligned call at {'x'.join(sizes)} = {shape_text(sizes)}" if sizes else "a typical, aligned call"
     banner = [
         f"{MARK} from the spec {spec.name} for {target.name}. Edits here are lost and have no effect.",
         f"// {spec.op}: {spec.operands}{result}.",

@@ -33,6 +33,9 @@ def tune(
     seconds: Annotated[float, typer.Option(min=0, help="Time spent on each of the fastest few configs.")] = 0.03,
     file: Annotated[Path | None, typer.Option(help="The tuning file to add to, in place of your own.")] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Print the time of every config.")] = False,
+    spec_lines: Annotated[
+        bool, typer.Option("--spec-lines", help="Also print each winner as the tile and schedule of a spec.")
+    ] = False,
 ) -> None:
     """Find the fastest tiles for a spec at given shapes, soak them, and keep them for later calls."""
     tasks = _tasks(specs or [], shape or [], suite or [])
@@ -50,7 +53,7 @@ def tune(
         if outcome.winner is not None:
             add_choices(path, {outcome.key: outcome.winner})
             stored += 1
-            typer.echo(_summary(outcome))
+            typer.echo(_summary(outcome) + f"\n{outcome.spec_lines}" * spec_lines)
         for config, microseconds in sorted(outcome.times.items(), key=lambda item: item[1]) if verbose else ():
             typer.echo(f"  {microseconds:9.1f} us  {config}")
     typer.echo(f"Stored {count(stored, 'choice')} in {path}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,12 +13,13 @@ from mxgen.ops import cast
 from mxgen.ops import gemm as matmul
 from mxgen.ops.dispatch import device_for
 from mxgen.ops.gemm.fused import DeclaredInputs
+from mxgen.ops.gemm.steered import steered_gemm
 from mxgen.ops.moe import moe as run_moe
 from mxgen.ops.qtensor import QTensor
 from mxgen.ops.storage import DTYPES
 from mxgen.spec import OperandSpec, Spec
-from mxgen.spec.model import Tile
 
+T = TypeVar("T")
 Tensor = torch.Tensor
 MatmulInput = QTensor | Tensor
 
@@ -61,13 +62,18 @@ def _target_name(place: torch.device) -> str:
     return device.machine.target.name if device else ""
 
 
-def _tile(spec: Spec, place: torch.device) -> Tile | None:
-    if spec.tiles:
+def _here(by_target: tuple[tuple[str, T], ...], place: torch.device) -> T | None:
+    if by_target:
         here = _target_name(place)
-        for target, tile in spec.tiles:
+        for target, value in by_target:
             if target == here:
-                return tile
+                return value
     return None
+
+
+def _steering(spec: Spec, place: torch.device) -> tuple[int | None, int | None, str]:
+    schedule = _here(spec.schedules, place)
+    return spec.n, spec.k, "" if schedule is None else schedule.text
 
 
 def _declared_inputs(spec: Spec, inputs: Mapping[str, Tensor] | None) -> DeclaredInputs:
@@ -97,7 +103,7 @@ def _matmul_options(
     options: dict[str, Any] = {
         "precision": spec.precision,
         "batch_invariant": spec.batch_invariant,
-        "tile": _tile(spec, a.device),
+        "tile": _here(spec.tiles, a.device),
     }
     if spec.epilogue is not None:
         options["epilogue"], options["interleaved"] = spec.epilogue, spec.interleaved
@@ -125,6 +131,10 @@ def gemm(
     out_global_scale: Tensor | float | None = None,
 ) -> Tensor | QTensor:
     options = _matmul_options(spec, a, w, inputs, out_global_scale)
+    if spec.schedules or spec.n or spec.k:
+        return steered_gemm(
+            a, w, steering=_steering(spec, a.device), bias=bias, out=out, out_scale=out_scale, **options
+        )
     return matmul.gemm(a, w, bias=bias, out=out, out_scale=out_scale, **options)
 
 
@@ -146,6 +156,9 @@ def grouped_gemm(
             f"a, w: got {a.ndim} and {w.ndim} axes, expected {' and '.join(map(str, _AXES[spec.grouping]))} "
             f"for spec {spec.name}, whose grouping is {spec.grouping}"
         )
+    if spec.schedules or spec.n or spec.k:
+        options["steering"], options["grouped"] = _steering(spec, a.device), True
+        return steered_gemm(a, w, offs, bias=bias, out=out, out_scale=out_scale, **options)
     return matmul.grouped_gemm(a, w, offs, bias=bias, out=out, out_scale=out_scale, **options)
 
 

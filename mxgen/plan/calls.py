@@ -57,6 +57,9 @@ def _unmet(spec: Spec, sizes: Sizes) -> str | None:
     for letter in "K" if spec.is_matmul else "HI" if spec.op == "moe" else "":
         if any(sizes[letter] * operand.format.element.bits % 8 for operand in (spec.a, spec.b)):
             return f"{letter} to fill whole bytes, since the op pads other rows in a copy,"
+    for letter, fixed in (("N", spec.n), ("K", spec.k)):
+        if fixed and sizes[letter] != fixed:
+            return f"{letter} = {fixed}"
     if spec.is_matmul and spec.gated and sizes["N"] % 2:
         return "an even N, half for gate and half for up,"
     if spec.op == "moe" and (sizes["G"] > MAX_EXPERTS or sizes["T"] > MAX_TOP):
@@ -70,7 +73,7 @@ def shape_text(sizes: Sizes) -> str:
 
 def example_matmul(spec: Spec, target: Target, m: int, n: int, k: int, groups: int = 1) -> Problem:
     """The spec's `example_problem`. The sizes are those of the whole tensors."""
-    return example_problem(
+    problem = example_problem(
         spec.a.format,
         spec.b.format,
         m,
@@ -90,6 +93,7 @@ def example_matmul(spec: Spec, target: Target, m: int, n: int, k: int, groups: i
         out_format=spec.quantized.format if spec.quantized else None,
         out_scale_layout=spec.quantized.scale_layout if spec.quantized else "plain",
     )
+    return replace(problem, constants="n" * bool(spec.n) + "k" * bool(spec.k), schedule=spec.pins_for(target))
 
 
 def _with_global_scale(name: str, operand: PlacedOperand) -> PlacedOperand:
@@ -180,6 +184,8 @@ def blaming(spec: Spec) -> Iterator[None]:
         reason = str(error)
         if reason.startswith("tile: "):
             raise SpecError(spec.tile_origin + reason.removeprefix("tile")) from None
+        if reason.startswith("schedule."):
+            raise SpecError(spec.schedule_origin + reason.removeprefix("schedule")) from None
         raise SpecError(f"{spec.origin}: {reason}") from None
 
 

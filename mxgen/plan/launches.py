@@ -25,7 +25,8 @@ class KernelLaunch:
     cluster: int
     shared_bytes: int
     arguments: dict[str, object]
-    tensor_maps: dict[str, dict[str, object]]  # the struct's other members: the fields of `TensorMap`
+    tensor_maps: dict[str, dict[str, object]]  # among its members, each with the fields of `TensorMap`
+    constants: dict[str, int]  # members that are compiled in
 
     @classmethod
     def of(cls, launch: Launch) -> KernelLaunch:
@@ -39,6 +40,7 @@ class KernelLaunch:
             kernel.shared_bytes,
             {name: _plain(value) for name, value in values.items() if name not in maps},
             {name: vars(each) | {"base": _plain(each.base)} for name, each in maps.items()},
+            dict(kernel.constants),
         )
 
 
@@ -104,7 +106,8 @@ def _launch_lines(number: int, launch: KernelLaunch) -> Iterator[str]:
         + (", ".join(f"{key} {value}" for key, value in each.items()) if each["base"] else "unused")
         for name, each in launch.tensor_maps.items()
     }
-    yield from _columns({**maps, **launch.arguments})
+    constants = {name: f"{value}, compiled in" for name, value in launch.constants.items()}
+    yield from _columns({**maps, **constants, **launch.arguments})
 
 
 def _workspace_parts(program: Program) -> dict[str, tuple[int, int]]:

@@ -67,6 +67,14 @@ class Long:
     value: int
 
 
+class Constant(int):
+    """An `int` argument that is compiled in, as a static member of `Params`. The kernel's name ends with it."""
+
+
+class DerivedConstant(Constant):
+    """One that the others and the plan decide, so that the name goes without it."""
+
+
 @dataclass(frozen=True)
 class TensorMap:
     """A tiled TMA descriptor. Axes run innermost first; `strides` are bytes, for every axis but the first.
@@ -114,6 +122,7 @@ class Kernel:
     shared: SharedMemory = NO_SHARED_MEMORY
     cluster: int = 1  # blocks along x
     dependent_launch: bool = False  # it may start before the kernel ahead of it ends, and lets the next one do so
+    constants: tuple[tuple[str, int], ...] = ()
 
     @property
     def shared_bytes(self) -> int:
@@ -182,7 +191,10 @@ class Program:
         cluster: int = 1,
     ) -> None:
         """Appends a launch. `name` is a C identifier that differs whenever `plan` does."""
-        ordered = sorted(args.items(), key=lambda item: not isinstance(item[1], TensorMap))
+        constants = {key: value for key, value in args.items() if isinstance(value, Constant)}
+        name += "".join(f"_{key}{value}" for key, value in constants.items() if not isinstance(value, DerivedConstant))
+        passed = (item for item in args.items() if item[0] not in constants)
+        ordered = sorted(passed, key=lambda item: not isinstance(item[1], TensorMap))
         params, end, widest = [], 0, 4
         for key, value in ordered:
             ctype, size = _describe(key, value)
@@ -191,7 +203,8 @@ class Program:
             end, widest = params[-1].offset + size, max(widest, align)
         target, nbytes = self.machine.target, round_up(end, widest)
         early = target.dependent_launch and self.machine.dependent_launch
-        kernel = Kernel(name, template, target, plan, tuple(params), nbytes, threads, shared, cluster, early)
+        fixed = tuple((key, int(value)) for key, value in constants.items())
+        kernel = Kernel(name, template, target, plan, tuple(params), nbytes, threads, shared, cluster, early, fixed)
         blocks = (grid, 1, 1) if isinstance(grid, int) else grid
         self.launches.append(Launch(kernel, blocks, tuple(value for _, value in ordered)))
 

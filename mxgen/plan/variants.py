@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from mxgen.errors import SpecError
+from mxgen.errors import ArgumentError, SpecError
 from mxgen.formats import E4M3, Format, Number
 from mxgen.plan.calls import blaming, example_matmul, layer_call
 from mxgen.plan.cast.dequantize import plan_dequantize
@@ -25,7 +25,7 @@ from mxgen.plan.gemm.examples import (
     with_quantized_result,
 )
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.select import plan_gemm, possible_configs, repacking_wins
+from mxgen.plan.gemm.select import choose, plan_gemm, possible_configs, repacking_wins
 from mxgen.plan.moe.examples import moe_kernels
 from mxgen.plan.moe.layer import Layer
 from mxgen.plan.moe.select import plan_moe
@@ -35,6 +35,7 @@ from mxgen.spec import OperandSpec, Spec
 from mxgen.targets import TARGETS, Machine, Target, machine_for
 
 LARGE = 4096
+FEW = 16
 GROUPS = 8
 TOP = 2
 _SIZE = 1024
@@ -115,10 +116,16 @@ def selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Co
     first, *others = call_variants(problem)
     yield from (found := list(_selectable(first, machine)))
     seen = {tuple(plan_gemm(call, machine, config).kernels) for call, config in found} if others else set()
-    for call, config in (each for other in others for each in _selectable(other, machine)):
+    for call, config in (each for other in others for each in _if_obeyed(other, machine)):
         if (kernels := tuple(plan_gemm(call, machine, config).kernels)) not in seen:
             seen.add(kernels)
             yield call, config
+
+
+def _if_obeyed(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Config]]:
+    """A call that cannot obey the spec's tile or schedule is refused, and launches nothing."""
+    with contextlib.suppress(*[ArgumentError] * problem.steered):
+        yield from _selectable(problem, machine)
 
 
 def _selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Config]]:
@@ -141,7 +148,7 @@ def _selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, C
 
 def gemm_kernels(problem: Problem, machine: Machine) -> list[Kernel]:
     """Every kernel that this matmul may launch, at any size and alignment."""
-    calls = (each for variant in call_variants(problem) for each in _selectable(variant, machine))
+    calls = (each for variant in call_variants(problem) for each in _if_obeyed(variant, machine))
     programs = (plan_gemm(call, machine, config) for call, config in calls)
     return list(dict.fromkeys(kernel for program in programs for kernel in program.kernels))
 
@@ -182,7 +189,16 @@ def dequantize_kernels(format: Format, *, out: Number, scale_layout: str, machin
 
 
 def large_problem(spec: Spec, target: Target) -> Problem:
-    return example_matmul(spec, target, LARGE, LARGE, LARGE, GROUPS if spec.op == "grouped_gemm" else 1)
+    """With few rows if the spec splits K, since the partial sums of many would not fit in a workspace."""
+    m = FEW if dict(spec.pins_for(target)).get("split_k", 1) != 1 else LARGE
+    return example_matmul(spec, target, m, spec.n or LARGE, spec.k or LARGE, GROUPS if spec.op == "grouped_gemm" else 1)
+
+
+def warn_of_copies(spec: Spec, target: Target) -> None:
+    """Warns if the spec's tile or schedule makes a call of a few rows copy its weights."""
+    if spec.is_matmul and (problem := large_problem(spec, target)).steered:
+        with blaming(spec):
+            choose(resized(problem, FEW, problem.n, problem.k), machine_for(target, target.typical_sms))
 
 
 def _matmul_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]:
@@ -261,21 +277,25 @@ def spec_kernels(spec: Spec, target: Target, *, main_only: bool = False) -> list
     kernels = list_kernels(spec, machine, main_only)
     if not main_only and (repacked := repacked_spec(spec, machine)):
         weight = PlacedOperand.dense("q", spec.b.format, _SIZE, _SIZE)
-        kernels += plan_repack(weight, _ANYWHERE, machine).kernels + list_kernels(repacked, machine, main_only)
+        kernels += plan_repack(weight, _ANYWHERE, machine).kernels
+        with contextlib.suppress(*[SpecError] * bool(spec.tiles or spec.schedules)):  # they may fit only as stored
+            kernels += list_kernels(repacked, machine, main_only)
     if (target.narrow_convert or not target.known) and not machine.portable and not main_only:
         # Blackwell's own kernels, and all on an unknown chip, prove themselves before they serve, a fused cast through
         # the plain one. On Blackwell, the portable kernels stand in for any that fail.
         if spec.prologue:
             kernels += _cast_kernels(replace(spec, prologue=None), machine, main_only=False)
-        with contextlib.suppress(SpecError):  # an explicit tile that only the chip's own kernels fit
+        if spec.n or spec.k:  # on trial, they are arguments
+            kernels += list_kernels(replace(spec, n=None, k=None), machine, main_only)
+        with contextlib.suppress(SpecError):  # a tile or a schedule that only the chip's own kernels fit
             kernels += list_kernels(spec, replace(machine, portable=True), main_only)
     return list(dict.fromkeys(kernels))
 
 
-def check_tile(spec: Spec) -> None:
-    """Refuses an explicit tile that fits none of the spec's targets. It starts no GPU, so it is safe before a fork."""
+def check_steering(spec: Spec) -> None:
+    """Refuses a tile or schedule that fits none of the spec's targets. It starts no GPU, so is safe before a fork."""
     refusals = []
-    for target in (spec.targets or (TARGETS["sm_90"], *TARGETS.values())) if spec.tiles else ():
+    for target in (spec.targets or (TARGETS["sm_90"], *TARGETS.values())) if spec.tiles or spec.schedules else ():
         try:
             spec_kernels(spec, target, main_only=True)
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 
 import mxgen
 from mxgen.bench.timer import copies_needed
+from mxgen.ops.gemm.steered import steered_gemm
 from mxgen.ops.qtensor import TORCH_DTYPES
 from mxgen.plan.gemm.examples import accumulated_input
 from mxgen.plan.gemm.problem import Problem
@@ -53,9 +53,12 @@ class Round:
         options |= epilogues.call_options(problem, place)
         if dtype.itemsize == 1:
             options["out_scale"] = torch.full((), FP8_DIVISOR, device=place)
-        multiply: Callable[..., Any] = partial(mxgen.gemm, **options)
+        multiply = partial(mxgen.gemm, **options)
         if ends := group_ends(problem):
             multiply = partial(mxgen.grouped_gemm, offs=torch.tensor(ends, dtype=torch.int32, device=place), **options)
+        if problem.constants:
+            n, k = (getattr(problem, axis) if axis in problem.constants else None for axis in "nk")
+            multiply = partial(steered_gemm, **multiply.keywords, steering=(n, k, ""), grouped=bool(ends))
 
         self._calls, self._inputs, results = [], [], []
         stacked = problem.grouping == "n" or problem.a.batch > 1

@@ -163,7 +163,8 @@ def _at_layer_size(recipe: Problem, config: Config, machine: Machine) -> Case:
     split = config.split_k > 1
     n, k = DOWN if split else UP
     experts = recipe.groups if recipe.grouping == "m" else 1
-    config = replace(config, split_k=SPLITS) if split else config
+    k = recipe.k if "k" in recipe.constants else k
+    config = replace(config, split_k=replace(config, split_k=SPLITS).busy_splits(k)) if split else config
     short = config.m // 4 * config.stream_k  # the last rows come in a shorter box
     usable = []
     for tiles_down in range(1, MAX_TILES_DOWN + 1):

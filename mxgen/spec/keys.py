@@ -26,6 +26,11 @@ MAX_NAME = 100
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 GROUPINGS = ("m", "n", "k")
 PROLOGUES = ("none", "rmsnorm", "swiglu")
+MAX_SIZE = 2**30
+FAMILY_NAMES = (
+    *("wgmma", "wgmma_packed", "wgmma_decoded", "wgmma_shifted", "wgmma_reordered", "wgmma_lookup"),
+    *("tcgen05", "mma_scaled", "mma", "gemv"),
+)
 
 Values = dict[str, Any]
 """A piece of JSON Schema. It has the plain spelling of each value; the parser takes others too."""
@@ -51,6 +56,10 @@ def _one_or_more(values: Values) -> Values:
 
 def _integers(count: int) -> Values:
     return {"type": "array", "items": {"type": "integer", "minimum": 1}, "minItems": count, "maxItems": count}
+
+
+def _range(least: int, most: int) -> Values:
+    return {"type": "integer", "minimum": least, "maximum": most}
 
 
 def _by_target(values: Values) -> Values:
@@ -81,6 +90,29 @@ OPERAND_KEYS = {
     "scale_layout": Key("How the scales lie in memory.", _one_of(SCALE_LAYOUTS)),
 }
 
+FAMILY_FREE_KEYS = {
+    "family": Key("The way of running the matmul.", _one_of(FAMILY_NAMES)),
+    "cluster": Key("Blocks that share operands: along M and N, or in all.", _either(_integers(2), _range(1, 16))),
+    "split_k": Key("Blocks among which each tile's K is divided. A pass adds their sums.", _range(1, 64)),
+    "stages": Key("K tiles that the pipeline holds in shared memory.", _range(2, 16)),
+}
+SCHEDULE_KEYS = FAMILY_FREE_KEYS | {
+    "k_slices": Key("Groups of warps in a block that share each K tile.", _range(1, 16)),
+    "n_slices": Key("In gemv, groups of warps that share the tile's N.", _range(1, 16)),
+    "stream_k": Key("All blocks take equal runs of the last wave's tiles.", _FLAG),
+    "swap_ab": Key("W is wgmma's 64-row operand.", _FLAG),
+    "ping_pong": Key("Two consumers take tiles in turn.", _FLAG),
+    "mma_sync": Key("The consumers multiply with mma.sync.", _FLAG),
+    "one_product": Key("A promoted tile keeps one product in flight.", _FLAG),
+    "overlap": Key("The matmul converts the later rows of its operands itself.", _FLAG),
+    "decode_a": Key("In mma, a pass decodes A first.", _FLAG),
+    "decode_w": Key("In mma, a pass decodes W first.", _FLAG),
+}
+"""Beside `family` and `cluster`, they are the fields of the families' configs."""
+
+_AUTO = _one_of(["auto"])
+_PINS = mapping_of({name: replace(key, values=_either(key.values, _AUTO)) for name, key in SCHEDULE_KEYS.items()})
+_PINS["dependencies"] = {name: ["family"] for name in SCHEDULE_KEYS if name not in FAMILY_FREE_KEYS}
 _OPERAND = _either(_FORMAT, mapping_of(OPERAND_KEYS))
 _PRODUCT_KEYS = {
     "a": Key("The activations: a format, or keys that replace those at the top.", _OPERAND),
@@ -94,7 +126,10 @@ _PRODUCT_KEYS = {
 
 _MATMUL_KEYS = _PRODUCT_KEYS | {
     "out_dtype": Key("The type of the result.", _one_of(OUTPUTS)),
-    "tile": Key("M, N and K of one block's tile.", _by_target(_either(_one_of(["auto"]), _integers(3)))),
+    "tile": Key("M, N and K of one block's tile.", _by_target(_either(_AUTO, _integers(3)))),
+    "schedule": Key("Pins what the tile does not.", _by_target(_either(_AUTO, _PINS))),
+    "n": Key("The rows of W, as a compile-time constant. The op refuses others.", _range(1, MAX_SIZE)),
+    "k": Key("K, as a compile-time constant. The op refuses others.", _range(1, MAX_SIZE)),
     "batch_invariant": Key("A row gets the same bits in any batch.", _FLAG),
     "inputs": Key(
         "The kind of each tensor that the epilogue names.",

@@ -10,6 +10,19 @@ from mxgen.formats import BF16, Format, Number
 from mxgen.targets import TARGETS, Target
 
 Tile = tuple[int, int, int]
+Pin = str | int | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The values of the keys under `schedule` that are not left to mxgen."""
+
+    pins: tuple[tuple[str, Pin], ...]
+    text: str = field(init=False, repr=False)  # as an operator takes it
+
+    def __post_init__(self) -> None:
+        spelled = (f"{name}={'x'.join(map(str, pin)) if isinstance(pin, tuple) else pin}" for name, pin in self.pins)
+        object.__setattr__(self, "text", " ".join(spelled))
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,12 @@ class Spec:
 
     scale_search: bool = False  # of quantize
 
+    # What steers the kernels of gemm and grouped_gemm, beside `tiles`.
+    n: int | None = None
+    k: int | None = None
+    schedules: tuple[tuple[str, Schedule], ...] = ()  # by target's name
+    schedule_origin: str = field(default="spec: schedule", compare=False)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickled target has the capability flags of the version that wrote it, so only its name counts."""
         vars(self).update(state, targets=tuple(TARGETS.get(target.name, target) for target in state["targets"]))
@@ -109,6 +128,7 @@ class Spec:
             return f"{' or '.join(number.name for number in self.inputs)}{after} to {a}"
         notes = [f"then {self.epilogue}"] * (self.epilogue is not None) + [f"to {result}"]
         notes += [f"groups along {self.grouping.upper()}"] * (self.grouping != "batch")
+        notes += [f"{axis} = {size}" for axis, size in (("N", self.n), ("K", self.k)) if size]
         notes += [f"precision {self.precision}"] * (self.precision != "exact")
         return ", ".join([a if self.op == "dequantize" else f"{a} by {b}", *notes])
 
@@ -122,3 +142,7 @@ class Spec:
 
     def tile_for(self, target: Target) -> Tile | None:
         return dict(self.tiles).get(target.name)
+
+    def pins_for(self, target: Target) -> tuple[tuple[str, Pin], ...]:
+        schedule = dict(self.schedules).get(target.name)
+        return schedule.pins if schedule else ()

@@ -36,9 +36,9 @@ from mxgen.spec.keys import (
     PROLOGUES,
     VERSION,
 )
-from mxgen.spec.model import OperandSpec, Spec, Tile
+from mxgen.spec.model import OperandSpec, Spec
+from mxgen.spec.schedule import with_steering_keys
 from mxgen.spec.values import Field
-from mxgen.targets import TARGETS
 
 Fields = Mapping[str, Field]
 Parts = dict[str, tuple[Any, Field]]
@@ -67,7 +67,7 @@ def parse(document: Node, stem: str | None = None) -> Spec:
     targets = fields["target"].targets() if "target" in fields else ()
     spec = Spec(name, op, a, b, targets, origin=document.where)
     if spec.is_matmul:
-        return with_epilogue_keys(_with_matmul_keys(spec, fields), fields)
+        return with_steering_keys(with_epilogue_keys(_with_matmul_keys(spec, fields), fields), fields)
     if op == "moe":
         return with_epilogue_keys(_with_moe_keys(spec, fields), fields)
     if a.format.scale is None:
@@ -147,25 +147,9 @@ def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Ope
     return OperandSpec(format, layout)
 
 
-def _tiles(field: Field) -> tuple[tuple[str, Tile], ...]:
-    tiles: dict[str, Tile | None]
-    if field.node.pairs is None:
-        tiles = dict.fromkeys(TARGETS, field.tile())
-    else:
-        tiles = {}
-        for key, value in field.node.pairs:
-            target = Field(field.key, key).target().name
-            if target in tiles:
-                raise SpecError(f"{key.where}: tile.{target}: repeated key")
-            tiles[target] = Field(f"tile.{target}", value).tile()
-    return tuple((name, tile) for name in TARGETS if (tile := tiles.get(name)))
-
-
 def _with_matmul_keys(spec: Spec, fields: Fields) -> Spec:
     unscaled = (operand.format.element for operand in (spec.a, spec.b) if operand.format.scale is None)
     spec = replace(spec, out=fields["out_dtype"].number(OUTPUTS) if "out_dtype" in fields else next(unscaled, BF16))
-    if field := fields.get("tile"):
-        spec = replace(spec, tiles=_tiles(field), tile_origin=field.origin)
     if field := fields.get("precision"):
         spec = replace(spec, precision=field.choice(PRECISIONS))
     if field := fields.get("batch_invariant"):

@@ -32,6 +32,8 @@ from mxgen.targets import TARGETS, Target
 T = TypeVar("T")
 
 _LONGEST_WORD = 100  # longer than any key or value, so what is cut to it still matches none
+_TILE_LIMIT = 10**6
+_TARGET = re.compile(r"(?:sm|compute)?([0-9]{1,2})\.?([0-9])[af]?")
 
 
 def _squash(text: str) -> str:
@@ -189,7 +191,7 @@ class Field:
 
     @_once
     def _integer(self) -> int | None:
-        match = re.fullmatch(r"\+?([0-9]{1,6})(?:\.0*)?", self.node.text or "")
+        match = re.fullmatch(r"\+?([0-9]{1,10})(?:\.0*)?", self.node.text or "")
         return int(match[1]) if match else None
 
     @_once
@@ -202,6 +204,12 @@ class Field:
         found = [Field(self.key, item)._integer() for item in items[:4]]
         return () if len(found) > 3 or None in found else tuple(number for number in found if number is not None)
 
+    def integer(self, least: int, most: int) -> int:
+        found = self._integer()
+        if found is None or not least <= found <= most:
+            raise self.error(f"an integer from {least} to {most}")
+        return found
+
     def group(self) -> tuple[int, int]:
         found = _GROUPS.get(self.word if self.word.isalpha() else "x".join(map(str, self.integers())))
         if found is None:
@@ -212,12 +220,17 @@ class Field:
         if self.word == "auto":
             return None
         sizes = self.integers()
-        if len(sizes) != 3 or 0 in sizes:
+        if len(sizes) != 3 or not all(0 < size < _TILE_LIMIT for size in sizes):
             raise self.error("auto, or M, N and K as three positive integers such as [128, 256, 128]")
         return sizes
 
+    @property
+    def is_target(self) -> bool:
+        """Whether it is spelt as one. It may be unknown."""
+        return _TARGET.fullmatch(self.word) is not None
+
     def target(self) -> Target:
-        match = re.fullmatch(r"(?:sm|compute)?([0-9]{1,2})\.?([0-9])[af]?", self.word)
+        match = _TARGET.fullmatch(self.word)
         found = TARGETS.get(f"sm_{match[1]}{match[2]}") if match else None
         if found is None:
             raise self.error(f"one of {', '.join(TARGETS)}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,6 +19,7 @@ from mxgen.plan.gemm.config import Config
 from mxgen.soak.replay import soak
 from mxgen.soak.rounds import Weights
 from mxgen.soak.selection import Case
+from mxgen.tune.pinning import spec_lines
 from mxgen.tune.tasks import Outcome, Task, by_key, shortlist
 
 REPLAY_SECONDS = 1e-3
@@ -35,7 +37,8 @@ def run(tasks: Sequence[Task], wide: bool, limit: int | None, seconds: float, wa
     configs = {task: shortlist(task.problem, machine, wide=wide, limit=limit) for _, task in pending}
     contenders.compile_ahead(place, [(machine, partial(_rehearse, task, configs[task], place)) for task in configs])
     for key, task in pending:
-        yield search(task, key, configs[task], place, seconds, watch)
+        outcome = search(task, key, configs[task], place, seconds, watch)
+        yield replace(outcome, spec_lines=spec_lines(task.problem, machine, outcome.winner) if outcome.winner else "")
         contenders.release_memory(place)
 
 

@@ -60,6 +60,7 @@ class Outcome:
     winner: Config | None
     times: dict[Config, float] = field(default_factory=dict)
     failures: dict[Config, str] = field(default_factory=dict)
+    spec_lines: str = ""  # that pin the winner
 
 
 def parse_shape(text: str) -> Shape:
@@ -75,8 +76,10 @@ def spec_tasks(spec: Spec, shapes: Iterable[Shape]) -> list[Task]:
     grouped = spec.op == "grouped_gemm"
     if spec.op != "gemm" and not (grouped and spec.grouping == "m"):
         raise ArgumentError(f"{spec.name}: got op {spec.op}, expected gemm, or grouped_gemm with groups of rows")
-    if spec.batch_invariant or spec.tiles:
-        raise ArgumentError(f"{spec.name}: a spec with batch_invariant or an explicit tile never uses a tuned choice")
+    if spec.batch_invariant or spec.tiles or spec.schedules:
+        raise ArgumentError(
+            f"{spec.name}: a spec with batch_invariant, an explicit tile or a schedule never uses a tuned choice"
+        )
     swizzled = (spec.a.swizzled, spec.b.swizzled)
     out = "bf16" if spec.quantized else spec.out.name  # a quantised result takes the choices for 16 bits
     matmul = MatmulContender(spec.a.format.name, spec.b.format.name, spec.precision, "gemm", swizzled, out)
@@ -84,6 +87,10 @@ def spec_tasks(spec: Spec, shapes: Iterable[Shape]) -> list[Task]:
     for task in tasks:
         if bool(task.shape.groups) != grouped:
             raise ArgumentError(f"--shape: got {task.shape}, expected {'Gx' * grouped}MxNxK for {spec.name}")
+        if (task.shape.n, task.shape.k) != (fixed := (spec.n or task.shape.n, spec.k or task.shape.k)):
+            raise ArgumentError(
+                f"--shape: got {task.shape}, expected N = {fixed[0]} and K = {fixed[1]} for {spec.name}"
+            )
     return tasks
 
 

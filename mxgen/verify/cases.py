@@ -119,9 +119,12 @@ def _quantized_in(memory: Mapping[str, np.ndarray], q: PlacedOperand) -> Quantiz
 
 
 def _small_call(problem: Problem, config: Config) -> Problem:
-    """The call on a few tiles. It keeps all that the kernels of an epilogue depend on: see `plan.variants`."""
+    """The call on a few tiles. It keeps all that the kernels of an epilogue depend on: see `plan.variants`.
+
+    Sizes that a spec compiles in are arguments here, as the reference would take too long at those.
+    """
     m, n, k = config.m + 9, 2 * config.n + 24, 4 * config.k + 64
-    single = replace(problem, groups=1, tile=None)
+    single = replace(problem, groups=1, tile=None, constants="")
     if problem.expression is None and problem.quantized is None:
         return resized(single, m, n, k)
     if problem.quantized is not None:

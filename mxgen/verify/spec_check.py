@@ -162,7 +162,8 @@ def _values_and_cast(
 def _matmuls(op: Op, place: torch.device, rng: np.random.Generator) -> Outcomes:
     spec, cut = op.spec, op.spec.grouping
     for turn, (m, columns, k) in enumerate(EPILOGUE_SHAPES if spec.has_epilogue else MATMUL_SHAPES):
-        n = 2 * columns if spec.gated else columns
+        n = spec.n or (2 * columns if spec.gated else columns)
+        columns, k = n // 2 if spec.gated else n, spec.k or k
         k = k if cut != "k" else 384  # groups along K end where scale groups do
         extent = {"m": m, "n": n, "k": k}.get(cut, 0)
         ends = np.array([128, 128, 384] if cut == "k" else [extent // 3, extent // 3, extent], np.int32)

@@ -106,6 +106,12 @@ def test_one_bad_spec_does_not_stop_the_others(cli):
     assert [line[: len(start)] for line, start in zip(result.err.splitlines(), starts, strict=True)] == starts
 
 
+def test_build_warns_of_a_tile_that_copies_the_weights(cli):
+    Path("tiled.yaml").write_text("a: bf16\nb: mxfp4\ntile: [128, 128, 64]")
+    result = cli("build", "tiled.yaml", "--target", "sm_90", "--source-only")
+    assert result.status == 0 and result.err.startswith("warning: With tile [128, 128, 64], every call copies")
+
+
 def test_build_replaces_only_what_it_generated(cli):
     Path("small.yaml").write_text(SMALL)
     out, mine = Path("small.sm_90.cu"), Path("mine.cu")

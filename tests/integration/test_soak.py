@@ -128,6 +128,7 @@ def unaligned(problem):
         problem_of("fp8_tensor", "fp8_tensor", 3, 7, 1026, precision="fast_accum", out=E4M3),
         with_column_major_scales(problem_of("fp8_1x128", "fp8_128x128", out=FP32)),
         unaligned(problem_of("fp16", "nvfp4")),
+        replace(problem_of("bf16", "mxfp8", 20, grouping="m", groups=3), constants="nk"),
         problem_of("mxfp8", "mxfp8", 40, grouping="m", groups=3, a_layout="swizzled", w_layout="swizzled"),
         problem_of("fp8_row", "fp8_row", grouping="n", groups=3),
         problem_of("mxfp8", "mxfp8", k=640, grouping="k", groups=3, a_layout="swizzled", w_layout="swizzled"),

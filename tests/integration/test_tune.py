@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from mxgen import resources
 from mxgen.bench import contenders, timer
 from mxgen.bench.suites import FP8_BLOCK, SUITES, MatmulContender, Shape
 from mxgen.bench.supervisor import Watch
@@ -15,6 +16,7 @@ from mxgen.epilogue import parse
 from mxgen.errors import MxgenWarning
 from mxgen.formats import get_format
 from mxgen.ops.gemm import call as matmul_call
+from mxgen.plan.calls import example_matmul
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import candidates, choose
@@ -23,6 +25,7 @@ from mxgen.plan.moe.select import choose_ways, stored_problems
 from mxgen.spec import load_spec
 from mxgen.targets import TARGETS, Machine
 from mxgen.tune import search
+from mxgen.tune.pinning import spec_lines
 from mxgen.tune.saving import add_choices
 from mxgen.tune.tasks import Outcome, Task, by_key, parse_shape, shortlist, spec_tasks, suite_tasks
 
@@ -209,6 +212,23 @@ def test_the_command_stores_winners_and_fails_on_a_wrong_config(user_file, capsy
     status, out, error = command(capsys, "mx_fp8_bf16", "--shape", "16x1024x2048")
     assert tuned.read(user_file) == {KEY: ANOTHER} and "1.20x" in out
     assert status == 1 and "16x256x128: wrong result" in error
+
+
+@pytest.mark.parametrize(("name", "shape"), [("fp8_block_bf16", "300x1024x4096"), ("weight_mxfp4", "4x1024x8192")])
+def test_any_winner_as_spec_lines_pins_that_config(name, shape, user_file, capsys, monkeypatch, tmp_path):
+    (task,) = spec_tasks(load_spec(name), [parse_shape(shape)])
+    configs = shortlist(task.problem, HOPPER, wide=True, limit=None)
+    kinds = {(each.family, *each.options): each for each in configs}
+    for config in kinds.values():
+        lines = spec_lines(task.problem, HOPPER, config)
+        (tmp_path / "pinned.yaml").write_text(f"{(resources.SPECS / f'{name}.yaml').read_text()}{lines}")
+        pinned = example_matmul(load_spec(tmp_path / "pinned.yaml"), HOPPER.target, *map(int, shape.split("x")))
+        assert candidates(pinned, HOPPER) == [config], lines
+
+    outcome = Outcome(task, KEY, config, config, {config: 1.0}, {}, lines)
+    monkeypatch.setattr("mxgen.cli.tune.supervise", lambda job: [outcome])
+    assert f"\n{lines}\n" in command(capsys, name, "--shape", shape, "--spec-lines")[1]
+    assert "schedule" not in command(capsys, name, "--shape", shape)[1]
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,9 @@ def test_it_takes_every_shipped_spec_and_every_example():
         {"name": "../up"},
         {"epilogue": "y + c", "inputs": {"c": "vector"}},
         {"out_format": "bf16"},
+        {"n": 0},
+        {"schedule": {"stages": 1}},
+        {"schedule": {"sm_90": {"stream_k": True}}},
     ],
     ids=str,
 )
@@ -63,7 +66,8 @@ def offered(values):
     for each in values.get("anyOf", ()):
         yield from offered(each)
     for name, each in values.get("properties", {}).items():
-        yield from ({name: value} for value in offered(each))
+        needed = {key: next(offered(values["properties"][key])) for key in values.get("dependencies", {}).get(name, ())}
+        yield from (needed | {name: value} for value in offered(each))
 
 
 # Some values need others beside them.

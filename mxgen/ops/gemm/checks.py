@@ -16,7 +16,7 @@ from mxgen.formats import OUTPUTS, Format, Number, checked_precision, swizzled_s
 from mxgen.operand import Operand
 from mxgen.ops.gemm.fusion import Fusion
 from mxgen.ops.storage import NUMBERS, TORCH_DTYPES, WIDE_DTYPES
-from mxgen.plan.gemm.problem import Grouping
+from mxgen.plan.gemm.problem import Grouping, Pins
 
 RAW_BYTES = (torch.uint8, torch.int8)
 OUTPUT_DTYPES = tuple(TORCH_DTYPES[number] for number in OUTPUTS.values())
@@ -41,6 +41,8 @@ class Matmul:
     a_name: str  # the arguments, as the caller spells them
     w_name: str
     fusion: Fusion = field(default_factory=Fusion)  # with one, `shape` is that of its result
+    constants: str = ""  # these two as in `Problem`
+    schedule: Pins = ()
 
 
 def checked_matmul(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,8 @@ from mxgen.ops.storage import FORMATS, WIDE_DTYPES, format_name
 
 _NO_INPUTS = (None,) * MAX_INPUTS
 
+FusedOperators = tuple[MatmulOperator, QuantizingMatmulOperator]
+
 
 class DeclaredInputs(dict[str, Tensor]):
     """Inputs whose kinds a spec declares. Shapes alone leave them open where the output has one row or one column."""
@@ -43,8 +45,10 @@ def call_fused(
     out_format: FormatLike | None,
     out_scale_layout: str,
     out_global_scale: Tensor | float | None,
+    operators: FusedOperators | None = None,
 ) -> Tensor | QTensor:
     """`tensors` and `options` are those of the plain grouped operator, without the output."""
+    dense, quantizing = operators or _OPERATORS
     names, kinds, slots = "", "", _NO_INPUTS
     if inputs is not None:
         names, slots = _slots(inputs)
@@ -55,12 +59,12 @@ def call_fused(
     if out_format is None:
         if out_scale_layout != "plain" or out_global_scale is not None:
             raise ArgumentError("out_format: got None, expected a format with out_scale_layout or out_global_scale")
-        return _DENSE.call((*tensors, *slots, out), options)
+        return dense.call((*tensors, *slots, out), options)
 
     if out is not None:
         raise ArgumentError("out: got a tensor, expected None with out_format, which returns a new QTensor")
     format, global_scale = _format_name(out_format), _global_scale(out_global_scale, tensors[0])
-    data, scale, *derived = _QUANTIZING.call((*tensors, *slots, global_scale), (*options, format, out_scale_layout))
+    data, scale, *derived = quantizing.call((*tensors, *slots, global_scale), (*options, format, out_scale_layout))
     n = tensors[3].shape[-2] // _columns_per_output(epilogue, names)
     return QTensor._wrap(data, scale, format, derived[0] if derived else global_scale, out_scale_layout, n)
 
@@ -168,12 +172,17 @@ def _describe_quantizing(given: Arguments) -> Matmul:
     return replace(call, dtype=torch.float32, fusion=replace(call.fusion, cast=cast))
 
 
-_TENSORS = OPERANDS | {"offs?": "offs"} | BIAS_AND_SCALE | {f"{slot}?": slot for slot in INPUT_SLOTS}
-_OPTIONS = f"{OPTIONS}, bool grouped, str? epilogue, str input_names, str input_kinds, bool interleaved"
-_DENSE = MatmulOperator("gemm_epilogue", _TENSORS, _OPTIONS, _describe)
-_QUANTIZING = QuantizingMatmulOperator(
-    "gemm_quantize",
-    _TENSORS | {"out_global_scale?": "out_global"},
-    f"{_OPTIONS}, str out_format, str out_scale_layout",
-    _describe_quantizing,
-)
+def fused_operators(suffix: str, own_options: str, finish: Callable[[Matmul, Arguments], Matmul]) -> FusedOperators:
+    """For a dense result and for a quantised one. `own_options` come first, and `finish` adds them to the call."""
+    tensors = OPERANDS | {"offs?": "offs"} | BIAS_AND_SCALE | {f"{slot}?": slot for slot in INPUT_SLOTS}
+    options = f"{own_options}{OPTIONS}, bool grouped, str? epilogue, str input_names, str input_kinds, bool interleaved"
+    dense = MatmulOperator(f"gemm_epilogue{suffix}", tensors, options, lambda given: finish(_describe(given), given))
+    return dense, QuantizingMatmulOperator(
+        f"gemm_quantize{suffix}",
+        tensors | {"out_global_scale?": "out_global"},
+        f"{options}, str out_format, str out_scale_layout",
+        lambda given: finish(_describe_quantizing(given), given),
+    )
+
+
+_OPERATORS = fused_operators("", "", lambda call, _: call)

@@ -143,4 +143,6 @@ def problem_for(call: Matmul, out: Tensor | None, *, in_place: bool = False) -> 
         interleaved=call.fusion.interleaved,
         inputs=tuple(epilogue_inputs),
         in_place=in_place,
+        constants=call.constants,
+        schedule=call.schedule,
     )

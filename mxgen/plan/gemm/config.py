@@ -9,6 +9,7 @@ from mxgen.formats import ceil_div
 from mxgen.plan.gemm.problem import Problem
 
 RASTER_ROWS = 2048
+MAX_STAGES = 16  # that a schedule may ask for
 
 MAY_SPLIT = 2
 """For `split_k` in an offered config: any number will do."""
@@ -23,6 +24,7 @@ class Config:
     n: int
     k: int
     split_k: int = field(default=1, kw_only=True)  # blocks that take different ranges of K; a pass reduces them
+    stages: int = field(default=0, kw_only=True)  # of the pipeline, if a schedule pins them
 
     # What the tile scheduler and the selection read. A family that can vary one declares it again.
     cluster_m: int = field(default=1, init=False, repr=False)
@@ -57,6 +59,11 @@ class Config:
 
     def __str__(self) -> str:
         return f"{self.family} {self.label}" + f" in {self.split_k} splits" * (self.split_k > 1)
+
+    def busy_splits(self, k: int) -> int:
+        """Those that get any of K."""
+        iterations = ceil_div(k, self.k)
+        return ceil_div(iterations, ceil_div(iterations, self.split_k)) if iterations else 1
 
     def work_items(self, problem: Problem, *, typical: bool = False) -> int:
         """How many cluster-sized tiles there are at most, or with `typical`, when rows fall to groups at random."""

@@ -125,8 +125,9 @@ def accumulating(problem: Problem, index: int) -> Problem:
 def resized(problem: Problem, m: int, n: int, k: int) -> Problem:
     """An `example_problem` with the same formats, options and epilogue, and the same offsets into its buffers.
 
-    Each input keeps its type, and the rows of a matrix input stay aligned or unaligned.
+    Each input keeps its type, and the rows of a matrix input stay aligned or unaligned. Constant sizes stay too.
     """
+    n, k = problem.n if "n" in problem.constants else n, problem.k if "k" in problem.constants else k
     sized = example_problem(
         problem.a.format,
         problem.w.format,
@@ -148,7 +149,7 @@ def resized(problem: Problem, m: int, n: int, k: int) -> Problem:
         replace(new, data=new.data + old.data.pointer.offset)
         for new, old in ((sized.a, problem.a), (sized.w, problem.w))
     )
-    return _with_epilogue_of(problem, replace(sized, a=a, w=w))
+    return _with_epilogue_of(problem, replace(sized, a=a, w=w, constants=problem.constants, schedule=problem.schedule))
 
 
 def _with_epilogue_of(old: Problem, new: Problem) -> Problem:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from mxgen.epilogue import Expression, InputKind
 from mxgen.formats import BF16, FP32, Number
@@ -27,6 +27,9 @@ batch axis. Its plain scales are indexed by the row and column in the whole oper
 group by group and laid end to end. Along K, groups end on multiples of 16 and of both formats' `group_k`.
 Outputs that no group covers are left unwritten; an empty K group gives zeros plus the bias.
 """
+
+Pins = tuple[tuple[str, Any], ...]
+"""The keys of a spec's `schedule`, with their values."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,17 @@ class Problem:
     inputs: tuple[Input, ...] = ()  # of the expression, in its order
     in_place: bool = False  # a matrix among them is the output itself
     quantized: Result | None = None  # its rows are those of all output matrices, though its stack may be cut otherwise
+    constants: str = ""  # the sizes that are compiled in: "n", "k" or "nk"
+    schedule: Pins = ()
+
+    @property
+    def steered(self) -> bool:
+        """Whether the caller has a say in the config."""
+        return self.tile is not None or bool(self.schedule)
+
+    def pinned(self, name: str) -> Any:
+        """None if it is left to the planner."""
+        return dict(self.schedule).get(name)
 
     @property
     def operands(self) -> dict[str, PlacedOperand]:

@@ -10,6 +10,7 @@ from mxgen.plan.gemm import select, tuned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.families import FAMILIES, NATIVE, PORTABLE
 from mxgen.plan.gemm.families.interface import Family
+from mxgen.plan.gemm.pins import steering
 from mxgen.plan.gemm.problem import Problem
 from mxgen.targets import Machine
 
@@ -56,7 +57,7 @@ def _reason(problem: Problem, machine: Machine, config: Config, ranked: Mapping[
     measured = tuned.lookup(problem, machine)
     if config == measured:
         return measured_reason(problem, machine)
-    among = " with the spec's tile" * (problem.tile is not None)
+    among = f" with the spec's {steering(problem.tile, dict(problem.schedule))}" * problem.steered
     among += " that add along K in one order, for batch_invariant" * problem.batch_invariant
     reason = f"The cost model ranks it first of the {len(ranked)} configs{among}."
     if len(ranked) == 1:
@@ -73,10 +74,12 @@ def _why_left_out(family: Family[Any], problem: Problem, machine: Machine) -> st
         return "not for this GPU, or for these formats with this precision and grouping"
     if machine.portable and family in NATIVE:
         return "MXGEN_PORTABLE is set"
+    if problem.pinned("family"):
+        return "the spec pins another"
     if family in PORTABLE and not machine.portable:
         return "weighed only where none of the chip's own families will do"
-    if problem.tile is not None:
-        return "passed over for the configs that have the spec's tile"
+    if problem.steered:
+        return "others suit this call better under the spec's tile or schedule"
     if problem.batch_invariant:
         return "batch_invariant keeps to one family"
     configs = (replace(config, split_k=1) for config in family.configs(problem, machine, False))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from mxgen.errors import ArgumentError
+from mxgen.errors import ArgumentError, MxgenWarning
 from mxgen.formats import PRESETS, Format, ceil_div
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.config import Config
@@ -18,6 +18,7 @@ from mxgen.plan.gemm.families import FAMILIES, FEW_ROWS, NATIVE, PORTABLE
 from mxgen.plan.gemm.families.interface import Family
 from mxgen.plan.gemm.families.wgmma.family import WGMMA_LOOKUP
 from mxgen.plan.gemm.passes.finish import Fused, add_later_passes, later_passes, matmul_part, ways_to_fuse
+from mxgen.plan.gemm.pins import Offers, steering
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.program import Program
@@ -30,18 +31,28 @@ LOOKUP_M = 1024
 """The same, where they can become FP8 in registers."""
 
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
+SPARE_BYTES = 32 << 20  # of workspace, beside the operands in bf16 and the output in fp32
 
 Tier = list[Family[Any]]
 
 
 def _tiers(problem: Problem, machine: Machine) -> list[Tier]:
-    """The families that serve `problem`: the chip's own first, then the portable ones."""
+    """The families that serve `problem`: the chip's own first, then the portable ones. A schedule keeps to one."""
 
     def serving(families: Tier) -> Tier:
         return [family for family in families if family.serves(problem, machine)]
 
     tiers = [serving(PORTABLE)] if machine.portable else [serving(NATIVE), serving(PORTABLE)]
-    return [tier + serving(FEW_ROWS) for tier in tiers if tier]
+    tiers = [tier + serving(FEW_ROWS) for tier in tiers if tier]
+    if (name := problem.pinned("family")) is None:
+        return tiers[:1] if problem.schedule else tiers
+    if name not in (names := dict.fromkeys(family.name for tier in tiers for family in tier)):
+        where = machine.target.name + " with its portable kernels" * machine.portable
+        raise ArgumentError(
+            f"schedule.family: got {name}, expected one of {', '.join(names)}: those that serve these formats, with "
+            f"this precision and grouping, on {where}"
+        )
+    return [[FAMILIES[name]]]
 
 
 def fusion(problem: Problem, machine: Machine, config: Config) -> tuple[Fused, Problem] | None:
@@ -68,30 +79,27 @@ def estimate(problem: Problem, machine: Machine, config: Config) -> Cost | None:
     return replace(cost, passes=cost.passes + launches, pass_bytes=cost.pass_bytes + nbytes)
 
 
-def _fitting(problem: Problem, machine: Machine, tier: Tier, wide: bool) -> list[Config]:
-    def fit(configs: Iterable[Config]) -> list[Config]:
-        return [config for config in configs if fusion(problem, machine, replace(config, split_k=1))]
+def _misfit(problem: Problem, machine: Machine, config: Config) -> str | None:
+    """Why it cannot be built, even with the least of the epilogue."""
+    for split_k in sorted({1, config.split_k}):
+        if split_k > 1 and (problem.groups > 1 or problem.grouping != "batch" or problem.batch_invariant):
+            return "K is not split for stacks, for groups or with batch_invariant"
+        if not fusion(problem, machine, replace(config, split_k=split_k)):
+            *_, least = ways_to_fuse(problem, split_k)
+            part = matmul_part(Program(machine), problem, least, split_k)
+            return FAMILIES[config.family].misfit(part, machine, config) or "it takes another order of K"
+    return None
 
-    def offered(wide: bool) -> list[Config]:
+
+def _fitting(problem: Problem, machine: Machine, tier: Tier, wide: bool, *, required: bool) -> list[Config]:
+    if not problem.steered:
         configs = (config for family in tier for config in family.configs(problem, machine, wide))
-        return fit(config for config in configs if problem.tile in (None, config.tile))
-
-    if problem.tile is None:
-        return offered(wide)
-    return offered(wide) or fit(family.config_type(family.name, *problem.tile) for family in tier) or offered(True)
-
-
-def _refusal(problem: Problem, machine: Machine, tier: Tier, tile: tuple[int, int, int]) -> ArgumentError:
-    fitting = {each.tile: each for each in _fitting(replace(problem, tile=None), machine, tier, wide=True)[::-1]}
-    nearest = sorted(fitting, key=lambda t: (sum(abs(math.log(a / b)) for a, b in zip(t, tile, strict=True)), t))
-    family = FAMILIES[fitting[nearest[0]].family] if nearest else tier[0]
-    *_, least = ways_to_fuse(problem, 1)
-    part = matmul_part(Program(machine), problem, least, 1)
-    reason = family.misfit(part, machine, family.config_type(family.name, *tile))
-    return ArgumentError(
-        f"tile: got {list(tile)}, which cannot be built for {machine.target.name}: {reason}. "
-        f"The nearest tiles that fit are {', '.join(str(list(t)) for t in nearest[:3])}"
-    )
+        return [config for config in configs if fusion(problem, machine, replace(config, split_k=1))]
+    offers, pins = Offers(problem, machine, tier, functools.partial(_misfit, problem, machine)), dict(problem.schedule)
+    found = offers.obeying(problem.tile, pins, wide)
+    if required and not found:
+        raise offers.refusal(problem.tile, pins)
+    return found
 
 
 def _may_split(problem: Problem, machine: Machine, config: Config) -> bool:
@@ -111,18 +119,29 @@ def _in_one_order(configs: list[Config]) -> list[Config]:
 def possible_configs(problem: Problem, machine: Machine, *, wide: bool = False) -> Iterator[list[Config]]:
     """Tier by tier, the configs that some size of this matmul may use. Split ones stand for any number of splits."""
     for rank, tier in enumerate(_tiers(problem, machine)):
-        configs = _fitting(problem, machine, tier, wide)
-        if problem.tile is not None and not configs and rank == 0:
-            raise _refusal(problem, machine, tier, problem.tile)
+        configs = _fitting(problem, machine, tier, wide, required=rank == 0)
         if problem.batch_invariant and configs:
-            configs = _in_one_order(configs)
+            configs = _in_one_order(configs)[: 1 if problem.schedule else None]  # pins reach orders of other kinds
         yield list(dict.fromkeys(c if _may_split(problem, machine, c) else replace(c, split_k=1) for c in configs))
 
 
 def _with_splits(problem: Problem, machine: Machine, config: Config, cost: Cost) -> Iterator[Config]:
     whole = replace(config, split_k=1)
     room = 2 * (problem.m + problem.n) * problem.k - cost.workspace_bytes  # no more than the operands in bf16
-    if not config.stream_k or 0 < StreamK.of(problem, machine, config).workspace_bytes <= room:
+    if config.split_k > 1 and problem.pinned("split_k"):
+        splits = config.busy_splits(problem.k)
+        if (nbytes := 4 * splits * problem.m * problem.n) > (most := room + 4 * problem.m * problem.n + SPARE_BYTES):
+            raise ArgumentError(
+                f"schedule.split_k: got {config.split_k}, expected fewer splits or rows: at {problem.m}x{problem.n}x"
+                f"{problem.k} the partial sums take {nbytes >> 20} MiB, and a call's workspace may take {most >> 20}"
+            )
+        yield replace(config, split_k=splits)
+        return
+    if (
+        not config.stream_k
+        or problem.pinned("stream_k")
+        or 0 < StreamK.of(problem, machine, config).workspace_bytes <= room
+    ):
         yield whole
     if config.split_k > 1 and whole.work_items(problem) * whole.cluster < 4 * machine.sms:
         iterations = ceil_div(problem.k, config.k)
@@ -167,6 +186,17 @@ def ranking(problem: Problem, machine: Machine, *, wide: bool = False) -> dict[C
     """The `candidates`, in no order, with their estimated cycles."""
     small = problem.m <= few_rows(problem, machine)
     keep_packed = small and problem.tile is None and not problem.batch_invariant
+    timed = _timed(problem, machine, wide, keep_packed) or _timed(problem, machine, wide, False)  # a schedule may copy
+    if not timed:
+        formats = f"{problem.a.format.name} by {problem.w.format.name}"
+        raise ArgumentError(f"operands: no kernel multiplies {formats} on {machine.target.name}")
+    if problem.pinned("split_k"):  # a short K may have too few deep tiles for it
+        most = max(config.split_k for config in timed)
+        return {config: time for config, time in timed.items() if config.split_k == most}
+    return timed
+
+
+def _timed(problem: Problem, machine: Machine, wide: bool, keep_packed: bool) -> dict[Config, float]:
     for configs in possible_configs(problem, machine, wide=wide):
         timed = {}
         for config in configs:
@@ -176,15 +206,30 @@ def ranking(problem: Problem, machine: Machine, *, wide: bool = False) -> dict[C
                     own = cost if each.split_k == 1 else _with_reduction(problem, machine, config, each.split_k)
                     timed[each] = cycles(problem, machine, each, own)
         # The next tier has the families for few rows too, and something to weigh them against.
-        if any(problem.tile or FAMILIES[config.family] not in FEW_ROWS for config in timed):
+        if any(problem.tile or problem.pinned("family") or FAMILIES[each.family] not in FEW_ROWS for each in timed):
             return timed
-    formats = f"{problem.a.format.name} by {problem.w.format.name}"
-    raise ArgumentError(f"operands: no kernel multiplies {formats} on {machine.target.name}")
+    return {}
+
+
+def _warn_of_a_copy(problem: Problem, machine: Machine, config: Config) -> None:
+    """If the caller's choice brought it about. The text has no M, so that it shows once for all calls."""
+    if copies_weights(problem, machine, config):
+        free = choose(unsteered := replace(problem, tile=None, schedule=()), machine)
+        if not copies_weights(unsteered, machine, free):
+            warnings.warn(
+                f"With {steering(problem.tile, dict(problem.schedule))}, every call copies all {problem.n} by "
+                f"{problem.k} weights to its workspace, for the family {config.family}. mxgen would choose "
+                f"{free.family}, which reads them as stored. A spec's schedule can pin that family.",
+                MxgenWarning,
+                stacklevel=2,
+            )
 
 
 def choose(problem: Problem, machine: Machine) -> Config:
     """A measured choice if there is one that still applies, else the cost model's."""
     ranked = candidates(problem, machine)
+    if problem.steered:
+        _warn_of_a_copy(problem, machine, ranked[0])
     measured = tuned.lookup(problem, machine)
     if measured is None or not (measured in ranked or measured in candidates(problem, machine, wide=True)):
         return ranked[0]

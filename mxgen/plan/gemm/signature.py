@@ -11,7 +11,7 @@ from mxgen.plan.gemm.decode import Decode
 from mxgen.plan.gemm.epilogue import Epilogue
 from mxgen.plan.gemm.problem import Grouping, Problem
 from mxgen.plan.placement import PlacedOperand
-from mxgen.plan.program import Argument, Long
+from mxgen.plan.program import Argument, Constant, DerivedConstant, Long
 
 Decodes = Mapping[str, Decode]
 """For "a" and for "w"."""
@@ -111,6 +111,8 @@ class Signature:
         """For gemm/scheduler, the operands' scales and the epilogue: everything but the operands' data."""
         k_per_split = ceil_div(ceil_div(problem.k, config.k), config.split_k) * config.k
         schedule = group_args(problem) | {"split_k": config.split_k, "k_per_split": k_per_split}
+        if "k" in problem.constants and config.split_k == 1:  # so that the main loop's length is known too
+            schedule |= {"split_k": DerivedConstant(1), "k_per_split": DerivedConstant(k_per_split)}
         return schedule | self.a.scale_args(problem.a) | self.w.scale_args(problem.w) | self.epilogue.args(problem)
 
 
@@ -121,6 +123,7 @@ def grouping_label(grouping: Grouping) -> str:
 def group_args(problem: Problem) -> dict[str, Argument]:
     """For gemm/groups."""
     args: dict[str, Argument] = {"m": problem.m, "n": problem.n, "k": problem.k, "groups": problem.groups}
+    args |= {axis: Constant(getattr(problem, axis)) for axis in problem.constants}
     if problem.grouping != "batch":
         args["offsets"] = problem.offsets.to("const int")
     return args

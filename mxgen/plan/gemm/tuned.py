@@ -83,7 +83,7 @@ def problem_for(key: str, machine: Machine) -> Problem | None:
 
 def at_any_size(problem: Problem, machine: Machine) -> list[Config]:
     """The measured choices for these formats and options at any size."""
-    if problem.batch_invariant or problem.tile is not None:
+    if problem.batch_invariant or problem.steered:
         return []
     prefixes = tuple(_sizeless_key(each, machine) + " " for each in _alike(problem))
     return [config for key, config in _choices().items() if key.startswith(prefixes)]
@@ -106,9 +106,9 @@ def _bucket(m: int) -> int:
 def entry_for(problem: Problem, machine: Machine) -> str | None:
     """The key of the measured choice for this call, if there is one.
 
-    A choice depends on M, so a batch-invariant call never gets one. Nor does a call with an explicit tile.
+    A choice depends on M, so a batch-invariant call never gets one. Nor does a call with an explicit tile or schedule.
     """
-    if problem.batch_invariant or problem.tile is not None:
+    if problem.batch_invariant or problem.steered:
         return None
     keys = (key_for(each, machine) for each in _alike(problem))
     return next((each for key in keys for each in (key, key.replace(COLUMN_MAJOR, "")) if each in _choices()), None)

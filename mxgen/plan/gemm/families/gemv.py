@@ -147,6 +147,8 @@ class GemvFamily:
     def misfit(self, problem: Problem, machine: Machine, config: GemvConfig) -> str | None:
         kernel, (m, n, k) = _kernel(problem, machine, config), config.tile
         epilogue, row_elements = kernel.signature.epilogue, 32 * config.k_slices * kernel.lane_k
+        if config.stages:
+            return "it loads straight into registers, and has no stages"
         if m not in (1, 2, 4) or m * k != row_elements:
             return f"its M must be 1, 2 or 4, and its M times K must be {row_elements}"
         if n // config.n_slices not in (4 * m, 8 * m) or m * n > kernel.threads * epilogue.columns_per_output:
@@ -162,7 +164,7 @@ class GemvFamily:
         return None
 
     def cost(self, problem: Problem, machine: Machine, config: GemvConfig) -> Cost | None:
-        if problem.typical_rows > MAX_ROWS and problem.tile is None:
+        if problem.typical_rows > MAX_ROWS and problem.tile is None and not problem.pinned("family"):
             return None
         kernel, passes = _kernel(problem, machine, config), rewrites(problem, _decodes(problem), aligns=True)
         depth = min(config.k, round_up(problem.k, config.k // config.k_slices))  # warps with no work leave early

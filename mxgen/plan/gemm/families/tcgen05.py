@@ -113,6 +113,10 @@ class Tcgen05Kernel:
 
     @property
     def stages(self) -> int:
+        return self.config.stages or self.most_stages
+
+    @property
+    def most_stages(self) -> int:
         return min(MAX_STAGES, (self.target.shared_bytes - STAGING_BYTES - BARRIER_BYTES) // self.stage_bytes)
 
     @property
@@ -202,6 +206,8 @@ class Tcgen05Family:
             return f"N must be a multiple of {step}, at most {most}"
         if config.k != kernel.kind.tile_k:
             return f"K must be {kernel.kind.tile_k}, which fills {ROW_BYTES} bytes of shared memory"
+        if kernel.stages > kernel.most_stages:
+            return f"it has room for {kernel.most_stages} stages"
         return None
 
     def cost(self, problem: Problem, machine: Machine, config: Config) -> Cost:

@@ -116,7 +116,7 @@ class MmaFamily:
 
     def _kernel(self, problem: Problem, machine: Machine, config: MmaConfig) -> MmaKernel:
         route = self._route(problem, machine, config)
-        return plan_kernel(Signature.of(problem, route.decodes), route.in_kernel, config.tile, machine.target)
+        return plan_kernel(Signature.of(problem, route.decodes), route.in_kernel, config, machine.target)
 
     def _deepest(self, problem: Problem, machine: Machine, config: MmaConfig) -> MmaConfig:
         """`config`, with its K halved until three stages fit, or as far as the route allows."""
@@ -155,7 +155,7 @@ def redo_marked(program: Program, problem: Problem, marks: Mapping[str, Pointer]
     signature = Signature.of(problem, route.decodes)
     n = max(128, signature.epilogue.adjacent_columns)
     config = MmaConfig(MMA.name, 64 * 128 // n, n, max(128, least_k(route)))
-    kernel = plan_kernel(signature, route, config.tile, machine.target, "".join(marks))
+    kernel = plan_kernel(signature, route, config, machine.target, "".join(marks))
     args: dict[str, Argument] = {}
     for name in sorted(marks):
         operand = problem.operands[name]

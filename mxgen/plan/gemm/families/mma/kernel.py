@@ -88,7 +88,7 @@ class MmaKernel:
         """Two blocks of eight warps leave a thread 128 registers, which a run of outputs to cast would not fit in."""
         few = self.accumulator_registers <= (32 if self.lean else 16) and not self.signature.epilogue.cast
         spare = self.threads <= 128 or few
-        fits = max(3 * self.stage_bytes, self.staging_bytes) <= self._share(2)
+        fits = max((self.config.stages or 3) * self.stage_bytes, self.staging_bytes) <= self._share(2)
         return 2 if spare and fits and not self.marked else 1
 
     @property
@@ -100,7 +100,7 @@ class MmaKernel:
     @property
     def stages(self) -> int:
         most = 2 if self.marked else MAX_STAGES
-        return max(2, min(most, self._share(self.blocks_per_sm) // self.stage_bytes))
+        return self.config.stages or max(2, min(most, self._share(self.blocks_per_sm) // self.stage_bytes))
 
     @property
     def shared(self) -> SharedMemory:
@@ -148,11 +148,10 @@ def fragment_work(decode: Decode) -> float:
     return converts + 2.5 * (decode.scaling == "values")
 
 
-def plan_kernel(
-    signature: Signature, route: Route, tile: tuple[int, int, int], target: Target, marked: str = ""
-) -> MmaKernel:
+def plan_kernel(signature: Signature, route: Route, config: Config, target: Target, marked: str = "") -> MmaKernel:
     """As many warps as the tile divides among, up to eight, arranged to load the fewest fragments."""
-    m, n, k = tile
+    m, n, k = config.tile
+    shape = Config("", m, n, k, stages=config.stages)
     marked_operands = tuple(each for each in signature.operands if each.name in marked)
 
     in_halves = signature.epilogue.gate == "halves"
@@ -164,7 +163,7 @@ def plan_kernel(
         grids = [(down, across) for down in (1, 2, 4, 8) for across in (1, 2, 4, 8) if down * across <= most]
         down, across = max((g for g in grids if m % (FRAGMENT * g[0]) == n % (FRAGMENT * g[1]) == 0), key=merit)
         a, w = Panel(signature.a, route, m, k, down), Panel(signature.w, route, n, k, across, in_halves)
-        return MmaKernel(signature, route, Config("", *tile), a, w, target.shared_bytes, marked_operands)
+        return MmaKernel(signature, route, shape, a, w, target.shared_bytes, marked_operands)
 
     # Two blocks of four full warps are better still: one multiplies while the other waits at its barrier.
     half = arranged(4)

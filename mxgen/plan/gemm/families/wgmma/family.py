@@ -62,7 +62,7 @@ class WgmmaFamily:
         return kernel.misfit
 
     def cost(self, problem: Problem, machine: Machine, config: WgmmaConfig) -> Cost | None:
-        if config.overlap and not overlap.keeps_pace(problem, machine, config):
+        if config.overlap and not (problem.pinned("overlap") or overlap.keeps_pace(problem, machine, config)):
             return None
         kernel, decodes = self._kernel(problem, machine, config), self._decodes(problem)
         passes = rewrites(problem, decodes, aligns=True)

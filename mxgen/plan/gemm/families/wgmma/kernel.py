@@ -165,7 +165,7 @@ class WgmmaKernel:
 
     @functools.cached_property
     def stages(self) -> int:
-        return self.stages_beside(self.output.nbytes)
+        return self.config.stages or self.stages_beside(self.output.nbytes)
 
     @functools.cached_property
     def shared(self) -> SharedMemory:
@@ -224,8 +224,13 @@ class WgmmaKernel:
         addresses = 16 * (consumers.mmas_m - 1) * self.loads_matrices  # of the further rows of a matrix input
         if (needed := loop.registers + addresses) > self.registers[1]:
             return f"it needs {needed} registers a thread, and there are {self.registers[1]}"
-        if self.stages < (fewest := max(2, self.producer_warps)):
+        fewest, most = max(2, self.producer_warps), self.stages_beside(self.output.nbytes)
+        if most < fewest:
             return f"{fewest} stages of it do not fit in {self.shared_limit} bytes of shared memory"
+        if self.stages < fewest:
+            return f"each of its {fewest} producer warps needs a stage"
+        if self.stages > most:
+            return f"it has room for {most} stages"
         return None
 
 
