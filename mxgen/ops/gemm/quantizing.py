@@ -99,5 +99,5 @@ def _without_kernels(call: Matmul) -> list[Tensor]:
     zeros = call.a.data.new_zeros((), dtype=torch.float32).expand(call.shape)
     given = QuantizeInputs(zeros, None, cast.global_scale, None, None)
     if not (zeros.numel() and call.groups):
-        return QUANTIZE.real(given, options)
+        return QUANTIZE.real(given[: len(QUANTIZE.tensor_names)], options[: len(QUANTIZE.option_names)])
     return cast_from(ResultReader(arranged(call, for_kernels=False), made.shape), options, made, given)
