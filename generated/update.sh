@@ -5,7 +5,7 @@ set -eu
 cd "$(dirname "$0")"
 # Plan for typical chips with the shipped choices, whatever this machine has.
 export CUDA_VISIBLE_DEVICES= MXGEN_TUNING_FILE=/dev/null/none MXGEN_PORTABLE=0 MXGEN_DEPENDENT_LAUNCH=1
-rm -f ./*.cu
+rm -f ./*.[0-9]*x*.cu
 build() { mxgen build "$@" --out . --source-only; }
 
 # Hopper's families

@@ -41,7 +41,8 @@ def kernels_in(name):
 
 
 def test_there_is_one_file_for_each_line_of_the_script():
-    assert {path.name for path in FOLDER.glob("*.cu")} == set(FILES), REMEDY
+    """Files with no shape in their names are from a plain `mxgen build`, and git ignores them."""
+    assert {path.name for path in FOLDER.glob("*.[0-9]*x*.cu")} == set(FILES), REMEDY
 
 
 @pytest.mark.parametrize("name", FILES)
