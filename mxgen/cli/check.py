@@ -79,10 +79,13 @@ def _emulate(good: Sequence[Spec], targets: Sequence[Target]) -> bool:
 
     executable()  # with no compiler, one error and not one for each spec
 
-    from mxgen.verify.emulating import SMS, emulating
+    from mxgen.verify.emulating import SMS, emulating, shrunk
 
     by_target: dict[Target, list[Spec]] = {}
-    for spec in good:
+    for given in good:
+        if (spec := shrunk(given)) != given:
+            sizes = " and ".join(f"{axis} = {size}" for axis, size in (("n", spec.n), ("k", spec.k)) if size)
+            print(f"note    {spec.name}: emulated with {sizes}, since its own sizes would take too long")
         for each in targets or spec.targets or [default_target(spec)]:
             by_target.setdefault(each, []).append(spec)
     passed = True

@@ -50,7 +50,6 @@ def export(
         name = c_name(call, name)
         if call.max_m > MAX_M:
             raise ArgumentError(f"shape: got {call.max_m} rows, expected at most {MAX_M}")
-    call.program(call.max_m)  # a refusal comes at once, and not after all the smaller calls
     make_folder(out)
     for suffix in ("h", "cu"):  # so that neither is written without the other
         check_replaceable(out / f"{name}.{suffix}", MARK)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -127,12 +128,15 @@ class _Samples:
         self.values: dict[Steps, dict[int, list[int]]] = {}
         self.nbytes: dict[str, dict[int, int]] = {}
         self.aligns: dict[str, int] = {}
+        self.warnings: dict[str, type[Warning]] = {}  # kept, so that many processes give each only once
 
     @classmethod
     def of(cls, program_at: Callable[[int], Program], rows: Iterable[int]) -> _Samples:
         samples = cls()
         for m in rows:
-            steps, values = _opened(program := program_at(m))
+            with warnings.catch_warnings(record=True, action="always") as raised:
+                steps, values = _opened(program := program_at(m))
+            samples.warnings |= {str(each.message): each.category for each in raised or ()}
             samples.values.setdefault(steps, {})[m] = values
             for name, buffer in program.buffers.items():
                 samples._add_buffer(name, {m: buffer.nbytes}, buffer.align)
@@ -143,6 +147,7 @@ class _Samples:
         self.aligns[name] = max(align, self.aligns.get(name, 1))
 
     def add(self, later: _Samples) -> None:
+        self.warnings |= later.warnings
         for steps, values in later.values.items():
             self.values.setdefault(steps, {}).update(values)
         for name, nbytes in later.nbytes.items():
@@ -165,10 +170,13 @@ def plans_for(
     program_at: Callable[[int], Program], rows: Sequence[int], advance: Callable[[int], object] = lambda _: None
 ) -> Plans:
     """Plans every M in `rows`, which rise. `advance` hears how many more are done."""
+    _Samples.of(program_at, rows[-1:])  # a refusal of the largest call comes at once, and not after all the others
     samples, batches = _Samples(), [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
     for batch, found in zip(batches, _sampled(program_at, batches), strict=True):
         samples.add(found)
         advance(len(batch))
+    for message, category in samples.warnings.items():
+        warnings.warn(message, category, stacklevel=2)
     plans = [
         Plan(steps, list(values), [fit(list(values), column) for column in zip(*values.values(), strict=True)])
         for steps, values in samples.values.items()

@@ -27,6 +27,7 @@ MOCK = Path(__file__).parents[1] / "support/mock_driver"
 INVALID_VALUE = 1
 RESIDUAL = {"a": "bf16", "b": "mxfp4", "epilogue": "silu(y) * r + skip", "inputs": {"r": "row", "skip": "matrix"}}
 TO_NVFP4 = {"format": "nvfp4", "epilogue": "swiglu", "out_format": "nvfp4"}
+STEERED = {"format": "fp8_row", "n": 512, "k": 2048, "schedule": {"split_k": 2, "stages": 3}}
 RMSNORM = {"op": "quantize", "format": "nvfp4", "scale_layout": "swizzled", "prologue": "rmsnorm"}
 
 # By name: the spec, the shape, the target, the values of M that are planned and compared, and further options.
@@ -37,6 +38,7 @@ EXPORTS = {
     "shifted": ("mx_fp4_bf16", "2000x4096x1024", "sm_90", (1900, 1999, 2000), {}),
     "to_nvfp4": (TO_NVFP4, "300x256x528", "sm_120", (1, 300), {}),
     "fp6": ("mx_fp6_bf16", "2000x256x512", "sm_100", (1, 129, 300, 2000), {}),
+    "steered": (STEERED, "99x512x2048", "sm_90", (1, 98, 99), {}),
     "stack": ("fp8_row_bf16", "3x70x136x200", "sm_80", (1, 69, 70), {}),
     "grouped": ("grouped_weight_mxfp4_swiglu_oai", "4x100x512x256", "sm_90", (1, 7, 399), {}),
     "rmsnorm": (RMSNORM, "300x1024", "sm_90", (*range(1, 20), 127, 128, 129, 256, 300), {}),
@@ -153,13 +155,16 @@ def test_a_fit_gives_every_value(function, is_formula):
         assert isinstance(found, Formula) == is_formula or len(rows) < 20
 
 
-def test_several_processes_write_the_same_files_as_one(cli, monkeypatch):
-    command = ("export", "quantize_nvfp4", "--shape", "40x512", "--target", "sm_90", "--name", "cast")
-    assert cli(*command, "--out", "one").status == 0
-    monkeypatch.setattr(plans, "BATCH", 16)
+def test_other_processes_give_the_same_files_and_warnings(cli, monkeypatch):
+    Path("copy.yaml").write_text("a: bf16\nb: mxfp4\ntile: [128, 128, 64]\nn: 8192\nk: 8192\n")
+    command = ("export", "copy.yaml", "--shape", "5x8192x8192", "--target", "sm_90")
+    alone = cli(*command, "--out", "one")
+    warned = alone.err.splitlines()
+    assert alone.status == 0 and "copies all 8192 by 8192 weights" in warned[0] and len(set(warned)) == len(warned)
+    monkeypatch.setattr(plans, "BATCH", 2)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
-    assert cli(*command, "--out", "several").status == 0
-    assert all(Path("one", file).read_text() == Path("several", file).read_text() for file in ("cast.h", "cast.cu"))
+    assert cli(*command, "--out", "several").err == alone.err
+    assert all(Path("one", file).read_text() == Path("several", file).read_text() for file in ("copy.h", "copy.cu"))
 
 
 def test_only_the_specs_name_reaches_the_files(cli):

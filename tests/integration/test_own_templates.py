@@ -11,6 +11,7 @@ import mxgen
 from mxgen import resources
 from mxgen.codegen.render import EDITED, edited_kernels, own_folder, render
 from mxgen.emulator import build
+from mxgen.verify import spec_check
 from tests.integration import test_cli
 
 cli = test_cli.cli
@@ -48,6 +49,16 @@ def test_emulate_checks_the_targets_asked_for_or_else_the_specs_own(cli):
         result = cli("check", "mine.yaml", "--emulate", *options)
         assert (result.status, result.err) == (0, "")
         assert re.findall(r"1 of 1 spec matched the reference on (\w+), emulated", result.out) == targets
+
+
+def test_emulate_takes_smaller_constants_than_a_real_layers(cli, monkeypatch):
+    checked = []
+    monkeypatch.setattr(spec_check, "run", lambda op, _: checked.append((op.spec.n, op.spec.k)) or [None])
+    Path("large.yaml").write_text("a: bf16\nb: mxfp4\nn: 28672\nk: 2880\n")
+    Path("small.yaml").write_text("a: bf16\nb: mxfp4\nk: 96\n")
+    result = cli("check", "large.yaml", "small.yaml", "--emulate")
+    assert checked == [(512, 2368), (None, 96)] and result.out.count("note") == 1
+    assert "large: emulated with n = 512 and k = 2368," in result.out
 
 
 @pytest.mark.parametrize(
