@@ -64,7 +64,7 @@ LAYOUTS = (
     CheckpointLayout("weight", "qscale_weight", fine_grained=True, beside=True),  # Mistral
 )
 
-_FOREIGN = ("qweight", "qzeros", "g_idx", "pre_quant_scale", "SCB", "W_q")
+_FOREIGN = ("qweight", "qzeros", "g_idx", "pre_quant_scale", "input_rotation", "input_prescale", "SCB", "W_q")
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")  # multipliers
 _FP8_PRESETS = ("fp8_128x128", "fp8_row", "fp8_1x128", "mxfp8", "fp8_tensor")
 _STACKS = ("gate_up_proj", "down_proj")

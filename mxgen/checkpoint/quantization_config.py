@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mxgen.checkpoint.schemes import Schemes, has_known_method, read_schemes
+from mxgen.checkpoint.schemes import Schemes, check_untransformed, has_known_method, read_schemes
 from mxgen.checkpoint.shards import read_json
 from mxgen.errors import ArgumentError
 from mxgen.formats import E2M1, E2M3, E3M2, Format, Number
@@ -92,6 +92,8 @@ def _sections(file: Path, config: Mapping[str, Any]) -> Iterator[dict[str, Any]]
         if key == "quantization_config" and value:
             if not isinstance(value, dict):
                 raise ArgumentError(f"{file}: got the quantization_config {value!r}, expected a JSON object")
+            if "quant_library" in value:  # some versions of ModelOpt
+                value = {"quant_method": value["quant_library"]} | value
             # DeepSeek-V4 keeps this one setting outside.
             yield {"expert_dtype": config["expert_dtype"]} | value if "expert_dtype" in config else value
         elif isinstance(value, dict):  # a multimodal model has a config for each part
@@ -132,8 +134,7 @@ _FILES = {
 
 
 def _check_section(file: Path, section: dict[str, Any]) -> None:
-    if section.get("transform_config"):
-        raise ArgumentError(f"{file}: got a transform_config, expected weights that need no transform at run time")
+    check_untransformed(section, file)
     for block in (part.get(key) for part in _parts(section) for key in ("weight_block_size", "block_structure")):
         if block not in (None, [128, 128], [1, 128], [1, 32]):
             raise ArgumentError(f"{file}: got weights in blocks of {block}, expected [128, 128], [1, 128] or [1, 32]")

@@ -42,6 +42,16 @@ class Rows:
         return groups[..., torch.arange(rows) // (self._format.group_rows or rows)]
 
 
+def with_one_scale(weight: QTensor) -> QTensor:
+    """Scaled by the matrix, if it is scaled by the row and all the rows of each matrix have the same scale."""
+    format = FORMATS[weight.format]
+    if format.group != "row" or format.scale != FP32 or weight.ndim < 2 or weight.scale.is_meta:
+        return weight
+    if not (weight.scale == (first := weight.scale[..., :1, :])).all():
+        return weight
+    return QTensor(weight.data, first, replace(format, group_rows=WHOLE), global_scale=weight.global_scale, k=weight.k)
+
+
 def _end_to_end(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     matrices = [tensor.flatten(0, -2) for tensor in tensors]
     return matrices[0] if len(matrices) == 1 else torch.cat(matrices)

@@ -88,6 +88,7 @@ def read_schemes(section: Settings) -> Schemes:
     if not has_known_method(section):
         raise ArgumentError(f"quant_method: got {section.get('quant_method')!r}, expected one of {', '.join(_METHODS)}")
     try:
+        check_untransformed(section)
         return Schemes(tuple(_METHODS[section["quant_method"]](section)))
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise ArgumentError(
@@ -95,10 +96,19 @@ def read_schemes(section: Settings) -> Schemes:
         ) from error
 
 
+def check_untransformed(section: Settings, where: object = "quantization_config") -> None:
+    """compressed-tensors and Quark can store weights that are right only for inputs which are rotated first."""
+    steps = section.get("algo_config") or ()
+    online = [key for step in steps for key in _ONLINE_ROTATIONS if isinstance(step, dict) and step.get(key)]
+    for key in ["transform_config"] if section.get("transform_config") else online:
+        raise ArgumentError(f"{where}: got a {key}, expected weights that need no transform at run time")
+
+
 def has_known_method(section: Settings) -> bool:
     return isinstance(method := section.get("quant_method"), str) and method in _METHODS
 
 
+_ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")
 _LINEAR = Layers(classes=frozenset({"Linear"}))
 _ROUTED_EXPERTS = Layers(patterns=(re.compile(r"(?:.*\.)?experts(?:\.|$)"),))
 

@@ -16,7 +16,7 @@ from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning, checked
 from mxgen.formats import FormatLike, checked_precision
 from mxgen.nn.adapters import adapter_modules, set_transposed
 from mxgen.nn.calibration import Batches, calibrate, checked_batches
-from mxgen.nn.direct_use import read_directly
+from mxgen.nn.direct_use import kept_in_fp32, read_directly
 from mxgen.nn.experts import Experts
 from mxgen.nn.mlp import FusedMLP
 from mxgen.nn.offloading import declared_ties, fetched, find_holders
@@ -126,7 +126,7 @@ def finish_packing(model: torch.nn.Module, layers: list[Any], fuse_mlp: bool) ->
 
 def _must_stay_dense(model: torch.nn.Module, layers: list[Any]) -> dict[torch.nn.Module, str]:
     """Those of `layers` whose weight something else needs as a tensor, each with the reason."""
-    reasons = read_directly(model)
+    reasons = read_directly(model) | kept_in_fp32(model)
     chosen = set(layers) - set(reasons)
     kept = {id(p) for module in model.modules() if module not in chosen for p in module.parameters(recurse=False)}
     # Offloading unties parameters, and transformers ties those of a model on the meta device only after loading.

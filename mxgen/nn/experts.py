@@ -180,10 +180,14 @@ class Experts(PackedModule):
         return y.masked_fill(unwritten, 0)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Also takes experts that come one by one, if the stacks are (E, N, K) with the gate's rows first."""
+        """Also takes experts that come one by one, unless gate and up are interleaved."""
         read_in_place(state_dict, prefix)
-        if not self.is_transposed and getattr(self, "is_concatenated", True):
+        if getattr(self, "is_concatenated", True):
+            before = set(state_dict)
             stack_in_place(state_dict, prefix)
+            for key in {prefix + name for name in self._packed} & (state_dict.keys() - before):
+                if isinstance(state_dict[key], torch.Tensor):  # turning a weight round is its own inverse
+                    state_dict[key] = self._rows_first(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _rows_first(self, weight: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from mxgen.checkpoint.fusing import global_scale_by_row
+from mxgen.checkpoint.rows import with_one_scale
 from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FP32
@@ -318,7 +319,7 @@ class PackedModule(torch.nn.Module):
             weight = quantize_weight(dense, format, **self._scale_options)
         if not isinstance(weight, QTensor):
             raise ArgumentTypeError(f"{key}: got {type(weight).__name__}, expected a QTensor or a tensor")
-        shape = (*data.shape[:-1], k)
+        shape, weight = (*data.shape[:-1], k), with_one_scale(weight) if FORMATS[format].group == "tensor" else weight
         if tuple(weight.shape) != shape or _grouping(weight.format, shape) != _grouping(format, shape):
             raise ArgumentError(
                 f"{key}: got {weight.format} of shape {tuple(weight.shape)}, expected {format} of shape {shape}"

@@ -179,7 +179,12 @@ def test_peft_trains_a_loaded_model_and_its_adapter_reloads(llama, tmp_path):
 def test_an_absent_weight_is_an_error(absent, tmp_path):
     rewrite(saved(tmp_path), lambda tensors: tensors.pop(f"model.layers.1.{absent}.weight"))
     with pytest.raises(mxgen.ArgumentError, match=rf"got no .*model.layers.1.{absent}.weight"):
-        mxgen.from_pretrained(tmp_path, weight="nvfp4")
+        plain(tmp_path, quantization_config=mxgen.MxgenConfig("nvfp4"))
+
+
+def test_a_loaded_models_config_serves_again(llama):
+    model = mxgen.from_pretrained(llama, weight="mxfp8")
+    assert torch.equal(logits(plain(llama, config=model.config)), logits(model))
 
 
 @pytest.mark.parametrize(

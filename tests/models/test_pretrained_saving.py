@@ -69,7 +69,8 @@ def test_transformers_alone_reads_experts(kind, tmp_path):
     names = load_file(tmp_path / "model.safetensors")
     assert kind != "mixtral" or "model.layers.0.block_sparse_moe.experts.3.w1.weight_packed" in names
     options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if kind == "gpt_oss" else {}
-    assert distance(logits(plain(tmp_path, **options)), logits(model)) < 2**-5
+    other = plain(tmp_path, **options)
+    assert not packed(other) and distance(logits(other), logits(model)) < 2**-5
     assert_reloads(model, tmp_path)
 
 
@@ -93,10 +94,10 @@ def test_a_converted_part_is_enough_and_the_config_is_left_alone(tmp_path):
     assert packed(mxgen.from_pretrained(tmp_path)) == packed(model)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize("weight", ["mxfp4", "fp8_row", "mxfp6_e3m2"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "llama4_text", "gpt_oss"])
+@pytest.mark.parametrize("weight", ["mxfp4", "fp8_tensor", "fp8_128x128", "mxfp6_e3m2"])
 def test_load_state_dict_takes_what_was_saved(kind, weight, tmp_path):
-    skip = ["self_attn", "lm_head"]
+    skip = ["lm_head", *["self_attn"] * (kind == "gpt_oss")]
     model = convert(plain(saved(tmp_path / "dense", kind)), weight, skip=skip)
     model.save_pretrained(tmp_path)
     for state in (mxgen.load_checkpoint(tmp_path), load_file(tmp_path / "model.safetensors")):
@@ -133,3 +134,33 @@ def test_nvfp4_that_others_misread_is_pointed_out(llama, tmp_path):
         convert(plain(llama), "nvfp4").save_pretrained(tmp_path)
     with pytest.warns(mxgen.MxgenWarning, match="checkpoint, transformers without mxgen gives wrong results"):
         mxgen.from_pretrained(saved(tmp_path / "dense", "mixtral"), weight="nvfp4").save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("sizes", [("1GB", "100KB"), ("100KB", "1GB")])
+def test_a_save_over_another_leaves_nothing_that_is_read_in_its_place(llama, sizes, tmp_path):
+    plain(llama).save_pretrained(tmp_path, max_shard_size=sizes[0])
+    model = mxgen.from_pretrained(tmp_path, weight="mxfp4")
+    model.save_pretrained(tmp_path, max_shard_size=sizes[1])
+    assert_reloads(model, tmp_path)
+    assert any(isinstance(each, mxgen.QTensor) for each in mxgen.load_checkpoint(tmp_path).values())
+
+
+def test_a_variant_leaves_the_dense_checkpoint_as_it_is(tmp_path):
+    expected, model = logits(plain(saved(tmp_path))), mxgen.from_pretrained(tmp_path, weight="mxfp4")
+    model.save_pretrained(tmp_path, variant="packed")
+    assert section(tmp_path) is None and torch.equal(logits(plain(tmp_path)), expected)
+    assert torch.equal(logits(mxgen.from_pretrained(tmp_path, variant="packed")), logits(model))
+    with pytest.raises(RuntimeError, match="mismatch"):
+        plain(tmp_path, variant="packed")
+    with pytest.raises(mxgen.ArgumentError, match="variant: "):
+        mxgen.from_pretrained(tmp_path, weight="mxfp4", activation="mxfp8").save_pretrained(tmp_path, variant="other")
+
+
+def test_a_model_with_adapters_inside_loads_only_into_its_like(llama, tmp_path):
+    peft = pytest.importorskip("peft")
+    one, other = (peft.inject_adapter_in_model(peft.LoraConfig(), convert(plain(llama))) for _ in range(2))
+    one.save_pretrained(tmp_path)
+    other.load_state_dict(mxgen.load_checkpoint(tmp_path))
+    torch.testing.assert_close(other.state_dict(), one.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="quant_method"):
+        plain(tmp_path)

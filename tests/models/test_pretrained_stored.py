@@ -214,3 +214,83 @@ def test_a_config_that_does_not_fit_is_an_error(settings, options, message, tmp_
     configure(tmp_path, settings)
     with pytest.raises(mxgen.ArgumentError, match=message):
         mxgen.from_pretrained(tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "extra"),
+    [({"algo_config": [{"name": "rotation", "r4": True}]}, "unused"), ({}, "input_rotation"), ({}, "input_prescale")],
+)
+def test_weights_for_rotated_inputs_are_refused(settings, extra, tmp_path):
+    published(tmp_path, "Quark")
+    configure(tmp_path, PUBLISHERS["Quark"][1] | settings)
+    rewrite(tmp_path, lambda tensors: tensors.update({f"model.layers.0.self_attn.o_proj.{extra}": torch.ones(2, 2)}))
+    for load in (mxgen.from_pretrained, mxgen.load_checkpoint):
+        with pytest.raises(mxgen.ArgumentError, match="got a r4" if settings else extra):
+            load(tmp_path)
+
+
+def test_a_classifier_on_a_checkpoint_that_names_modelopt_as_its_library(tmp_path):
+    published(tmp_path, "ModelOpt")
+    configure(tmp_path, {"quant_library": "modelopt", "quant_algo": "NVFP4", "ignore": MODELOPT["ignore"]})
+    model = mxgen.from_pretrained(tmp_path, model_class=transformers.AutoModelForSequenceClassification)
+    assert len(packed(model)) == 5 and model.score.weight.requires_grad
+
+
+@pytest.mark.parametrize(("kind", "fused"), [("gpt_oss", False), ("gpt_oss", True), ("granitemoe", False)])
+def test_experts_one_by_one_in_a_family_that_has_stacks(kind, fused, tmp_path):
+    twin = plain(saved(tmp_path, kind, num_hidden_layers=1), dtype=torch.float32, disable_mmap=True)
+    prefix, experts = next((name, each) for name, each in twin.named_modules() if name.endswith("experts"))
+    halves = (slice(0, None, 2), slice(1, None, 2)) if kind == "gpt_oss" else (slice(96), slice(96, None))
+    first = {"gate_up_proj": slice(None)} if fused else dict(zip(("gate_proj", "up_proj"), halves, strict=True))
+    stored = {}
+    for stack, layers in (("gate_up_proj", first), ("down_proj", {"down_proj": slice(None)})):
+        weight, bias = experts.get_parameter(stack).data, getattr(experts, f"{stack}_bias", None)
+        for number, matrix in enumerate(weight.mT if kind == "gpt_oss" else weight):
+            for layer, rows in layers.items():
+                q, name = mxgen.quantize(matrix[rows], "mxfp4"), f"{prefix}.{number}.{layer}"
+                matrix[rows] = values(q)
+                stored |= {f"{name}.{end}": part for end, part in quark(q).items()}
+                stored |= {} if bias is None else {f"{name}.bias": bias.data[number, rows].normal_().clone()}
+    dense = {name: each for name, each in twin.state_dict().items() if not name.startswith(prefix)}
+    rewrite(tmp_path, lambda tensors: (tensors.clear(), tensors.update(dense | stored)))
+    configure(tmp_path, quark_settings("fp4"))
+    model = mxgen.from_pretrained(tmp_path, dtype=torch.float32)
+    assert list(packed(model)) == [prefix]
+    assert_same_values(model, twin)
+
+
+@pytest.mark.parametrize("k_first", [False, True])
+def test_fp8_stacks_that_the_table_transposes(k_first, tmp_path):
+    text = WIDE | {"hidden_size": 384, "num_experts": 2, "num_experts_per_tok": 2, "vocab_size": 64}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 32}
+    config = transformers.AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path, save_original_format=False)
+    weights = {}
+
+    def encode(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            q = weights[name] = mxgen.quantize(tensors[name], "fp8_128x128")
+            parts = {name: q.data, f"{name}_scale_inv": q.scale}
+            tensors |= {key: (part.mT if k_first else part).contiguous() for key, part in parts.items()}
+
+    rewrite(tmp_path, encode)
+    configure(tmp_path, BLOCKS)
+    model = mxgen.from_pretrained(tmp_path)
+    assert len(weights) == 2
+    for name, q in weights.items():
+        layer, _, stack = name.rpartition(".")
+        assert torch.equal(values(getattr(model.get_submodule(layer), stack)), values(q))
+
+
+def test_layers_that_a_model_keeps_in_fp32_stay_so(tmp_path):
+    config = transformers.T5Config(d_model=64, d_ff=64, d_kv=32, num_heads=2, num_layers=1, vocab_size=64)
+    transformers.T5EncoderModel(config).save_pretrained(tmp_path)
+    mxgen.from_pretrained(tmp_path, weight="mxfp8").save_pretrained(tmp_path / "packed")
+    for load in (
+        lambda: mxgen.from_pretrained(tmp_path / "packed", dtype=torch.float16),
+        lambda: mxgen.from_pretrained(tmp_path, weight="mxfp8", dtype=torch.float16),
+        lambda: mxgen.nn.convert(transformers.T5EncoderModel.from_pretrained(tmp_path, dtype=torch.float16)),
+    ):
+        with pytest.warns(mxgen.MxgenWarning, match=r"wo \(the model keeps it in fp32\)"):
+            layer = load().encoder.block[0].layer[1].DenseReluDense.wo
+        assert type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32

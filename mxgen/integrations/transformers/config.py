@@ -69,6 +69,10 @@ class MxgenConfig(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"calibration": None} | ({"skip": None} if callable(self.skip) else {})
 
+    def get(self, key: str, default: object = None) -> object:
+        """transformers takes this for a dict, where a loaded model's config is used again."""
+        return vars(self).get(key, default)
+
     def __eq__(self, other: object) -> bool:
         """The base class's looks at `quant_method` alone."""
         return isinstance(other, MxgenConfig) and self.to_dict() == other.to_dict()

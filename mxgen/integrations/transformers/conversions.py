@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
+from transformers.core_model_loading import Concatenate, Interleave, MergeModulelist, Transpose, WeightConverter
 
-from mxgen.nn.experts import is_batched
+from mxgen.nn.experts import Experts, is_batched, is_experts
+from mxgen.nn.packing import is_transposed
 
 _COLUMNS = 4  # enough to show any change along K
 
@@ -31,16 +33,27 @@ def row_numbers(result: torch.Tensor) -> torch.Tensor | None:
     return rows if torch.equal(result, rows[..., None] * _COLUMNS + torch.arange(_COLUMNS, dtype=rows.dtype)) else None
 
 
-def extra_converters(model: torch.nn.Module) -> list[WeightConverter]:
-    """Quantised checkpoints have Llama 4's experts one by one, which its table does not know."""
-    if not any(map(is_batched, model.modules())):
+def extra_converters(model: torch.nn.Module, table: Sequence[Any], *, saving: bool = False) -> list[WeightConverter]:
+    """Quantisers store experts one by one, also in the families whose own checkpoints, and so table, have stacks."""
+    experts = next((each for each in model.modules() if isinstance(each, Experts) or is_experts(each)), None)
+    if saving and not is_batched(experts):  # transformers itself reads only Llama 4's so
         return []
-    stacks = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    if experts is None or any("experts.*" in pattern for each in table for pattern in each.source_patterns):
+        return []
+    joined = [Concatenate(dim=1), *[Interleave(1, inverse=True)] * (not getattr(experts, "is_concatenated", True))]
+    ways = [("gate_up_proj", ("gate_proj", "up_proj"), joined), ("down_proj", ("down_proj",), [])]
+    ways += [] if saving else [("gate_up_proj", ("gate_up_proj",), [])]
     return [
         WeightConverter(
-            [f"feed_forward.experts.*.{layer}.weight" for layer in layers],
-            f"feed_forward.experts.{stack}",
-            [MergeModulelist(dim=0), *[Concatenate(dim=1)] * (len(layers) > 1), Transpose(1, 2)],
+            [rf"\.experts.*.{layer}.{last}" for layer in layers],
+            rf"\.experts.{stack}{suffix}",
+            [MergeModulelist(dim=0), *steps, *[Transpose(1, 2)] * (last == "weight" and is_transposed(experts))],
         )
-        for stack, layers in stacks.items()
+        for stack, layers, steps in ways
+        for last, suffix in (("weight", ""), ("bias", "_bias"))
     ]
+
+
+def only_transposes(converter: WeightConverter | None) -> bool:
+    steps = [] if converter is None else converter.operations
+    return len(steps) == 1 and isinstance(steps[0], Transpose) and {steps[0].dim0, steps[0].dim1} == {1, 2}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,7 +21,7 @@ from mxgen.integrations.transformers.conversions import extra_converters, probes
 from mxgen.nn.experts import Experts
 from mxgen.nn.packed import PackedModule
 from mxgen.nn.packing import rows_first
-from mxgen.ops.qtensor import QTensor
+from mxgen.ops.qtensor import FORMATS, QTensor
 
 State = dict[str, torch.Tensor]
 Exported = tuple[State, dict[str, Any]]  # the tensors, and their quantization_config
@@ -49,7 +50,7 @@ def exported(model: Any, schemes: Mapping[str, writing.SavedScheme], state: Stat
     table = [
         each for each in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(each, PrefixChange)
     ]
-    model._weight_conversions = [*table, *extra_converters(model)]
+    model._weight_conversions = [*table, *extra_converters(model, table, saving=True)]
     return _as_compressed_tensors(model, weights, dense)
 
 
@@ -78,7 +79,7 @@ def _as_compressed_tensors(model: Any, weights: Mapping[str, Weight], dense: Sta
     for layer, weight in layers.items():
         saved |= writing.compressed_tensors_entries(layer, weight.value, weight.input_scale)
         exact |= writing.rounded_multipliers(layer, weight.value, weight.input_scale)
-        groups.setdefault(replace(weight.scheme, weight=weight.value.format), set()).update((layer, weight.layer))
+        groups.setdefault(weight.scheme, set()).update((layer, weight.layer))
     _warn_of_readers(model, layers)
     return saved, writing.compressed_tensors_config(groups, ignored, exact)
 
@@ -94,7 +95,7 @@ def _dense_layers(model: Any, saved: State) -> set[str]:
 
 
 def _stored_weights(model: Any, weights: Mapping[str, Weight]) -> dict[str, Weight] | None:
-    """By their stored names, or None if one is not made of whole rows. The table joins only siblings."""
+    """By their stored names, or None if one is not made of whole rows and blocks. The table joins only siblings."""
     families: dict[object, dict[str, Weight]] = {}
     for key, weight in weights.items():
         kind = weight.layer.rpartition(".")[0], weight.scheme, weight.value.k, weight.value.ndim
@@ -109,11 +110,16 @@ def _stored_weights(model: Any, weights: Mapping[str, Weight]) -> dict[str, Weig
         except Exception:  # an operation that needs the real K
             return None
         rows = Rows([each.value for each in members])
+        firsts = [0, *itertools.accumulate(each.value.shape[:-1].numel() for each in members[:-1])]
         for key, result in results.items():
             if key in stored or (numbers := row_numbers(result)) is None:
                 return None
-            owner = members[sum(bool(probe.flatten()[0] <= result.flatten()[0]) for probe in numbered) - 1]
-            stored[key] = owner._replace(value=rows.take(numbers))
+            starts = [start for start in firsts if start <= numbers.flatten()[0]]
+            owner, value = members[len(starts) - 1], rows.take(numbers)
+            row = (numbers.flatten()[0] - starts[-1]) % owner.value.shape[-2]
+            if value.format != owner.value.format or row % (FORMATS[value.format].group_rows or 1):
+                return None  # it cuts a block
+            stored[key] = owner._replace(value=value)
     return stored
 
 

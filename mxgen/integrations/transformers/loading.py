@@ -13,15 +13,16 @@ from mxgen.errors import ArgumentError, ArgumentTypeError
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-def from_pretrained(id_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
+def from_pretrained(id_or_folder: str | os.PathLike[str], *, model_class: Any = None, **kwargs: Any) -> Any:
     """A model of transformers with packed weights, from a folder or the hub.
 
     A quantised checkpoint loads as its config says. A dense one needs `weight=`, and is packed layer by layer. The
     options of `MxgenConfig` go there, and other keywords to transformers. An absent weight is an error.
+    `model_class` takes the place of the one that the config names, and may have a new head.
     """
     import transformers
 
-    from mxgen.integrations.transformers.quantizer import MxgenConfig, refuse_absent
+    from mxgen.integrations.transformers.quantizer import MxgenConfig
 
     if not isinstance(id_or_folder, str | os.PathLike):
         raise ArgumentTypeError(f"id_or_folder: got {type(id_or_folder).__name__}, expected a model's id or a folder")
@@ -32,7 +33,7 @@ def from_pretrained(id_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
         raise ArgumentError("quantization_config: got one, expected an MxgenConfig in place of its options, or None")
     quantization = given or MxgenConfig(options.pop("weight", None), **options)
     hub, kept = _taken(kwargs, _HUB_OPTIONS), _taken(kwargs, ("dtype", "torch_dtype"))
-    trust, wants_info = kwargs.pop("trust_remote_code", None), kwargs.pop("output_loading_info", False)
+    trust = kwargs.pop("trust_remote_code", None)
     config = kwargs.pop("config", None) or name
     if not isinstance(config, transformers.PreTrainedConfig):
         config, kwargs = transformers.AutoConfig.from_pretrained(
@@ -42,9 +43,7 @@ def from_pretrained(id_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     # ModelOpt's older checkpoints describe themselves in this file, which transformers does not download.
     transformers.utils.cached_file(name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub)
     kwargs |= hub | kept | {"trust_remote_code": trust, "quantization_config": quantization}
-    model, info = _model_class(config).from_pretrained(name, config=config, output_loading_info=True, **kwargs)
-    refuse_absent(model, info["missing_keys"])
-    return (model, info) if wants_info else model
+    return (model_class or _model_class(config)).from_pretrained(name, config=config, **kwargs)
 
 
 def _taken(kwargs: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:

@@ -38,6 +38,8 @@ class DenseLoad(ConversionOps):
         if FORMATS[self._format].scale == E4M3 and config.scale_search:
             self._sets |= {name: siblings for siblings in served_together(self._named) for name in siblings}
         self._held: dict[str, torch.Tensor] = {}
+        self.missing_keys: set[str] = set()
+        self.keys = {key for name in self._named for key in self._keys(name)}
         self.sizes = {
             key: bytes_per_value(self._format, *rows_first(layer, model.get_parameter(key)).shape[-2:])
             for name, layer in self._named.items()
@@ -46,7 +48,7 @@ class DenseLoad(ConversionOps):
         }
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> dict[str, Any]:
-        loaded = {}
+        loaded, self.missing_keys = {}, kwargs["missing_keys"]
         for key, value in input_dict.items():
             if key not in self.sizes:
                 loaded[key] = value
@@ -56,15 +58,11 @@ class DenseLoad(ConversionOps):
                 raise ArgumentError(f"{key}: got shape {tuple(weight.shape)}, expected {tuple(expected)}")
             self._held[key], names = weight, self._sets[key.rpartition(".")[0]]
             if all(part in self._held for name in names for part in self._keys(name)):
-                loaded |= self._pack(names, kwargs["missing_keys"])
+                loaded |= self._pack(names)
         return loaded
 
     def finish(self, model: Any) -> None:
         """Packs the layers that are still dense: for calibration, or as a part of a tensor that transformers splits."""
-        if self._held:
-            names = self._sets[next(iter(self._held)).rpartition(".")[0]]
-            absent = ", ".join(key for name in names for key in self._keys(name) if key not in self._held)
-            raise ArgumentError(f"{model.name_or_path}: got no {absent}, expected every weight of the model")
         dense = {name: layer for name, layer in self._named.items() if not isinstance(layer, PackedModule)}
         outer: dict[Any, torch.Tensor | None] = {}
         for first in dense:
@@ -83,7 +81,7 @@ class DenseLoad(ConversionOps):
     def _keys(self, name: str) -> list[str]:
         return [f"{name}.{weight}" for weight in weight_names(self._named[name])]
 
-    def _pack(self, names: list[str], missing_keys: set[str]) -> dict[str, torch.Tensor]:
+    def _pack(self, names: list[str]) -> dict[str, torch.Tensor]:
         outer = self._global_scale(self._held[f"{name}.weight"] for name in names) if len(names) > 1 else None
         parts: dict[str, torch.Tensor] = {}
         for name in names:
@@ -91,17 +89,16 @@ class DenseLoad(ConversionOps):
             dense = {weight: rows_first(layer, self._held.pop(f"{name}.{weight}")) for weight in weight_names(layer)}
             weights = {key: quantize_weight(each, self._format, outer, **self._options) for key, each in dense.items()}
             layer._scale_options = self._options
-            parts |= hand_over(layer, name, weights, self._activation, self._precision, missing_keys)
+            parts |= hand_over(layer, name, weights, self._activation, self._precision, self.missing_keys)
         return parts
 
 
 def _spared(model: Any) -> Iterator[torch.nn.Module]:
-    """Output heads, routers, and the layers that the model wants in fp32."""
+    """Output heads and routers."""
     body = set(model.base_model.modules())
-    in_fp32 = list(model._get_dtype_plan(model.config.dtype))
     head = model.get_output_embeddings()
-    for name, module in model.named_modules():
-        if module is head or module not in body or any(f".{part}." in f".{name}." for part in in_fp32):
+    for module in model.modules():
+        if module is head or module not in body:
             yield module
         for key, child in module.named_children():
             if "router" in key or (key in ("gate", "shared_expert_gate") and "experts" in module._modules):

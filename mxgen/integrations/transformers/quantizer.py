@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
@@ -48,7 +49,7 @@ class MxgenQuantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         model, files, config = vars(self).pop("_model"), vars(self).pop("_files"), self.quantization_config
-        table = [*weight_conversions, *extra_converters(model)]
+        table = [*weight_conversions, *extra_converters(model, weight_conversions)]
         section = find_section(files[0].parent) if files else None
         schemes = Schemes() if section is None else read_schemes(section)
         origins: dict[str, Origin] = {}
@@ -77,7 +78,7 @@ class MxgenQuantizer(HfQuantizer):
         return [self._load, *table]
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return isinstance(self._load, DenseLoad) and param_name in self._load.sizes
+        return isinstance(self._load, DenseLoad) and param_name in self._load.keys
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         return ({} if self._load is None else self._load.sizes).get(param_name, param.element_size())
@@ -87,12 +88,9 @@ class MxgenQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         load = vars(self).pop("_load")
+        _refuse_absent(model, load.missing_keys)
         if isinstance(load, DenseLoad):
             load.finish(model)
-        else:  # a new head may be meant, as for a classifier
-            body = set(model.base_model.modules())
-            absent = load.loading_info.missing_and_mismatched()
-            refuse_absent(model, [key for key in absent if model.get_submodule(key.rpartition(".")[0]) in body])
         finish_packing(model, load.layers, self.quantization_config.fuse_mlp)
         return model
 
@@ -111,8 +109,13 @@ class MxgenQuantizer(HfQuantizer):
         return True
 
 
-def refuse_absent(model: Any, keys: Collection[str]) -> None:
-    """transformers would give them random values, with a warning."""
+def _refuse_absent(model: Any, missing: Collection[str]) -> None:
+    """transformers has given them random values. That is meant only for the head of a class with another task."""
+    ignored = model._keys_to_ignore_on_load_missing or ()
+    keys = [key for key in missing if not any(re.search(pattern, key) for pattern in ignored)]
+    if type(model).__name__ not in (model.config.architectures or ()):
+        body = set(model.base_model.modules())
+        keys = [key for key in keys if model.get_submodule(key.rpartition(".")[0]) in body and "pooler." not in key]
     if keys:
         more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
         raise ArgumentError(

@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from mxgen.checkpoint.quantization_config import find_section
 from mxgen.checkpoint.writing import SavedScheme
 from mxgen.errors import ArgumentError
 from mxgen.formats import E4M3
@@ -30,21 +32,50 @@ def install() -> None:
         ours = getattr(getattr(model.config, "quantization_config", None), "quant_method", None) == "mxgen"
         if not (layers or ours) or getattr(model, "_hf_peft_config_loaded", False):  # the last saves only adapters
             return original(model, *args, **kwargs)
-        call = inspect.signature(original).bind(model, *args, **kwargs)
-        options = call.arguments
-        # Copies, since a config may be shared with other models.
-        stand_in = options[next(iter(options))] = copy.copy(model)
-        stand_in.hf_quantizer, stand_in.config = None, copy.copy(model.config)
-        vars(stand_in.config).pop("quantization_config", None)
-        if layers:
-            if options.get("distributed_checkpoint"):
-                raise ArgumentError("distributed_checkpoint: got True, expected False for a model with packed layers")
-            state = dict(options.get("state_dict") or _whole_state(model))
-            for_others, options["save_original_format"] = options.get("save_original_format", True), False
-            options["state_dict"], stand_in.config.quantization_config = _laid_out(stand_in, layers, state, for_others)
-        return original(*call.args, **call.kwargs)
+        return _save(original, inspect.signature(original).bind(model, *args, **kwargs), layers)
 
     transformers.PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[assignment]
+
+
+def _save(original: Callable[..., Any], call: inspect.BoundArguments, layers: Mapping[str, PackedModule]) -> Any:
+    model, options = call.args[0], call.arguments
+    # Copies, since a config may be shared with other models.
+    stand_in = options[next(iter(options))] = copy.copy(model)
+    stand_in.hf_quantizer, stand_in.config = None, copy.copy(model.config)
+    vars(stand_in.config).pop("quantization_config", None)
+    if not layers:
+        return original(*call.args, **call.kwargs)
+    if options.get("distributed_checkpoint"):
+        raise ArgumentError("distributed_checkpoint: got True, expected False for a model with packed layers")
+    folder, variant = Path(options["save_directory"]), options.get("variant")
+    shares_config = variant is not None and bool(_entry_files(folder, None))
+    if shares_config and (find_section(folder) or any(layer.activation for layer in layers.values())):
+        raise ArgumentError(
+            f"variant: got {variant!r} beside the weights in {folder}, expected a folder of its own: "
+            "one config.json cannot describe both"
+        )
+    wrapped = any(".base_layer." in f"{name}." for name in layers)
+    for_others = options.get("save_original_format", True) and not (shares_config or wrapped)
+    state, section = _laid_out(stand_in, layers, dict(options.get("state_dict") or _whole_state(model)), for_others)
+    if wrapped:  # transformers has no such names, so no placeholder would stop it. A config with no method does
+        del section["quant_method"]
+    if not shares_config:
+        stand_in.config.quantization_config = section
+    options |= {"state_dict": state, "save_original_format": False}
+    before = _entry_files(folder, variant)
+    result = original(*call.args, **call.kwargs)
+    after = _entry_files(folder, variant)
+    for file in after if after != before else ():  # one of an earlier save would be read under this config
+        if after[file] == before.get(file):
+            file.unlink()
+    return result
+
+
+def _entry_files(folder: Path, variant: str | None) -> dict[Path, int]:
+    """The files that loaders start from, each with the time of its last change."""
+    part = "" if variant is None else f".{variant}"
+    files = folder / f"model{part}.safetensors", folder / f"model.safetensors.index{part}.json"
+    return {file: file.stat().st_mtime_ns for file in files if file.is_file()}
 
 
 def _whole_state(model: Any) -> dict[str, torch.Tensor]:

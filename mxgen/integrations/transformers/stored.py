@@ -17,11 +17,12 @@ from mxgen.checkpoint.schemes import Schemes
 from mxgen.errors import ArgumentError
 from mxgen.integrations.transformers.arrivals import bytes_per_value, hand_over
 from mxgen.integrations.transformers.config import AUTO, MxgenConfig
-from mxgen.integrations.transformers.conversions import probes, row_numbers
+from mxgen.integrations.transformers.conversions import only_transposes, probes, row_numbers
 from mxgen.nn.conversion import layers_to_pack
+from mxgen.nn.direct_use import kept_in_fp32
 from mxgen.nn.packing import can_pack, rows_first, weight_names
 from mxgen.ops.cast import dequantize
-from mxgen.ops.qtensor import QTensor
+from mxgen.ops.qtensor import FORMATS, QTensor
 
 _PATTERN = "mxgen_stored_weights"
 
@@ -82,7 +83,7 @@ class StoredLoad(WeightConverter):
         super().__init__(_PATTERN, _PATTERN, [None])  # type: ignore[list-item]
         self.force_cpu = True  # the loader then moves what `convert` returns to its device
         self._targets = {key: target for target, origin in origins.items() for key in origin.keys}
-        self.loading_info: Any = None
+        self.missing_keys: set[str] = set()
         self._config, self._schemes, self._origins = config, schemes, dict(origins)
         self._names = {module: name for name, module in model.named_modules()}
         self._held: dict[str, QTensor] = {}
@@ -92,6 +93,7 @@ class StoredLoad(WeightConverter):
             if can_pack(layer)
             for weight in weight_names(layer)
         }
+        self._wide = kept_in_fp32(model)
         self._plan(model)
 
     def _plan(self, model: Any) -> None:
@@ -143,7 +145,7 @@ class StoredLoad(WeightConverter):
         """The origins have the tensors already, mapped from the files."""
 
     def convert(self, layer_name: str, model: Any = None, *_: Any, **kwargs: Any) -> dict[str, torch.Tensor]:  # type: ignore[override]
-        origin, self.loading_info = self._origins.pop(layer_name), kwargs["loading_info"]
+        origin, self.missing_keys = self._origins.pop(layer_name), kwargs["loading_info"].missing_keys
         values = [entry.value for entry in origin.entries]
         rows = origin.rows(model, self._owners)
         loaded = {} if rows and rows.keys() <= self.sizes.keys() else self._decoded(model, origin)
@@ -163,11 +165,12 @@ class StoredLoad(WeightConverter):
         scale = (
             torch.stack([each.max() for each in input_scales]).max() if input_scales and "weight" in weights else None
         )
-        activation, missing = self._activations[layer], self.loading_info.missing_keys
-        return hand_over(layer, name, weights, activation, self._config.precision, missing, scale)
+        activation = self._activations[layer]
+        return hand_over(layer, name, weights, activation, self._config.precision, self.missing_keys, scale)
 
     def _decoded(self, model: Any, origin: Origin) -> dict[str, torch.Tensor]:
-        dtype = model.get_parameter_or_buffer(origin.target).dtype
+        wide = model.get_submodule(origin.target.rpartition(".")[0]) in self._wide
+        dtype = torch.float32 if wide else model.get_parameter_or_buffer(origin.target).dtype
         loaded = origin.convert(model, (functools.partial(_values, entry.value, dtype) for entry in origin.entries))
         for key, value in loaded.items():
             turned = origin.rows_first and key in self._owners
@@ -183,6 +186,17 @@ def _values(value: QTensor | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _check_shape(key: str, shape: Sequence[int], expected: Sequence[int]) -> None:
     if tuple(shape) != tuple(expected):
         raise ArgumentError(f"{key}: got shape {tuple(shape)} in the checkpoint, expected {tuple(expected)}")
+
+
+def _turned(stack: Any, converter: Any, shape: torch.Size) -> QTensor | None:
+    """What a converter that only transposes makes of a quantised stack, if its groups allow that."""
+    if not isinstance(stack, QTensor):
+        return None
+    if converter.operations[0].check_dims and stack.shape == shape:
+        return stack
+    format = FORMATS[stack.format]
+    square = format.element.bits == 8 and format.group_rows == format.group_k and stack.global_scale is None
+    return QTensor(stack.data.mT, stack.scale.mT, stack.format) if square else None
 
 
 def find_origins(model: Any, entries: Mapping[str, Reader], table: Sequence[Any]) -> dict[str, Origin]:
@@ -202,8 +216,11 @@ def find_origins(model: Any, entries: Mapping[str, Reader], table: Sequence[Any]
         if target not in state:  # as the loader does, for a checkpoint with the model's own names
             target, pattern = rename_source_key(name, [], [], prefix, state)
         if target in state:
-            origin = origins.setdefault(target, Origin(target, by_pattern.get(pattern or ""), reader.rows_first))
-            origin.entries.append(StoredEntry(name, renamed(name), pattern or "", reader()))
+            value, converter = reader(), by_pattern.get(pattern or "")
+            if only_transposes(converter) and (turned := _turned(value, converter, state[target].shape)):
+                value, converter = turned, None
+            origin = origins.setdefault(target, Origin(target, converter, reader.rows_first))
+            origin.entries.append(StoredEntry(name, renamed(name), pattern or "", value))
             origin.keys += map(renamed, reader.keys)
             if scale := entries.get(name.removesuffix("weight") + "input_global_scale"):
                 origin.input_scales.append(scale())
