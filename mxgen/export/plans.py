@@ -59,7 +59,7 @@ Field = Integer | Real | Address | Map | None
 
 
 @dataclass(frozen=True)
-class Step:
+class OpenLaunch:
     """A launch with its integers left open."""
 
     kernel: Kernel
@@ -67,7 +67,7 @@ class Step:
     fields: tuple[Field, ...]
 
 
-Steps = tuple[Step, ...]
+Steps = tuple[OpenLaunch, ...]
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _opened(program: Program) -> tuple[Steps, list[int]]:
             return Real(value)
         return Integer(*slots(value.value if isinstance(value, Long) else value))
 
-    steps = (Step(each.kernel, slots(*each.grid), tuple(map(opened, each.args))) for each in program.launches)
+    steps = (OpenLaunch(each.kernel, slots(*each.grid), tuple(map(opened, each.args))) for each in program.launches)
     return tuple(steps), values
 
 
