@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import mxgen
-from mxgen.formats import get_format
+from mxgen import reference
+from mxgen.formats import BF16, get_format
 from mxgen.integrations.vllm.forward import ExpertsForward, LinearForward, hold
 from mxgen.integrations.vllm.shard import Shard
+from mxgen.ops.qtensor import to_reference
 from tests.support.tiny_models import distance, values
 
 ALL = slice(None)
@@ -27,7 +29,7 @@ def held(layer, name, weight, activation, columns=ALL):
 
 
 def linear(format, activation, place):
-    """The second of two ranks, whose columns start inside a group. Returns a step, its arithmetic and its inputs."""
+    """The second of two ranks, whose columns start inside a group. Returns a step, its check and its inputs."""
     torch.manual_seed(0)
     layer, weight = torch.nn.Module(), mxgen.quantize(torch.randn(128, 272), format).to(place)
     calibrated, bias = activation == "nvfp4", torch.randn(128, device=place).bfloat16()
@@ -35,13 +37,13 @@ def linear(format, activation, place):
     stored = held(layer, "weight", weight, activation, slice(128, 272))
     forward = LinearForward(stored, activation, calibrated=calibrated, padding=(8, 0))
 
-    def expected(x):
+    def check(got, x):
         a = torch.nn.functional.pad(x, (8, 0)).cpu()
         if activation is not None:
             a = values(mxgen.quantize(a, activation, global_scale=0.004 if calibrated else None))
-        return a.float() @ values(weight.to("cpu"))[:, 128:].T + bias.cpu()
+        assert distance(got.cpu(), a.float() @ values(weight.to("cpu"))[:, 128:].T + bias.cpu()) < 2**-8
 
-    return lambda x: forward.run(layer, x, bias), expected, lambda n: [torch.randn(n, 136, device=place).bfloat16()]
+    return lambda x: forward.run(layer, x, bias), check, lambda n: [torch.randn(n, 136, device=place).bfloat16()]
 
 
 def experts(format, activation, place):
@@ -55,17 +57,19 @@ def experts(format, activation, place):
     stored = [held(layer, f"{name}_weight", stack.to(place), activation) for name, stack in stacks.items()]
     forward = ExpertsForward(*stored, activation=activation, has_bias=True, is_split=True)
 
-    def expected(x, weights, ids):
+    def check(got, x, weights, ids):
         local = torch.where(ids == 3, 0, torch.where(ids == 1, 1, -1)).cpu()
-        options = {"bias_in": biases["w13"], "bias_out": biases["w2"], "activation": activation}
-        return mxgen.moe(x.cpu(), *stacks.values(), local, weights.cpu(), **options)
+        got, x, weights, *added = (each.float().cpu().numpy() for each in (got, x, weights, *biases.values()))
+        stored = map(to_reference, stacks.values())
+        call = reference.MoeCall(x, *stored, local.numpy(), weights, BF16, *added, activation=activation)
+        assert reference.check_moe(got, call) is None
 
     def inputs(n):
         ids = torch.randint(-1, 4, (n, 2), dtype=torch.int32)
         ids[0, 0] = 3
         return [each.to(place) for each in (torch.randn(n, 128).bfloat16(), torch.rand(n, 2), ids)]
 
-    return lambda *given: forward.run(layer, *given), expected, inputs
+    return lambda *given: forward.run(layer, *given), check, inputs
 
 
 CASES = [
@@ -81,12 +85,7 @@ CASES = [
 ]
 
 
-def assert_close(got, expected):
-    """A kernel may give an expert's hidden value the code next to the reference's."""
-    assert distance(got.cpu(), expected) < 2**-6
-
-
-def check_compiled(step, expected, inputs, backend):
+def check_compiled(step, check, inputs, backend):
     """As vLLM compiles: once, for any number of tokens, with no call before."""
     torch._dynamo.reset()
     compiled = torch.compile(step, fullgraph=True, backend=backend, dynamic=False)
@@ -98,7 +97,7 @@ def check_compiled(step, expected, inputs, backend):
             with torch.compiler.set_stance("default" if tokens == 40 else "fail_on_recompile"):
                 got = compiled(*given)
             assert torch.equal(got, step(*given))
-            assert_close(got, expected(*given))
+            check(got, *given)
 
 
 @pytest.mark.parametrize(("make", "format", "activation"), CASES[:3])
@@ -110,9 +109,9 @@ def test_kernels_take_what_is_repacked_at_load(hopper):
     layer = torch.nn.Module()
     stack = mxgen.quantize(torch.randn(2, 32, 128), "mxfp4").to(hopper)
     assert held(layer, "w2_weight", stack, None).of(layer).scale_layout == "repacked"
-    step, expected, inputs = experts("mxfp4", None, hopper)
+    step, check, inputs = experts("mxfp4", None, hopper)
     given = inputs(3)
-    assert_close(step(*given), expected(*given))
+    check(step(*given), *given)
 
 
 @pytest.mark.gpu
@@ -128,7 +127,7 @@ def test_a_step_compiles_with_inductor(device, make, format, activation):
 @pytest.mark.parametrize(("make", "format", "activation"), CASES)
 def test_graphs_of_several_sizes_share_a_pool(device, make, format, activation, compiled):
     """As vLLM captures: the largest first, each after one call."""
-    step, expected, inputs = make(format, activation, device)
+    step, check, inputs = make(format, activation, device)
     torch._dynamo.reset()
     step, pool, graphs = torch.compile(step, fullgraph=True, disable=not compiled), torch.cuda.graph_pool_handle(), []
     with torch.inference_mode():
@@ -141,7 +140,7 @@ def test_graphs_of_several_sizes_share_a_pool(device, make, format, activation, 
             for tensor, new in zip(given, inputs(len(got)), strict=True):
                 tensor.copy_(new)
             graph.replay()
-            assert_close(got, expected(*given))
+            check(got, *given)
 
 
 def test_the_entry_point_imports_nothing_until_it_is_called():

@@ -95,6 +95,10 @@ class Layout(NamedTuple):
 
 
 _MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head"], "producer": {"name": "modelopt"}}
+_MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"model.layers.0.mlp.experts": {"quant_algo": "NVFP4"}}}
+_QUARK_ROWS = quark_section("fp8_e4m3") | {
+    "global_quant_config": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 0}}
+}
 _BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
 LAYOUTS = {
     "compressed nvfp4": Layout("nvfp4", compressed_section("NVFP4"), compressed),
@@ -107,6 +111,9 @@ LAYOUTS = {
     "modelopt with head": Layout(
         "nvfp4", _MODELOPT | {"quant_algo": "NVFP4", "ignore": []}, modelopt, r"(_proj|lm_head)\.weight"
     ),
+    "modelopt mxfp8": Layout("mxfp8", _MODELOPT | {"quant_algo": "MXFP8"}, plain),
+    "modelopt mixed": Layout("nvfp4", _MODELOPT | _MIXED, modelopt, r"experts.*weight"),
+    "quark rows": Layout("fp8_row", _QUARK_ROWS, lambda q: {"weight": q.data, "weight_scale": q.scale[:, 0]}),
     "quark mxfp4": Layout("mxfp4", quark_section("fp4"), plain),
     "quark mxfp6": Layout("mxfp6_e3m2", quark_section("fp6_e3m2"), plain),
     "fp8 blocks": Layout("fp8_128x128", _BLOCKS, fine_grained),

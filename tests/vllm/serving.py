@@ -35,7 +35,7 @@ def configure(folder, *flags, compiled=False, **options):
     return EngineArgs.from_cli_args(arguments).create_engine_config()
 
 
-def _attend(self, q, k, v, *_, **__):
+def attend(self, q, k, v, *_, **__):
     """The wheel has no attention for the CPU."""
     q, k, v = (each.unflatten(1, (-1, self.head_size)).transpose(0, 1).float() for each in (q, k, v))
     k, v = (each.repeat_interleave(len(q) // len(k), 0) for each in (k, v))
@@ -58,7 +58,7 @@ def served(folder, *flags, **options):
     with (
         set_current_vllm_config(config),
         mock.patch("torch.accelerator.empty_cache"),
-        mock.patch.object(Attention, "forward", _attend),
+        mock.patch.object(Attention, "forward", attend),
         mock.patch.object(MLAAttention, "forward", _attend_latent),
     ):
         model = get_model(vllm_config=config)

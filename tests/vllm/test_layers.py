@@ -9,6 +9,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import activation as activations
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.linear import ColumnParallelLinear, MergedColumnParallelLinear
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import mxgen
@@ -111,3 +112,19 @@ def test_one_stored_weight_for_several_shards(tmp_path):
     layer.weight.weight_loader(layer.weight, last, 3)
     layer.quant_method.process_weights_after_loading(layer)
     assert torch.equal(layer(x)[0], mxgen.gemm(x, mxgen.quantize(torch.cat([first, last]), "mxfp4")))
+
+
+def test_a_multimodal_model_moves_its_layers(tmp_path):
+    """The config has the checkpoint's names, as Qwen3-VL's has."""
+    section = {
+        "quant_method": "modelopt",
+        "quant_algo": "NVFP4",
+        "ignore": ["model.language_model.*.q_*", "model.visual*"],
+    }
+    moves = {"model.visual.": "visual.", "model.language_model.": "language_model.model."}
+    with building(tmp_path, "dense mxfp4") as any_config:
+        config = any_config.from_config(section)
+        config.apply_vllm_mapper(WeightsMapper(orig_to_new_prefix=moves))
+        names = ("visual.blocks.0.proj", "language_model.model.layers.0.q_a", "language_model.model.layers.0.o_proj")
+        layers = [ColumnParallelLinear(32, 32, quant_config=config, prefix=name) for name in names]
+    assert [layer.weight.dtype for layer in layers] == [torch.bfloat16, torch.bfloat16, torch.uint8]

@@ -46,7 +46,7 @@ def results(tmp_path_factory):
         folder = root / f"{number:02}"
         found[case] = folder, write(folder, kind, layout, **sizes)
         (folder / "case").write_text(json.dumps([flags, weight_only(layout)]))
-    command = [sys.executable, "-m", "tests.vllm.worker"]
+    command = [sys.executable, "-m", "tests.vllm.rank"]
     ranks = [subprocess.Popen([*command, str(rank), root], cwd=Path(__file__).parents[2]) for rank in range(2)]
     try:
         assert [rank.wait() for rank in ranks] == [0, 0]
