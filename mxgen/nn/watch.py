@@ -24,6 +24,8 @@ def _watch_registrations() -> None:
 
 def _on_registration(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     """peft makes a model the child of one of its own modules before it changes any layer."""
+    if torch.compiler.is_dynamo_compiling():  # slicing a ModuleList registers its modules
+        return
     if type(parent).__module__.startswith("peft."):
         _install("peft")
     _install_saving()

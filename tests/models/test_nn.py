@@ -305,3 +305,12 @@ def test_a_warm_call_follows_every_change(device):
     layer.precision = "none"
     with pytest.raises(mxgen.ArgumentError, match="precision"):
         layer(x)
+
+
+def test_a_compiled_model_may_slice_its_layers():
+    """transformers' models do. A slice is a new ModuleList, so Dynamo traces the hook that watches for libraries."""
+    pytest.importorskip("transformers.modeling_utils")
+    layers = torch.nn.ModuleList([mxgen.nn.Linear(32, 32), torch.nn.ReLU()])
+    x, first = torch.randn(2, 32), lambda x: layers[:1][0](x)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(first, fullgraph=True, backend="eager")(x), first(x))
