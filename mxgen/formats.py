@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import difflib
 import functools
+import hashlib
+import itertools
 import math
-from collections.abc import Mapping
+import re
+import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
-from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -87,6 +91,100 @@ class Number:
         return ceil_div(count * self.bits, 8)
 
 
+@dataclass(frozen=True)
+class IntegerType:
+    """Whole numbers times 2^`tiny_exponent`.
+
+    Levels count the codes from the lowest value up. A code stands for its level less the zero point, which is
+    `middle` unless the format stores its own.
+    """
+
+    name: str
+    bits: int
+    twos_complement: bool  # else a code is its level
+    lowest: int  # at which a cast saturates
+    tiny_exponent: int = 0
+
+    @property
+    def middle(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def top_level(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def flipped_bits(self) -> int:
+        """Those in which a code and its level differ."""
+        return self.middle * self.twos_complement
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        levels = (code ^ self.flipped_bits for code in range(1 << self.bits))
+        return tuple(math.ldexp(level - self.middle, self.tiny_exponent) for level in levels)
+
+    @property
+    def max(self) -> float:
+        return math.ldexp(self.middle - 1, self.tiny_exponent)
+
+    @property
+    def mantissa_bits(self) -> int:
+        """Of the largest values, after their leading one."""
+        return self.bits - 2
+
+    @property
+    def emax(self) -> int:
+        return self.tiny_exponent + self.mantissa_bits
+
+    def bytes_for(self, count: int) -> int:
+        return ceil_div(count * self.bits, 8)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Sixteen fp32 values, one for each 4-bit code. `table_of` makes one."""
+
+    name: str  # fit for source code. Formats spell the values out, unless this is one of `ALL_ELEMENTS`
+    values: tuple[float, ...]
+
+    @property
+    def bits(self) -> int:
+        return 4
+
+    @property
+    def max(self) -> float:
+        """The largest magnitude."""
+        return max(map(abs, self.values))
+
+    @property
+    def mantissa_bits(self) -> int:
+        return 0
+
+    @property
+    def emax(self) -> int:
+        return math.frexp(self.max)[1] - 1
+
+    @property
+    def ascending_codes(self) -> list[int]:
+        return sorted(range(len(self.values)), key=self.values.__getitem__)
+
+    @property
+    def thresholds(self) -> list[float]:
+        """The midpoints between neighbours, as fp32. A cast takes the upper neighbour for anything above one."""
+        pairs = itertools.pairwise(sorted(self.values))
+        return [middle if (middle := _fp32((low + high) / 2)) < high else low for low, high in pairs]
+
+    def bytes_for(self, count: int) -> int:
+        return ceil_div(count * self.bits, 8)
+
+
+Element = Number | IntegerType | Table
+
+
+def _fp32(value: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", value))[0])
+
+
 E4M3 = Number("e4m3", 4, 3, "nan")
 E5M2 = Number("e5m2", 5, 2, "ieee")
 E2M3 = Number("e2m3", 2, 3, "none")
@@ -128,8 +226,62 @@ ELEMENTS = {
 }
 """An entry here is all that a new float element needs."""
 
+INT4 = IntegerType("int4", 4, twos_complement=False, lowest=-8)
+INT8 = IntegerType("int8", 8, twos_complement=True, lowest=-127)
+MXINT8 = IntegerType("mxint8", 8, twos_complement=True, lowest=-127, tiny_exponent=-6)
+# fmt: off
+NF4 = Table("nf4", tuple(map(_fp32, (
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+))))
+# fmt: on
+
+ALL_ELEMENTS: dict[str, Element] = {**ELEMENTS, **{each.name: each for each in (INT4, INT8, MXINT8, NF4)}}
+"""Those that have a name. Any other is a table."""
+
+TABLE_SIZE = 16
+_TABLE_LIMITS = 2.0**-8, FP16.max  # of the largest magnitude: a global scale stays finite, and fp16 holds the values
+
+
+def table_fault(values: object) -> tuple[str, str] | None:
+    """What `values` are and what they should be, if they do not make a table."""
+    wanted = f"a list of {TABLE_SIZE} numbers"
+    if not isinstance(values, list | tuple):
+        return type(values).__name__, wanted
+    if len(values) != TABLE_SIZE:
+        return f"{len(values)} values", wanted
+    for index, value in enumerate(values):
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return f"{type(value).__name__} at index {index}", wanted
+        if not abs(value) <= _TABLE_LIMITS[1]:
+            return f"{value} at index {index}", f"finite values, of at most {_TABLE_LIMITS[1]:g} in magnitude"
+        if (first := [_fp32(each) for each in values[: index + 1]].index(_fp32(value))) != index:
+            return f"{value} at both index {first} and index {index}", "values that all differ in fp32"
+    if (largest := max(map(abs, values))) < _TABLE_LIMITS[0]:
+        return f"a largest magnitude of {largest}", f"at least {_TABLE_LIMITS[0]}"
+    return None
+
+
+def table_of(values: Sequence[float], argument: str = "table") -> Table:
+    """The element whose code i stands for `values[i]`, rounded to fp32."""
+    if fault := table_fault(values):
+        raise ArgumentError(f"{argument}: got {fault[0]}, expected {fault[1]}")
+    rounded = tuple(_fp32(value) + 0.0 for value in values)  # the sum turns -0 into 0
+    name = f"table_{hashlib.sha256(repr(rounded).encode()).hexdigest()[:12]}"
+    return NF4 if rounded == NF4.values else Table(name, rounded)
+
+
+@functools.cache
+def _spelling(element: Element) -> str:
+    if not isinstance(element, Table) or element.name in ALL_ELEMENTS:
+        return element.name
+    texts = ((f"{value:.{digits}g}" for digits in range(6, 10)) for value in element.values)
+    shortest = (next(t for t in each if _fp32(float(t)) == v) for each, v in zip(texts, element.values, strict=True))
+    return f"table[{','.join(shortest)}]"
+
+
 UNSCALED = {n.name: n for n in (BF16, FP16)}
-SCALES = {n.name: n for n in (E8M0, E4M3, FP32)}
+SCALES = {n.name: n for n in (E8M0, E4M3, FP32, BF16, FP16)}
 WIDE = {n.name: n for n in (BF16, FP16, FP32)}
 OUTPUTS = {n.name: n for n in (BF16, FP16, FP32, E4M3, E5M2)}
 
@@ -148,6 +300,7 @@ GROUPS = {
     "32": (1, 32),
     "64": (1, 64),
     "128": (1, 128),
+    "256": (1, 256),
     "128x128": (128, 128),
     "row": (1, WHOLE),
     "tensor": (WHOLE, WHOLE),
@@ -161,10 +314,11 @@ class Format:
     A bf16 or fp16 operand is a format with no scale. A `tensor` group spans one matrix of a stack.
     """
 
-    element: Number
+    element: Element
     scale: Number | None = None
     group_rows: int = WHOLE
     group_k: int = WHOLE
+    zero_point: bool = False  # a uint8 beside each scale
 
     @property
     def group(self) -> str:
@@ -172,10 +326,56 @@ class Format:
 
     @property
     def name(self) -> str:
-        """The preset's name, else `element_scale_group`. `get_format` reads either."""
+        """The preset's name, else `element_scale_group`, and "_zp" for a zero point. `get_format` reads either."""
+        return self._named(_spelling(self.element))
+
+    @property
+    def label(self) -> str:
+        """The name as part of a kernel's, where a hash stands for the values of a table."""
+        return self._named(self.element.name)
+
+    def _named(self, element: str) -> str:
         if self.scale is None:
-            return self.element.name
-        return _PRESET_NAMES.get(self) or f"{self.element.name}_{self.scale.name}_{self.group}"
+            return element
+        if self.zero_point:
+            return replace(self, zero_point=False)._named(element) + "_zp"
+        return _PRESET_NAMES.get(self) or f"{element}_{self.scale.name}_{self.group}"
+
+    @property
+    def has_wide_scales(self) -> bool:
+        """Whether they have 16 or 32 bits."""
+        return self.scale is not None and self.scale.bits > 8
+
+    @property
+    def has_kernels(self) -> bool:
+        return isinstance(self.element, Number) and self.scale not in (BF16, FP16) and self.group_k <= 128
+
+    @property
+    def takes_zero_point(self) -> bool:
+        return self.element in (INT4, INT8) and self.has_wide_scales and self.group_rows == 1
+
+    @property
+    def zero_code(self) -> int | None:
+        """The code that stands for 0 in every group, if there is one."""
+        if isinstance(self.element, Number):
+            return 0
+        return self.element.values.index(0) if 0 in self.element.values and not self.zero_point else None
+
+    @property
+    def rounds_with_scale(self) -> bool:
+        """Whether a matmul may round each value, scale included, to the 16-bit type that it multiplies in."""
+        in_groups = self.scaled_along_k or self.zero_point
+        return not isinstance(self.element, Number) and self.has_wide_scales and in_groups
+
+    @property
+    def suits_moe_rows(self) -> bool:
+        """Whether `moe` can cast its matmuls' inputs to it."""
+        return self.zero_code == 0 and not self.may_round
+
+    @property
+    def may_round(self) -> bool:
+        """Whether it may round anything: those values, or else a table's before their scale."""
+        return self.rounds_with_scale or isinstance(self.element, Table)
 
     @property
     def scaled_along_k(self) -> bool:
@@ -193,7 +393,7 @@ class Format:
     @property
     def search_factors(self) -> tuple[float, ...]:
         """A scale search tries the scales for these multiples of a group's largest magnitude. Empty if it has none."""
-        if not self.grouped_along_rows:
+        if not self.grouped_along_rows or self.zero_point:
             return ()
         return _POWER_OF_TWO_FACTORS if self.scale == E8M0 else _FINE_FACTORS
 
@@ -216,42 +416,82 @@ PRESETS = {
     "mxfp6_e3m2": Format(E3M2, E8M0, 1, 32),
     "mxfp4": Format(E2M1, E8M0, 1, 32),
     "nvfp4": Format(E2M1, E4M3, 1, 16),
+    "int4_g128": Format(INT4, BF16, 1, 128),
+    "int4_g32": Format(INT4, BF16, 1, 32),
+    "int8_row": Format(INT8, FP32, 1, WHOLE),
+    "mxint8": Format(MXINT8, E8M0, 1, 32),
+    "nf4": Format(NF4, FP32, 1, 64),
 }
 _PRESET_NAMES = {preset: name for name, preset in PRESETS.items()}
+
+ZERO_POINT_FORMATS = "int4 or int8 elements under bf16, fp16 or fp32 scales, in groups within a row"
+"""`Format.takes_zero_point`, for messages."""
+
+MOE_ROW_FORMATS = "float elements, or 8-bit integers with no zero point under one-byte scales or one scale a row"
+"""`Format.suits_moe_rows`, for messages."""
 
 FormatLike = str | Format | Mapping[str, object]
 
 
 @functools.cache
 def all_formats() -> dict[str, Format]:
-    """Every format under each of its names."""
+    """Every format of `ALL_ELEMENTS`, under each of its names."""
     spelt_out = {
         f"{element.name}_{scale.name}_{group}": Format(element, scale, *extent)
-        for element in ELEMENTS.values()
+        for element in ALL_ELEMENTS.values()
         for scale in SCALES.values()
         for group, extent in GROUPS.items()
     }
-    return PRESETS | spelt_out | {name: Format(number) for name, number in UNSCALED.items()}
+    scaled = PRESETS | spelt_out
+    scaled |= {f"{name}_zp": replace(each, zero_point=True) for name, each in scaled.items() if each.takes_zero_point}
+    return scaled | {name: Format(number) for name, number in UNSCALED.items()}
+
+
+def with_zero_point(format: Format, argument: str = "zero_point") -> Format:
+    if not format.takes_zero_point:
+        raise ArgumentError(f"{argument}: got one for {format.name}, expected it only with {ZERO_POINT_FORMATS}")
+    return replace(format, zero_point=True)
+
+
+def _of_keys(keys: Mapping[str, Any], argument: str) -> Format:
+    if set(keys) - {"zero_point"} != {"dtype", "scale_format", "group_size"}:
+        raise ArgumentError(
+            f"{argument}: got the keys {list(keys)}, expected dtype, scale_format, group_size and perhaps zero_point"
+        )
+    element, size = keys["dtype"], keys["group_size"]
+    if isinstance(element, Mapping):
+        if set(element) != {"table"}:
+            raise ArgumentError(f"{argument}: dtype: got the keys {list(element)}, expected table")
+        element = _spelling(table_of(element["table"], f"{argument}: dtype.table"))
+    group = "x".join(map(str, size)) if isinstance(size, list | tuple) else size
+    format = get_format(f"{element}_{keys['scale_format']}_{group}", argument)
+    flag = f"{argument}: zero_point"
+    return with_zero_point(format, flag) if checked_flag(flag, keys.get("zero_point", False)) else format
+
+
+def _of_table_name(name: str, argument: str) -> Format | None:
+    number = r"-?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
+    if not (match := re.fullmatch(rf"table\[({number}(?:,{number})*)\](_\w+)", name)):
+        return None
+    like = all_formats().get(NF4.name + match[2])
+    return like and replace(like, element=table_of([float(text) for text in match[1].split(",")], argument))
 
 
 def get_format(value: FormatLike, argument: str = "format") -> Format:
-    """The format for a preset's name, an `element_scale_group` name, or a mapping of a spec's three format keys."""
+    """The format for a preset's name, an `element_scale_group` name, or a mapping of a spec's format keys."""
     if isinstance(value, Format):
         return value
     if isinstance(value, Mapping):
-        if set(value) != {"dtype", "scale_format", "group_size"}:
-            raise ArgumentError(f"{argument}: got the keys {list(value)}, expected dtype, scale_format and group_size")
-        size = value["group_size"]
-        group = "x".join(map(str, size)) if isinstance(size, list | tuple) else size
-        value = f"{value['dtype']}_{value['scale_format']}_{group}"
+        return _of_keys(value, argument)
     if not isinstance(value, str):
         raise ArgumentTypeError(f"{argument}: got {type(value).__name__}, expected a name such as 'mxfp8'")
-    found = all_formats().get(value.strip().lower())
+    name = value.strip().lower()
+    found = all_formats().get(name) or _of_table_name(name, argument)
     if found is None:
         close = difflib.get_close_matches(value.lower(), PRESETS, n=1)
         raise ArgumentError(
             f"{argument}: got {value!r}{f' (did you mean {close[0]!r}?)' if close else ''}, expected one of "
-            f"{', '.join(PRESETS)}, or element_scale_group with an element of {', '.join(ELEMENTS)}, "
+            f"{', '.join(PRESETS)}, or element_scale_group with an element of {', '.join(ALL_ELEMENTS)}, "
             f"a scale of {', '.join(SCALES)} and a group of {', '.join(GROUPS)}"
         )
     return found

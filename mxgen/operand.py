@@ -11,13 +11,13 @@ from mxgen.formats import Format
 Plane = TypeVar("Plane")
 Other = TypeVar("Other")
 
-PLANES = {"data": "", "scale": "_scale", "global_scale": "_global"}
+PLANES = {"data": "", "scale": "_scale", "global_scale": "_global", "zero_point": "_zero"}
 """Each plane, and what follows the operand's name in the name of its buffer."""
 
 
 @dataclass(frozen=True)
 class Operand(Generic[Plane]):
-    """A matrix, or a stack of them, whose values are code x scale x global scale.
+    """A matrix, or a stack of them, whose values are (code - zero point) x scale x global scale.
 
     A plane is a tensor in `mxgen.ops`, and a place in memory in `mxgen.plan`. `shape` counts elements and ends in
     rows and K. `scale_layout` is one of `SCALE_LAYOUTS`, or in `mxgen.ops` also "repacked".
@@ -29,6 +29,7 @@ class Operand(Generic[Plane]):
     scale: Plane | None = None
     global_scale: Plane | None = None  # fp32
     scale_layout: str = "plain"
+    zero_point: Plane | None = None  # uint8, shaped like the plain scales, if the format has them
 
     def planes(self) -> dict[str, Plane]:
         """Those that it has, by name."""

@@ -22,12 +22,12 @@ EVIDENCE = {"sm_90": "run on hardware"} | dict.fromkeys(
 )
 
 MATMULS = [
-    *((name, name) for name, format in PRESETS.items() if format.group_rows <= 1),
+    *((name, name) for name, format in PRESETS.items() if format.group_rows <= 1 and format.has_kernels),
     ("fp8_1x128", "fp8_128x128"),
     ("mxfp8", "mxfp4"),
     *(("bf16", name) for name in ("mxfp8", "mxfp4", "nvfp4")),
 ]
-CASTS = list({format.element: format for format in PRESETS.values()}.values())
+CASTS = list({format.element: format for format in PRESETS.values() if format.has_kernels}.values())
 
 _SIZE = 4096
 _PRODUCT = re.compile(r'[" ](mma\.sync|wgmma|tcgen05\.mma)\.(?:\S*kind::(\w+)|\S*?\.f32\.(\w+))')

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, Number
+from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, Element
 from mxgen.switches import switch
 
 FP8_TYPES = (E4M3, E5M2)
@@ -38,7 +38,7 @@ class Target:
     def capability(self) -> tuple[int, int]:
         return divmod(int(self.name.removeprefix("sm_")), 10)
 
-    def converts(self, element: Number) -> bool:
+    def converts(self, element: Element) -> bool:
         """Whether it has instructions that convert to and from `element`."""
         return (self.fp8_convert and element in FP8_TYPES) or (self.narrow_convert and element in NARROW_TYPES)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from mxgen.epilogue import Expression
 from mxgen.errors import ArgumentError, SpecError
-from mxgen.formats import BF16, E4M3, FP32, WHOLE, Number
+from mxgen.formats import BF16, E4M3, FP32, WHOLE, Element, Number
 from mxgen.operand import PLANES
 from mxgen.plan.calls import Sizes, blaming, plan_call, quantize_call, whole_matmul_call
 from mxgen.plan.cast.quantize import plan_quantize
@@ -144,7 +144,7 @@ class ExportedCall:
         return f"out = {_spelled(expression, len(expression.steps) - 1)}, where {given} {product}"
 
 
-def _of(number: Number, shape: Shape) -> str:
+def _of(number: Element, shape: Shape) -> str:
     return f"{number.name} ({', '.join(map(str, shape))})"
 
 
@@ -156,6 +156,8 @@ def _planes(name: str, operand: OperandSpec, shape: Shape, *, written: bool = Fa
         block = f"{format.group_rows}x{format.group_k} block" if format.group_k else "row"
         holds = f"{format.scale.name}, one for each {'matrix' if tensor_wise else block}, {operand.scale_layout}"
         yield Tensor(name + PLANES["scale"], holds, written, one_float=tensor_wise and format.scale == FP32)
+    if format.zero_point:
+        yield Tensor(name + PLANES["zero_point"], "uint8, a zero point for each scale", written)
     if format.scale == E4M3:
         yield Tensor(name + PLANES["global_scale"], "one fp32, the global scale", written, one_float=True)
 

@@ -12,7 +12,7 @@ from mxgen.nn.conversion import Model
 from mxgen.nn.mlp import FusedMLP, _join_weights
 from mxgen.nn.offloading import Holder, fetched, find_holders
 from mxgen.nn.options import check_model
-from mxgen.nn.packed import PackedModule
+from mxgen.nn.packed import PARTS, PackedModule
 from mxgen.nn.patches import change_class, has_own_forward
 from mxgen.nn.plain import is_conv1d
 from mxgen.nn.training import TrainingLinear
@@ -78,7 +78,7 @@ def _remove_load_hooks(module: torch.nn.Module) -> None:
 
 def _decode_weights(layer: PackedModule, holders: list[Holder]) -> None:
     parameters = layer._parameters
-    parts = {name + suffix for name in layer._packed for suffix in ("_data", "_scale", "_global_scale")}
+    parts = {name + suffix for name in layer._packed for suffix in PARTS}
     parts.add("input_global_scale")
     with fetched(layer, [name for name in parts if parameters.get(name) is not None], holders):
         dense = {name: dequantize(layer._public(name), dtype=layer.compute_dtype) for name in layer._packed}

@@ -153,6 +153,7 @@ class Experts(PackedModule):
         scales_span_rows = cast is not None and (cast.group_rows != 1 or cast.scale == E4M3)
         return (
             (self._casts_rows_alone or not scales_span_rows)
+            and (cast is None or cast.suits_moe_rows)
             and dtype in (torch.bfloat16, torch.float16)
             and x.dtype in (dtype, torch.float32)
             and experts.dtype in (torch.int32, torch.int64)

@@ -10,20 +10,20 @@ from torch import Tensor
 
 from mxgen.checkpoint.fusing import global_scale_by_row
 from mxgen.nn.linear import Linear
+from mxgen.nn.packed import PARTS
 from mxgen.ops.operators import PLAIN_TYPES
 from mxgen.ops.planes import as_bytes
 from mxgen.ops.qtensor import FORMATS, QTensor
+from mxgen.ops.storage import format_name
 
 # By the first weight, which its layer keeps only while the parameters stay where they are.
 _VIEWS: weakref.WeakKeyDictionary[QTensor, tuple[tuple[int, ...], QTensor]] = weakref.WeakKeyDictionary()
 
-_PARTS = ("weight_data", "weight_scale", "weight_global_scale")
-
 
 def lay_end_to_end(first: Linear, second: Linear) -> None:
     """Moves each part of the two weights into the halves of one allocation. The parameters keep their identity."""
-    for name in _PARTS:
-        one, other = first._parameters[name], second._parameters[name]
+    for part in PARTS:
+        one, other = first._parameters.get("weight" + part), second._parameters.get("weight" + part)
         if one is None or other is None or not (_can_move(one) and _can_move(other)) or _adjoin(one, other):
             continue
         if (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device):
@@ -50,6 +50,8 @@ def joined(first: QTensor, second: QTensor) -> QTensor:
     """Of two matrices with one format and shape, and plain scales. Valid only while they stay where they are."""
     parts = first.data, first.scale, first.global_scale, second.data, second.scale, second.global_scale
     addresses = tuple([0 if part is None else part.data_ptr() for part in parts])
+    if first.zero_point is not None and second.zero_point is not None:
+        addresses += first.zero_point.data_ptr(), second.zero_point.data_ptr()
     known = _VIEWS.get(first)
     if known is not None and known[0] == addresses:
         return known[1]
@@ -59,15 +61,18 @@ def joined(first: QTensor, second: QTensor) -> QTensor:
         # A group would hold rows of both, so each row gets its own copy of its scales.
         pairs[1] = _by_row(first.scale, format.group_rows, rows), _by_row(second.scale, format.group_rows, rows)
         format = replace(format, group_rows=1)
+    if first.zero_point is not None and second.zero_point is not None:
+        pairs.append((first.zero_point, second.zero_point))
     if first.global_scale is not None or second.global_scale is not None:
         pairs.append((global_scale_by_row(first), global_scale_by_row(second)))
     # Temporaries may adjoin by chance, and are freed on return.
     in_place = [_adjoin(one, other) and {one.data_ptr(), other.data_ptr()} <= set(addresses) for one, other in pairs]
-    data, scale, *outer = (
+    data, scale, *rest = (
         _spanning(pair[0]) if stays else _copied(*pair) for pair, stays in zip(pairs, in_place, strict=True)
     )
-    both = QTensor._wrap(data, scale, format.name, outer[0] if outer else None, "plain", first.k)
-    if format.name == first.format and all(in_place):  # a copy would miss a later load
+    zero_point = rest.pop(0) if format.zero_point else None
+    both = QTensor._wrap(data, scale, format_name(format), rest[0] if rest else None, "plain", first.k, zero_point)
+    if both.format == first.format and all(in_place):  # a copy would miss a later load
         _VIEWS[first] = addresses, both
     return both
 

@@ -135,19 +135,27 @@ def _multiply(
     return gated_product(x, both, epilogue, down, activation, precision, dtype)
 
 
-_TENSORS = ("Tensor {}_data", "Tensor {}_scale", "Tensor? {}_global", "Tensor? {}_bias", "Tensor? {}_input_scale")
+_TENSORS = (
+    "Tensor {}_data",
+    "Tensor {}_scale",
+    "Tensor? {}_global",
+    "Tensor? {}_zero",
+    "Tensor? {}_bias",
+    "Tensor? {}_input_scale",
+)
 
 
 def _tensors(layer: Projection) -> tuple[Tensor | None, ...]:
-    return layer.weight.data, layer.weight.scale, layer.weight.global_scale, layer.bias, layer.input_scale
+    weight = layer.weight
+    return weight.data, weight.scale, weight.global_scale, weight.zero_point, layer.bias, layer.input_scale
 
 
 def _real(x: Tensor, *arguments: Any) -> Tensor:
     *tensors, gate_format, down_format, epilogue, activation, precision, dtype = arguments
     layers = []
     for index, (format, k) in enumerate([(gate_format, x.shape[-1])] * 2 + [(down_format, len(tensors[0]))]):
-        data, scale, outer, bias, input_scale = tensors[index * len(_TENSORS) :][: len(_TENSORS)]
-        layers.append(Projection(layer_weight(data, scale, format, outer, k), bias, input_scale))
+        data, scale, outer, zero_point, bias, input_scale = tensors[index * len(_TENSORS) :][: len(_TENSORS)]
+        layers.append(Projection(layer_weight(data, scale, format, outer, k, zero_point), bias, input_scale))
     gate, up, down = layers
     return _multiply(x, gate, up, down, epilogue, activation, precision, dtype)
 

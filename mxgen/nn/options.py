@@ -8,6 +8,7 @@ import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import FormatLike, get_format
+from mxgen.ops.storage import format_name
 from mxgen.reference.quantizing import check_options
 from mxgen.reference.scale_search import check_search
 
@@ -21,7 +22,7 @@ def weight_format(value: FormatLike) -> str:
     found = get_format(value, "weight")
     if found.scale is None:
         raise ArgumentError(f"weight: got {found.name!r}, expected a format with scales, such as 'mxfp4'")
-    return found.name
+    return format_name(found)
 
 
 def scale_options(
@@ -43,4 +44,4 @@ def activation_format(value: FormatLike | None) -> str | None:
     found = get_format(value, "activation")
     if found.scale is None:
         raise ArgumentError(f"activation: got {found.name!r}, expected a format with scales, or None for no cast")
-    return found.name
+    return format_name(found)

@@ -13,18 +13,27 @@ from mxgen.checkpoint.fusing import global_scale_by_row
 from mxgen.checkpoint.rows import with_one_scale
 from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import E4M3, FP32
+from mxgen.formats import E4M3
 from mxgen.nn.low_rank import LowRank, with_terms
 from mxgen.nn.repacked_scales import RepackedScales, as_plain, changing_layout, is_capturing
 from mxgen.nn.repacking import COMPILED, note_compiled, repack_if_unshared, should_repack
 from mxgen.nn.watch import watch_for_libraries
+from mxgen.ops.arguments import checked_zero_point
 from mxgen.ops.cast import quantize, unswizzle_scales
 from mxgen.ops.operators import is_traced
 from mxgen.ops.qtensor import DTYPES, FORMATS, QTensor
+from mxgen.ops.storage import format_name
 
-_STORED_TYPES = {
-    name: (DTYPES[format.element.name], DTYPES[format.scale.name]) for name, format in FORMATS.items() if format.scale
-}
+PARTS = ("_data", "_scale", "_global_scale", "_zero_point")
+"""What follows a weight's name in the names of its parameters. Only a format with zero points has the last."""
+
+_RAW_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def _stored_types(name: str) -> tuple[torch.dtype, torch.dtype]:
+    format = FORMATS[name]
+    assert format.scale is not None
+    return DTYPES[format.element.name], DTYPES[format.scale.name]
 
 
 def _refuse_assignment(name: str) -> NoReturn:
@@ -49,7 +58,7 @@ class PackedWeight(QTensor):
         scales = self._scales
         if isinstance(scales, RepackedScales) and scales.weight is None:  # the layer has moved on since
             scales = unswizzle_scales(scales.repacked, *scales.shape[-2:])
-        return scales.view(_STORED_TYPES[self.format][1])
+        return scales.view(_stored_types(self.format)[1])
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -67,7 +76,7 @@ class PackedWeight(QTensor):
 
 
 class PackedModule(torch.nn.Module):
-    """Keeps a packed weight `w` as the frozen parameters `w_data`, `w_scale` and perhaps `w_global_scale`.
+    """Keeps a packed weight `w` as the frozen parameters `w_data`, `w_scale`, and any others of `PARTS`.
 
     They are parameters so that FSDP shards them and DDP sends them only once. They hold raw bits in integer dtypes so
     that neither `.to(dtype)` nor a mixed-precision policy can round them. A global scale is kept for every row, so
@@ -135,6 +144,8 @@ class PackedModule(torch.nn.Module):
             scale = scale.repacked
         where = (id(data), data.data_ptr(), scale.data_ptr(), outer is None or outer.data_ptr())
         known = self._views.get(name)
+        if known is not None and known[1].zero_point is not None:
+            known = known if known[1].zero_point.data_ptr() == parameters[name + "_zero_point"].data_ptr() else None
         if known is None or known[0] != where:
             if name not in self._settled:
                 del scale, known  # they would count as other users
@@ -215,9 +226,11 @@ class PackedModule(torch.nn.Module):
 
     def _typed(self, name: str, data: torch.Tensor, scale: torch.Tensor, outer: torch.Tensor | None) -> QTensor:
         format, k = self._packed[name]
-        data_type, scale_type = _STORED_TYPES[format]
+        data_type, scale_type = _stored_types(format)
         outer = None if outer is None else outer.view(torch.float32)
-        return layer_weight(data.view(data_type), scale.view(scale_type), format, outer, k)
+        zeros = self._parameters.get(name + "_zero_point")
+        zero_point = None if zeros is None else zeros.view(torch.uint8)
+        return layer_weight(data.view(data_type), scale.view(scale_type), format, outer, k, zero_point)
 
     def _public(self, name: str) -> PackedWeight:
         if self._awaited:
@@ -228,7 +241,7 @@ class PackedModule(torch.nn.Module):
         lazy = not for_graph and isinstance(scale, RepackedScales) and scale.weight is not None
         held = self._lasting_scale(name) if for_graph else scale.repacked if lazy else scale
         weight, q = object.__new__(PackedWeight), self._typed(name, data, held, outer)
-        for field in ("data", "scale", "format", "global_scale", "scale_layout", "k"):
+        for field in ("data", "scale", "format", "global_scale", "scale_layout", "k", "zero_point"):
             object.__setattr__(weight, field, getattr(q, field))  # unlike `vars`, every Dynamo traces this
         object.__setattr__(weight, "dtype", self.compute_dtype)
         if lazy:
@@ -253,6 +266,9 @@ class PackedModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for name in (self.activation, *(format for format, _ in self._packed.values())):
+            if name is not None:
+                format_name(name)  # a table's format may be new to this process
         watch_for_libraries()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -279,6 +295,8 @@ class PackedModule(torch.nn.Module):
                 self._check_stamp(name, key, read_stamp(f"{key}_format", stamp))
             if f"{key}_global_scale" in state_dict:
                 self._check_room(name, key)
+            if f"{key}_zero_point" in state_dict and f"{name}_zero_point" not in self._parameters:
+                raise ArgumentError(f"{key}: got zero points, expected none for {self._packed[name][0]}")
         for name in self._packed:
             self._count_parts(name, prefix, state_dict)
             if (key := f"{prefix}{name}_scale") in state_dict:
@@ -300,8 +318,8 @@ class PackedModule(torch.nn.Module):
 
     def _count_parts(self, name: str, prefix: str, state_dict: dict[str, Any]) -> None:
         """New codes under old scales are neither weight, so the layer refuses to work until the rest has come."""
-        names = (name + suffix for suffix in ("_data", "_scale", "_global_scale"))
-        parts = {part: prefix + part for part in names if self._parameters[part] is not None}
+        names = (name + suffix for suffix in PARTS)
+        parts = {part: prefix + part for part in names if self._parameters.get(part) is not None}
         if any(key in state_dict for key in parts.values()):
             under_way = any(part in self._awaited for part in parts)
             awaited = self._awaited if under_way else {**self._awaited, **parts}
@@ -330,10 +348,16 @@ class PackedModule(torch.nn.Module):
 
 
 def layer_weight(
-    data: torch.Tensor, scale: torch.Tensor, format: str, global_scale: torch.Tensor | None, k: int
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    format: str,
+    global_scale: torch.Tensor | None,
+    k: int,
+    zero_point: torch.Tensor | None = None,
 ) -> QTensor:
     """From a layer's parts in their real dtypes. Its scales are plain, or repacked and then one axis short."""
-    return QTensor._wrap(data, scale, format, global_scale, "repacked" if scale.dim() < data.dim() else "plain", k)
+    layout = "repacked" if scale.dim() < data.dim() else "plain"
+    return QTensor._wrap(data, scale, format, global_scale, layout, k, zero_point)
 
 
 def _place(tensor: torch.Tensor) -> object:
@@ -352,7 +376,7 @@ def quantize_weight(
 def _grouping(format: str, shape: tuple[int, ...]) -> tuple[object, ...]:
     """What a format means at one shape. On a small matrix, formats with different groups can be the same."""
     found, (rows, k) = FORMATS[format], shape[-2:]
-    return found.element, found.scale, min(found.group_rows or rows, rows), min(found.group_k or k, k)
+    return found.element, found.scale, found.zero_point, min(found.group_rows or rows, rows), min(found.group_k or k, k)
 
 
 def _stored_parts(weight: QTensor, has_global: bool) -> dict[str, torch.Tensor]:
@@ -362,8 +386,10 @@ def _stored_parts(weight: QTensor, has_global: bool) -> dict[str, torch.Tensor]:
         scale = unswizzle_scales(scale.view(*stack, -1), *format.scale_shape(rows, k))
     parts = {
         "_data": weight.data.view(torch.uint8),
-        "_scale": scale.view(torch.int32 if format.scale == FP32 else torch.uint8),
+        "_scale": scale.view(_RAW_TYPES[scale.element_size()]),
     }
+    if (zero_point := checked_zero_point("zero_point", weight.zero_point, format, scale)) is not None:
+        parts["_zero_point"] = zero_point
     if has_global:
         parts["_global_scale"] = global_scale_by_row(weight).view(torch.int32)
     return {suffix: bits.detach().contiguous() for suffix, bits in parts.items()}

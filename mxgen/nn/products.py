@@ -72,7 +72,7 @@ def packed_product(
         y = packed_product(x, w.stack, bias, activation, precision, input_scale, offs)
         return sum((term.product(x, offs) for term in w.terms), y)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        parts = (w.data, w.scale, w.global_scale, w.format, w.k)
+        parts = (w.data, w.scale, w.global_scale, w.zero_point, w.format, w.k)
         return _PackedProduct.apply(x, bias, activation, precision, input_scale, offs, *parts)
     return _multiply(x, w, bias, activation, precision, input_scale, offs)
 
@@ -109,7 +109,7 @@ def gated_product(
         return gemm(a, by.weight, bias=by.bias, precision=precision, **options)
 
     a = _operand(x, first.weight.k, activation, first.input_scale, dtype)
-    if activation is not None and FORMATS[activation].grouped_along_rows:
+    if activation is not None and FORMATS[activation].grouped_along_rows and not FORMATS[activation].zero_point:
         hidden = project(a, first, out_format=activation, out_global_scale=second.input_scale, epilogue=epilogue)
     else:
         hidden = project(a, first, out_dtype=_narrow(dtype) if activation is None else dtype, epilogue=epilogue)
@@ -147,22 +147,23 @@ class _PackedProduct(torch.autograd.Function):
         data: torch.Tensor,
         scale: torch.Tensor,
         global_scale: torch.Tensor | None,
+        zero_point: torch.Tensor | None,
         format: str,
         k: int,
     ) -> torch.Tensor:
-        ctx.save_for_backward(data, scale, global_scale, offs)
+        ctx.save_for_backward(data, scale, global_scale, zero_point, offs)
         ctx.format, ctx.k = format, k
-        w = layer_weight(data, scale, format, global_scale, k)
+        w = layer_weight(data, scale, format, global_scale, k, zero_point)
         # Detached, since autograd forbids in-place changes to a view that a Function returns.
         return _multiply(x, w, bias, activation, precision, input_scale, offs).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
-        data, scale, global_scale, offs = ctx.saved_tensors
+        data, scale, global_scale, zero_point, offs = ctx.saved_tensors
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
             # This product sums along N, across the scales' groups, so the weight is decoded for the moment.
-            w = layer_weight(data, scale, ctx.format, global_scale, ctx.k)
+            w = layer_weight(data, scale, ctx.format, global_scale, ctx.k, zero_point)
             if offs is None:
                 grad_x = grad @ dequantize(w, dtype=grad.dtype)
             else:
@@ -173,4 +174,4 @@ class _PackedProduct(torch.autograd.Function):
             grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
         elif ctx.needs_input_grad[1]:
             grad_bias = sum_by_group(grad, offs)
-        return grad_x, grad_bias, *[None] * 9
+        return grad_x, grad_bias, *[None] * 10

@@ -9,7 +9,7 @@ from collections.abc import Container, Mapping
 
 import torch
 
-from mxgen.nn.packed import PackedModule
+from mxgen.nn.packed import PARTS, PackedModule
 
 _MOST_NAMED = 8
 
@@ -51,7 +51,7 @@ def _count_parameters(model: torch.nn.Module) -> int:
     sizes = {id(parameter): math.prod(_shape(parameter)) for parameter in model.parameters()}
     for module in model.modules():
         for name, (_, k) in module._packed.items() if isinstance(module, PackedModule) else ():
-            data, *scales = (module._parameters[name + part] for part in ("_data", "_scale", "_global_scale"))
+            data, *scales = (module._parameters.get(name + part) for part in PARTS)
             assert data is not None
             sizes |= {id(data): math.prod(data.shape[:-1]) * k} | dict.fromkeys(map(id, scales), 0)
     return sum(sizes.values())

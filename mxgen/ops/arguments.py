@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import SCALE_LAYOUTS
+from mxgen.formats import SCALE_LAYOUTS, Format
 from mxgen.ops.storage import FORMATS, WIDE_DTYPES
 
 
@@ -60,3 +60,23 @@ def checked_global_scale(value: torch.Tensor | float | None, data: torch.Tensor)
             f"global_scale: got shape {tuple(value.shape)}, expected one value{stack}, or {per_row} for one per row"
         )
     return value
+
+
+def checked_zero_point(
+    argument: str, value: torch.Tensor | None, format: Format, scale: torch.Tensor
+) -> torch.Tensor | None:
+    """A uint8 for each of the plain scales, if the format has zero points. It may leave out axes of size 1."""
+    if value is None and not format.zero_point:
+        return None
+    if value is None or not format.zero_point:
+        got, expected = ("None", "a uint8 for each scale") if value is None else ("a value", "None")
+        raise ArgumentError(f"{argument}: got {got}, expected {expected} for {format.name}")
+    check_tensor(argument, value)
+    if value.dtype != torch.uint8:
+        raise ArgumentTypeError(f"{argument}: got {value.dtype}, expected torch.uint8")
+    check_device(argument, value, scale.device)
+    if value.dim() == scale.dim() and value.shape == scale.shape:
+        return value
+    if [n for n in value.shape if n != 1] != [n for n in scale.shape if n != 1]:
+        raise ArgumentError(f"{argument}: got shape {tuple(value.shape)}, expected {tuple(scale.shape)}, as the scales")
+    return value.view(scale.shape)

@@ -71,4 +71,5 @@ def part_of(q: Quantized, chunk: Chunk) -> Quantized:
         else:
             scale = scale[..., rows, :]
     outer = None if q.global_scale is None else within(global_values(q.global_scale, q.shape), chunk)
-    return Quantized(q.data[data_index(chunk, format)], scale, format, length(chunk[-1]), outer)
+    zero_point = None if q.zero_point is None else q.zero_point[scale_index(chunk, format)]
+    return Quantized(q.data[data_index(chunk, format)], scale, format, length(chunk[-1]), outer, zero_point)

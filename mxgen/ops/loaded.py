@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import Number
+from mxgen.formats import Element
 from mxgen.ops import cast
 from mxgen.ops import gemm as matmul
 from mxgen.ops.dispatch import device_for
@@ -32,7 +32,7 @@ def _describe(value: object) -> str:
     return f"a {value.dtype} tensor" if isinstance(value, Tensor) else type(value).__name__
 
 
-def _check_dtype(spec: Spec, argument: str, value: object, numbers: tuple[Number, ...]) -> None:
+def _check_dtype(spec: Spec, argument: str, value: object, numbers: tuple[Element, ...]) -> None:
     for number in numbers:
         if isinstance(value, Tensor) and value.dtype == DTYPES[number.name]:
             return

@@ -7,6 +7,7 @@ cut may give its scales one leading axis, which counts groups.
 | data | (..., rows, K as stored) |
 | scale | plain: (..., scale rows, columns); swizzled or repacked: (..., bytes) |
 | global_scale | (..., rows or 1) |
+| zero_point | as plain scales |
 """
 
 from __future__ import annotations
@@ -31,8 +32,9 @@ def operand_of(
     scale: Tensor | None = None,
     global_scale: Tensor | None = None,
     scale_layout: str = "plain",
+    zero_point: Tensor | None = None,
 ) -> Operand[Tensor]:
-    return Operand(format, (*data.shape[:-1], k), data, scale, global_scale, scale_layout)
+    return Operand(format, (*data.shape[:-1], k), data, scale, global_scale, scale_layout, zero_point)
 
 
 def global_scale_plane(global_scale: Tensor, data: Tensor) -> Tensor:
@@ -44,7 +46,7 @@ def global_scale_plane(global_scale: Tensor, data: Tensor) -> Tensor:
 
 def stacked(operand: Operand[Tensor]) -> Operand[Tensor]:
     """With exactly one leading axis on every plane. It copies only what kernels cannot read in place."""
-    own_axes = {"data": 2, "scale": 1 if operand.swizzled else 2, "global_scale": 1}
+    own_axes = {"data": 2, "scale": 1 if operand.swizzled else 2, "global_scale": 1, "zero_point": 2}
     planes = {name: stack(plane, own_axes[name]) for name, plane in operand.planes().items()}
     for name in ("data", "scale") if operand.swizzled else ("data",):
         planes[name] = with_contiguous_rows(planes[name])

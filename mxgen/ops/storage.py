@@ -7,14 +7,17 @@ import torch
 
 from mxgen.errors import ArgumentError
 from mxgen.formats import (
+    ALL_ELEMENTS,
     BF16,
     E2M1,
     E4M3,
     E5M2,
     E8M0,
-    ELEMENTS,
     FP16,
     FP32,
+    INT8,
+    MXINT8,
+    Element,
     Format,
     FormatLike,
     Number,
@@ -33,14 +36,17 @@ NUMBERS: dict[torch.dtype, Number] = {
     torch.float8_e8m0fnu: E8M0,
     torch.float4_e2m1fn_x2: E2M1,
 }
-TORCH_DTYPES: dict[Number, torch.dtype] = dict.fromkeys(ELEMENTS.values(), torch.uint8) | {
-    number: dtype for dtype, number in NUMBERS.items() if number.bits >= 8
+TORCH_DTYPES: dict[Element, torch.dtype] = {
+    **dict.fromkeys(ALL_ELEMENTS.values(), torch.uint8),
+    **dict.fromkeys((INT8, MXINT8), torch.int8),
+    **{number: dtype for dtype, number in NUMBERS.items() if number.bits >= 8},
 }
 """The dtype in which each number type is stored."""
 
 WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-# Tables keyed by strings, which torch.compile reads without tracing anything.
+# Tables keyed by strings, which torch.compile reads without tracing anything. `format_name` adds the formats of
+# a user's tables, so whatever takes a name from outside passes it through there.
 FORMATS: dict[str, Format] = {name: format for name, format in all_formats().items() if format.scale}
 DTYPES: dict[str, torch.dtype] = {number.name: dtype for number, dtype in TORCH_DTYPES.items()}
 _NAMES = {name: format.name for name, format in FORMATS.items()}
@@ -54,7 +60,10 @@ def format_name(format: FormatLike) -> str:
     found = get_format(format)
     if found.scale is None:
         raise ArgumentError(f"format: got {found.name!r}, expected a format with scales, such as 'mxfp8'")
-    return found.name
+    if (name := found.name) not in _NAMES:
+        DTYPES.setdefault(found.element.name, torch.uint8)
+        FORMATS[name], _NAMES[name] = found, name
+    return name
 
 
 def scale_shape(format: Format, shape: tuple[int, ...], scale_layout: str = "plain") -> tuple[int, ...]:
@@ -78,6 +87,11 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (words if words.strides[-1:] == (2,) else np.ascontiguousarray(words)).view(np.uint8)
 
 
-def from_numpy(array: np.ndarray, number: Number) -> torch.Tensor:
-    """Codes of a type of up to 8 bits, or fp32 values, as a new contiguous tensor."""
-    return torch.tensor(np.array(array, order="C"), device="cpu").view(TORCH_DTYPES[number])
+def scales_to_numpy(scale: torch.Tensor) -> np.ndarray:
+    """A view, as `mxgen.reference` takes scales."""
+    return np.from_dlpack(scale.detach().cpu().view(torch.uint16)) if scale.element_size() == 2 else to_numpy(scale)
+
+
+def from_numpy(array: np.ndarray, number: Element) -> torch.Tensor:
+    """Codes, or fp32 values, as a new contiguous tensor."""
+    return torch.tensor(np.array(array, order="C"), device="cpu").view(DTYPES[number.name])

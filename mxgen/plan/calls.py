@@ -111,7 +111,8 @@ def _as_given(name: str, operand: PlacedOperand) -> PlacedOperand:
     if format.scale and not operand.swizzled:
         rows, columns = format.scale_shape(operand.rows, operand.k)
         scale = View(scale.pointer, scale.batch_stride, scale.row_stride * (rows > 1), int(columns > 1))
-    return _with_global_scale(name, replace(operand, data=data, scale=scale))
+    zero_point = replace(scale, pointer=operand.zero_point.pointer) if format.zero_point else operand.zero_point
+    return _with_global_scale(name, replace(operand, data=data, scale=scale, zero_point=zero_point))
 
 
 def matmul_call(spec: Spec, target: Target, sizes: Sizes) -> Problem:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from mxgen.errors import ArgumentError
 from mxgen.formats import Format, repacked_size, round_up, swizzled_size
 from mxgen.operand import PLANES, Operand
 from mxgen.plan.k_order import KOrder
@@ -35,8 +36,13 @@ class PlacedOperand(Operand[View]):
 
     scale: View = ABSENT
     global_scale: View = ABSENT
+    zero_point: View = ABSENT
     k_order: KOrder | None = None  # of the data; scales always count along K
     tops: View = ABSENT  # of a repacked weight, a byte a row: the largest scale code in use. Only a hint for speed
+
+    def __post_init__(self) -> None:
+        if not self.format.has_kernels:
+            raise ArgumentError(f"format: got {self.format.name}, expected CPU tensors: it has no GPU kernels yet")
 
     @classmethod
     def dense(
@@ -53,7 +59,9 @@ class PlacedOperand(Operand[View]):
         entries = scale_rows * columns if plain else tiled_size(scale_rows, columns)
         pointer = Pointer(Buffer(name + PLANES["scale"], format.scale.bytes_for(batch * entries)))
         scale = View(pointer, entries * (batch > 1), *((columns, 1) if plain else ()))
-        return cls(format, shape, data, scale, scale_layout=scale_layout).with_tops_apart()
+        zeros = replace(scale, pointer=Pointer(Buffer(name + PLANES["zero_point"], batch * entries)))
+        zero_point = zeros if format.zero_point else ABSENT
+        return cls(format, shape, data, scale, scale_layout=scale_layout, zero_point=zero_point).with_tops_apart()
 
     def with_tops_apart(self) -> PlacedOperand:
         """To planners, repacked scales are ordinary swizzled ones, and `tops` that lie behind those of each matrix."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mxgen.epilogue import Expression
-from mxgen.formats import BF16, FP16, FP32, Number, ceil_div, checked_precision, round_up
+from mxgen.formats import FP16, FP32, Number, ceil_div, checked_precision, round_up
 from mxgen.reference.codes import nearest
 from mxgen.reference.epilogue import check_inputs, checked_expression, evaluate, product_parts
 from mxgen.reference.intervals import Interval, carry
@@ -117,7 +117,7 @@ class _ProductBound:
     def __init__(self, a: Quantized, w: Quantized, bias: ArrayLike | None, precision: str) -> None:
         checked_precision(precision)
         self.exact = matmul(a, w, bias)
-        self.a, self.w = TensorCoreOperand(a, precision), TensorCoreOperand(w, precision)
+        self.a, self.w = (TensorCoreOperand(q, precision, other.format.element) for q, other in ((a, w), (w, a)))
         self.k, self.precision = a.k, precision
         self.bias = 0 if bias is None else np.abs(bias_values(bias))
         self.may_use_fp8 = self.a.fits_fp8 and self.w.fits_fp8
@@ -186,9 +186,9 @@ class _ProductBound:
         return error
 
     def _overflows(self) -> np.ndarray:
-        """Where an operand leaves bf16's range, or fp32's is left by a sum or by the product of two scales."""
+        """Where an operand leaves its 16-bit range, or fp32's is left by a sum or by the product of two scales."""
         a, w = self.a, self.w
-        found = (a.inner > BF16.max).any(-1, keepdims=True) | (w.inner > BF16.max).any(-1, keepdims=True).mT
+        found = a.out_of_range | w.out_of_range.mT
         stages = [(a.inner, w.inner), (np.abs(a.values), np.abs(w.values))]
         if self.may_use_fp8 and (a.shifted or w.shifted):
             stages.append((a.accumulated, w.accumulated))
@@ -208,5 +208,5 @@ def _reach(a: np.ndarray, w: np.ndarray) -> np.ndarray:
 
 def _later_factors(operand: TensorCoreOperand) -> np.ndarray:
     """The most by which each row's fp32 accumulators may still be multiplied."""
-    scales = np.abs(operand.scales).max(-1, keepdims=True, initial=1) if operand.format.scale == FP32 else 1
+    scales = np.abs(operand.scales).max(-1, keepdims=True, initial=1) if operand.format.has_wide_scales else 1
     return scales * np.maximum(np.abs(operand.outer), 1)

@@ -1,4 +1,4 @@
-"""Values to codes and back, and codes to bytes and back, from a number type's bit fields alone."""
+"""Values to codes and back, and codes to bytes and back, from an element's description alone."""
 
 from __future__ import annotations
 
@@ -9,16 +9,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import Number, round_up
+from mxgen.formats import Element, IntegerType, Number, Table, round_up
 
 
-def encode(values: ArrayLike, number: Number) -> np.ndarray:
+def encode(values: ArrayLike, number: Element) -> np.ndarray:
     """The nearest codes, ties to even, as unsigned integers.
 
     Types of 8 bits or fewer saturate, on Inf too; wider ones overflow to Inf. NaN becomes the all-ones magnitude,
-    which is the largest value in a type that has no NaN.
+    which is the largest value in a type that has no NaN. A table's ties go to the lower value.
     """
     values = np.asarray(values)
+    if isinstance(number, Table):
+        return np.array(number.ascending_codes, np.uint8).take(np.searchsorted(number.thresholds, values))
+    if isinstance(number, IntegerType):
+        with np.errstate(over="ignore", invalid="ignore"):
+            steps = np.rint(values * 2.0**-number.tiny_exponent)
+        return codes_of_levels(np.fmax(np.fmin(steps, number.middle - 1), number.lowest) + number.middle, number)
     if values.dtype == np.float32 and number.bits <= 8 and number.signed and number.mantissa_bits <= 5:
         # The lower half of an fp32 only matters as "zero or not", so it folds into the last bit of the upper half.
         # Of that half's 7 fraction bits, one more is needed for rounding, which leaves 5 for the mantissa.
@@ -28,13 +34,19 @@ def encode(values: ArrayLike, number: Number) -> np.ndarray:
         return _nearest_codes(values.astype(np.float64, copy=False), number)
 
 
-def decode(codes: ArrayLike, number: Number) -> np.ndarray:
+def codes_of_levels(levels: np.ndarray, integer: IntegerType) -> np.ndarray:
+    return levels.astype(np.uint8) ^ np.uint8(integer.flipped_bits)
+
+
+def decode(codes: ArrayLike, number: Element) -> np.ndarray:
     """The codes' values, as float64."""
     codes = np.asarray(codes)
+    if not isinstance(number, Number):
+        return np.take(number.values, codes)
     return _values_by_code(number).take(codes) if number.bits <= 16 else _values(codes, number)
 
 
-def pack(codes: ArrayLike, number: Number) -> np.ndarray:
+def pack(codes: ArrayLike, number: Element) -> np.ndarray:
     """Each row's codes as one little-endian stream of bits, in uint8. A last partial byte is filled with zeros."""
     codes = np.asarray(codes)
     if number.bits % 8 == 0:
@@ -52,7 +64,7 @@ def pack(codes: ArrayLike, number: Number) -> np.ndarray:
     return np.ascontiguousarray(data[..., : number.bytes_for(k)])
 
 
-def unpack(data: np.ndarray, number: Number, k: int) -> np.ndarray:
+def unpack(data: np.ndarray, number: Element, k: int) -> np.ndarray:
     """The `k` codes of each row of bytes."""
     if data.dtype != np.uint8 or data.shape[-1] != number.bytes_for(k):
         raise ArgumentError(
@@ -74,18 +86,18 @@ def unpack(data: np.ndarray, number: Number, k: int) -> np.ndarray:
     return codes[..., :k]
 
 
-def nearest(values: ArrayLike, number: Number) -> np.ndarray:
+def nearest(values: ArrayLike, number: Element) -> np.ndarray:
     """`values` rounded as `encode` rounds them, as float64."""
     return decode(encode(values, number), number)
 
 
-def _word(number: Number) -> tuple[int, int]:
+def _word(number: Element) -> tuple[int, int]:
     """The fewest codes that fill whole bytes, and those bytes."""
     bits = math.lcm(number.bits, 8)
     return bits // number.bits, bits // 8
 
 
-def _code_dtype(number: Number) -> np.dtype:
+def _code_dtype(number: Element) -> np.dtype:
     return np.dtype(f"<u{number.bytes_for(1)}")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mxgen.epilogue import Expression
-from mxgen.formats import FP32, Number
+from mxgen.formats import FP32, Element
 from mxgen.reference.codes import nearest
 from mxgen.reference.epilogue import OPERATIONS, in_fp32_range, product_parts
 
@@ -43,7 +43,7 @@ class Interval:
     def reshaped(self, shape: tuple[int, ...]) -> Interval:
         return replace(self, low=self.low.reshape(shape), high=self.high.reshape(shape), nan=self.nan.reshape(shape))
 
-    def rounded(self, number: Number) -> Interval:
+    def rounded(self, number: Element) -> Interval:
         """Rounding keeps order, so the ends are simply rounded."""
         return Interval(nearest(self.low, number), nearest(self.high, number), self.nan)
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mxgen.formats import E4M3, FP16, FP32, Format, FormatLike, Number, get_format, round_up
+from mxgen.formats import E4M3, FP16, FP32, Format, FormatLike, Number, Table, get_format, round_up
 from mxgen.reference.bound import FP8_SUM_BITS, OutputBound
 from mxgen.reference.codes import nearest
 from mxgen.reference.epilogue import checked_expression, evaluate, product_parts
 from mxgen.reference.intervals import Interval, carry
 from mxgen.reference.quantized import Quantized, dequantize, global_values, matmul, multiply_groups, scale_values
 from mxgen.reference.quantizing import PER_MATRIX, quantize
-from mxgen.reference.tensor_core import PROMOTION, TensorCoreOperand
+from mxgen.reference.tensor_core import PROMOTION, TensorCoreOperand, smallest_normal
 
 _MULTIPLIER_ERROR = 2.0**-22  # a cast rounds two reciprocals and a product
 _UNDERFLOW = 2.0**FP32.emin
@@ -110,9 +110,8 @@ def _matrix(stack: Quantized, index: int) -> Quantized:
     outer = None
     if stack.global_scale is not None:
         outer = np.broadcast_to(global_values(stack.global_scale, stack.shape), (*stack.shape[:2], 1))[index]
-    return Quantized(
-        stack.data[index], None if stack.scale is None else stack.scale[index], stack.format, stack.k, outer
-    )
+    scale, zero_point = (None if plane is None else plane[index] for plane in (stack.scale, stack.zero_point))
+    return Quantized(stack.data[index], scale, stack.format, stack.k, outer, zero_point)
 
 
 def _hull(*limits: Interval) -> Interval:
@@ -155,7 +154,7 @@ class _ExpertRows:
         hidden = self.hidden_limits()
         known = (np.isfinite(hidden.low) & np.isfinite(hidden.high) & ~hidden.nan).all(-1, keepdims=True)
         low, high = np.where(known, hidden.low, 0), np.where(known, hidden.high, 0)
-        subnormal: np.ndarray | float = 2.0**self.format.element.emin
+        subnormal: np.ndarray | float = smallest_normal(self.format.element)
         if self.format.scale:
             low, high, largest_scales = self._cast_limits(low, high)
             subnormal = subnormal * largest_scales
@@ -170,6 +169,7 @@ class _ExpertRows:
     def _cast_limits(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Of the values that the cast of anything from `low` to `high` stands for, and each one's largest scale."""
         element, least, most = self.format.element, np.maximum(np.maximum(low, -high), 0), np.maximum(-low, high)
+        assert not isinstance(element, Table)
         outers = self.cast(least).global_scale, self.cast(most).global_scale
 
         def scales(magnitudes: np.ndarray, under: np.ndarray | None, times: np.ndarray | None) -> np.ndarray:
@@ -190,7 +190,10 @@ class _ExpertRows:
     def _matmul_error(self, most: np.ndarray, subnormal: np.ndarray | float) -> np.ndarray:
         """The second matmul's, for any A whose magnitudes are at most `most`. Those below `subnormal` count as that."""
         precision, k = self.call.precision, most.shape[-1]
-        a, w = (TensorCoreOperand(each, precision) for each in (self.cast(most), self.w_out))
+        a, w = (
+            TensorCoreOperand(self.cast(most), precision),
+            TensorCoreOperand(self.w_out, precision, self.format.element),
+        )
         on_fp8 = a.fits_fp8 and w.fits_fp8
         terms = 2 if FP16 in (a.format.element, w.format.element) else 1
         relative = 2.0**-24 * (terms * 12 * round_up(k, PROMOTION) / 8 + 16)

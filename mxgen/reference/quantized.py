@@ -8,19 +8,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import FP32, Format
+from mxgen.formats import FP32, Format, IntegerType, Number
 from mxgen.reference.codes import decode, unpack
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """A matrix or a stack of them. An element's value is code x scale x global scale."""
+    """A matrix or a stack of them. An element's value is (code - zero point) x scale x global scale."""
 
     data: np.ndarray  # uint8 (..., rows, bytes)
-    scale: np.ndarray | None  # plain (..., *format.scale_shape(rows, k)): uint8 codes or float32; None if unscaled
+    scale: np.ndarray | None  # plain (..., *format.scale_shape(rows, k)): of `scale_dtype`; None if unscaled
     format: Format
     k: int
     global_scale: np.ndarray | None = None  # float32: one value, one per matrix (...), or one per row (..., rows, 1)
+    zero_point: np.ndarray | None = None  # uint8, shaped like the scales, if the format has them
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,8 +51,30 @@ def bias_values(bias: ArrayLike) -> np.ndarray:
 
 
 def element_values(q: Quantized) -> np.ndarray:
-    """The codes' values before any scale."""
-    return decode(unpack(q.data, q.format.element, q.k), q.format.element)
+    """The codes' values before any scale, and after any zero point."""
+    element = q.format.element
+    values = decode(unpack(q.data, element, q.k), element)
+    if q.zero_point is None and not q.format.zero_point:
+        return values
+    shape = (*q.shape[:-2], *q.format.scale_shape(*q.shape[-2:]))
+    got = None if q.zero_point is None else f"{q.zero_point.dtype} of shape {q.zero_point.shape}"
+    if got != (expected := f"uint8 of shape {shape}" if q.format.zero_point else None):
+        raise ArgumentError(f"zero_point: got {got}, expected {expected} for {q.format.name}")
+    assert q.zero_point is not None and isinstance(element, IntegerType)
+    check_zero_points(q.zero_point, element)
+    return values + element.middle - for_each_column(q.zero_point, q.format, q.k)
+
+
+def check_zero_points(zero_point: np.ndarray, integer: IntegerType) -> None:
+    if (largest := zero_point.max(initial=0)) > integer.top_level:
+        raise ArgumentError(
+            f"zero_point: got {largest}, expected values from 0 to {integer.top_level} for {integer.name}"
+        )
+
+
+def scale_dtype(scale: Number | None) -> np.dtype:
+    """fp32 scales are held as they are, and the others as their codes."""
+    return np.dtype(np.float32 if scale == FP32 else np.uint16 if scale and scale.bits == 16 else np.uint8)
 
 
 def scale_values(q: Quantized) -> np.ndarray:
@@ -60,7 +83,7 @@ def scale_values(q: Quantized) -> np.ndarray:
     if q.format.scale is None:
         return np.ones((*leading, rows, 1))
     shape = (*leading, *q.format.scale_shape(rows, k))
-    dtype = np.dtype(np.float32 if q.format.scale == FP32 else np.uint8)
+    dtype = scale_dtype(q.format.scale)
     if q.scale is None or q.scale.shape != shape or q.scale.dtype != dtype:
         got = None if q.scale is None else f"{q.scale.dtype} of shape {q.scale.shape}"
         raise ArgumentError(f"scale: got {got}, expected {dtype} of shape {shape}")
@@ -89,6 +112,11 @@ def for_each_row(per_group: np.ndarray, format: Format, rows: int) -> np.ndarray
     if format.group_rows == 1:
         return per_group
     return np.repeat(per_group, min(format.group_rows or rows, rows), axis=-2)[..., :rows, :]
+
+
+def for_each_column(per_group: np.ndarray, format: Format, k: int) -> np.ndarray:
+    """The same along K. The result may leave that axis to broadcasting."""
+    return np.repeat(per_group, format.group_k, axis=-1)[..., :k] if format.group_k else per_group
 
 
 def multiply_groups(values: np.ndarray, factors: np.ndarray, format: Format) -> np.ndarray:

@@ -10,9 +10,28 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mxgen.errors import ArgumentError, checked_flag
-from mxgen.formats import E4M3, E8M0, FP32, SCALE_ROUNDINGS, Format, FormatLike, Number, get_format
-from mxgen.reference.codes import decode, encode, pack
-from mxgen.reference.quantized import Quantized, for_each_row, global_values, group_maxima, multiply_groups
+from mxgen.formats import (
+    E4M3,
+    E8M0,
+    FP16,
+    FP32,
+    SCALE_ROUNDINGS,
+    Element,
+    Format,
+    FormatLike,
+    IntegerType,
+    Number,
+    get_format,
+)
+from mxgen.reference.codes import codes_of_levels, decode, encode, pack
+from mxgen.reference.quantized import (
+    Quantized,
+    for_each_column,
+    for_each_row,
+    global_values,
+    group_maxima,
+    multiply_groups,
+)
 from mxgen.reference.scale_search import check_search, importance_values, searched_amax
 from mxgen.reference.stochastic import encode_stochastically
 from mxgen.reference.transforms import hadamard_transform
@@ -47,6 +66,7 @@ def quantize(
     """
     format = get_format(format)
     check_options(format, scale_rounding, global_scale, hadamard, square_blocks)
+    check_seed(format, seed)
     check_search(format, scale_search, importance, seed=seed, hadamard=hadamard, square_blocks=square_blocks)
     values = np.asarray(x, np.float32)
     if values.ndim < 2:
@@ -80,6 +100,9 @@ def quantize_part(
     if format.scale is None:
         return Quantized(pack(encode(values, element), element), None, format, k)
 
+    if format.zero_point:
+        return _with_zero_points(values, format)
+
     magnitudes = magnitude_bits(values)
     blocks = replace(format, group_rows=format.group_k) if square_blocks else format
     if largest is None:
@@ -101,16 +124,35 @@ def quantize_part(
                 outer = np.array(global_scale, np.float32)
             rule = partial(_two_level_scales, element=element, outer=_group_globals(outer, values.shape, blocks))
         else:
-            rule = partial(_fp32_scales, element=element)
+            rule = partial(_wide_scales, element=element, number=format.scale)
         if scale_search:
             amax = searched_amax(values, importance, amax, format, lambda each: rule(each)[1])
         scale, multiplier = rule(amax)
         multiply_groups(values, for_each_row(multiplier, format, rows), format)
-        codes = encode(values, element) if seed is None else encode_stochastically(values, element, seed, origin)
+        if seed is None:
+            codes = encode(values, element)
+        else:
+            assert isinstance(element, Number)
+            codes = encode_stochastically(values, element, seed, origin)
     if broken.any():
         scale[broken] = np.nan if format.scale == FP32 else encode(np.nan, format.scale)
         multiply_groups(codes, for_each_row(~broken, format, rows), format)
     return Quantized(pack(codes, element), scale, format, k, outer)
+
+
+def _with_zero_points(values: np.ndarray, format: Format) -> Quantized:
+    """The levels span each group's values and 0. `values` holds whole groups."""
+    element, number, k = format.element, format.scale, values.shape[-1]
+    assert isinstance(element, IntegerType) and number is not None
+    broken, top = group_maxima(magnitude_bits(values), format) >= _INFINITY_BITS, np.float32(element.top_level)
+    above, below = (group_maxima(np.where(side > 0, side, 0), format) for side in (values, -values))
+    with np.errstate(all="ignore"):
+        scale, multiplier = _nearest_scales(above / top + below / top, number)
+        zero_point = np.where(broken, 0, np.fmin(np.rint(below * multiplier), top))
+        levels = np.rint(multiply_groups(values, multiplier, format)) + for_each_column(zero_point, format, k)
+    codes = multiply_groups(codes_of_levels(np.fmax(np.fmin(levels, top), 0), element), ~broken, format)
+    scale[broken] = np.nan if number == FP32 else encode(np.nan, number)
+    return Quantized(pack(codes, element), scale, format, k, zero_point=zero_point.astype(np.uint8))
 
 
 def magnitude_bits(values: np.ndarray) -> np.ndarray:
@@ -118,7 +160,7 @@ def magnitude_bits(values: np.ndarray) -> np.ndarray:
     return values.view(np.int32) & 0x7FFFFFFF
 
 
-def derived_global_scale(magnitudes: np.ndarray, element: Number, per_matrix: bool) -> np.ndarray:
+def derived_global_scale(magnitudes: np.ndarray, element: Element, per_matrix: bool) -> np.ndarray:
     """The global scale for the largest finite one of these `magnitude_bits`."""
     finite = np.where(magnitudes < _INFINITY_BITS, magnitudes, 0).view(np.float32)
     amax = finite.max(axis=(-2, -1) if per_matrix else None, initial=0)
@@ -143,9 +185,16 @@ def check_options(
     checked_flag("square_blocks", square_blocks)
     if square_blocks and format.group_k != 16:
         raise ArgumentError(f"square_blocks: got True, expected False: {format.name} does not have groups of 16")
+    if square_blocks and format.zero_point:
+        raise ArgumentError(f"square_blocks: got True, expected False: {format.name} has zero points")
 
 
-def _power_of_two_scales(amax: np.ndarray, element: Number, rounding: str) -> tuple[np.ndarray, np.ndarray]:
+def check_seed(format: Format, seed: object) -> None:
+    if seed is not None and not isinstance(format.element, Number):
+        raise ArgumentError(f"seed: got a value, expected None for {format.name}: only floats round stochastically")
+
+
+def _power_of_two_scales(amax: np.ndarray, element: Element, rounding: str) -> tuple[np.ndarray, np.ndarray]:
     if rounding == "rceil":
         bits = (amax / np.float32(element.max)).view(np.int32)
         # Byte 0 stands for 2^-127, whose fp32 bits are 0x400000.
@@ -153,15 +202,25 @@ def _power_of_two_scales(amax: np.ndarray, element: Number, rounding: str) -> tu
     else:
         nudge = {"floor": 0, "ceil": _FRACTION, "even": 1 << (22 - element.mantissa_bits)}[rounding]
         byte = np.maximum(((amax.view(np.int32) + nudge) >> 23) - element.emax, 0)
+    byte = np.minimum(byte, 254)  # only elements below 4 come this far
     return byte.astype(np.uint8), np.ldexp(np.float32(1), 127 - byte)
 
 
-def _fp32_scales(amax: np.ndarray, element: Number) -> tuple[np.ndarray, np.ndarray]:
-    scale = np.maximum(amax / np.float32(element.max), np.float32(2.0**-126))
-    return scale, np.float32(1) / scale
+def _wide_scales(amax: np.ndarray, element: Element, number: Number) -> tuple[np.ndarray, np.ndarray]:
+    return _nearest_scales(amax / np.float32(element.max), number)
 
 
-def _two_level_scales(amax: np.ndarray, element: Number, outer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _nearest_scales(wanted: np.ndarray, number: Number) -> tuple[np.ndarray, np.ndarray]:
+    """Of 16 or 32 bits: positive, finite, and with a finite reciprocal."""
+    smallest = 2.0 ** (FP16.tiny_exponent if number == FP16 else FP32.emin)
+    scale = np.clip(wanted, np.float32(smallest), np.float32(number.max))
+    if number == FP32:
+        return scale, np.float32(1) / scale
+    codes = encode(scale, number)
+    return codes, np.float32(1) / decode(codes, number).astype(np.float32)
+
+
+def _two_level_scales(amax: np.ndarray, element: Element, outer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # fmax and fmin drop NaN, so zeros stay zeros under a given global scale of 0 or one too small to invert.
     scale = encode(np.fmax(amax / np.float32(element.max) / outer, np.float32(2.0**-6)), E4M3)
     multiplier = np.float32(1) / outer / decode(scale, E4M3).astype(np.float32)

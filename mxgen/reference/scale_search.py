@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mxgen.errors import ArgumentError, checked_flag
-from mxgen.formats import FP32, Format, Number
+from mxgen.formats import FP32, Element, Format
 from mxgen.reference.codes import decode, encode
 
 
@@ -19,9 +19,8 @@ def check_search(format: Format, scale_search: bool, importance: object, **exclu
             raise ArgumentError("importance: got a value, expected None without scale_search=True")
         return
     if not format.search_factors:
-        raise ArgumentError(
-            f"scale_search: got True, expected False: {format.name} does not have groups of 16 to 128 along a row"
-        )
+        reason = "has zero points" if format.zero_point else "does not have groups of 16 to 256 along a row"
+        raise ArgumentError(f"scale_search: got True, expected False: {format.name} {reason}")
     for name, value in excluded.items():
         if value is not None and value is not False:
             raise ArgumentError(f"{name}: got a value, expected none with scale_search=True")
@@ -73,7 +72,7 @@ def _by_place(array: np.ndarray, group: int) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(array.reshape(*array.shape[:-1], array.shape[-1] // group, group), -1, 0))
 
 
-def _squared_error(scaled: np.ndarray, weights: np.ndarray, element: Number) -> np.ndarray:
+def _squared_error(scaled: np.ndarray, weights: np.ndarray, element: Element) -> np.ndarray:
     """Neighbours are added in pairs, then those sums in pairs, and so on."""
     terms = decode(np.arange(1 << element.bits), element).astype(np.float32).take(encode(scaled, element))
     terms -= scaled

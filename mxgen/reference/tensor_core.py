@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mxgen.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP32, Number
+from mxgen.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, Element, IntegerType, Number
 from mxgen.reference.codes import nearest
 from mxgen.reference.quantized import Quantized, element_values, global_values, multiply_groups, scale_values
 from mxgen.targets import FP8_TYPES, NARROW_TYPES
@@ -19,14 +19,21 @@ def _finite(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), values, 0).astype(np.float64, copy=False)
 
 
-def _smallest_normal(number: Number) -> float:
-    return 2.0**number.emin
+def smallest_normal(number: Element) -> float:
+    """Integers and tables reach the tensor cores in another type, and have no subnormals of their own."""
+    return 2.0**number.emin if isinstance(number, Number) else 0
+
+
+def rounding_type(other: Element) -> Number:
+    """What an operand that `may_round` is rounded to, beside one with such elements."""
+    return FP16 if other == FP16 else BF16
 
 
 class TensorCoreOperand:
     """Arrays are (..., rows, K). NaN and Inf count as zero: no output that they reach is finite."""
 
-    def __init__(self, q: Quantized, precision: str) -> None:
+    def __init__(self, q: Quantized, precision: str, other: Element = BF16) -> None:
+        self._wide = rounding_type(other)
         self.format = format = q.format
         self.codes = _finite(element_values(q))
         self.scales = multiply_groups(np.ones(q.shape), _finite(scale_values(q)), format)
@@ -34,7 +41,7 @@ class TensorCoreOperand:
         self.values = self.codes * self.scales * self.outer
 
         self.container = E5M2 if format.element == E5M2 else E4M3
-        self._fine_groups = 0 < format.group_k < PROMOTION and format.scale != FP32
+        self._fine_groups = 0 < format.group_k < PROMOTION and not format.has_wide_scales
         self._runs_as_stored = as_stored = (
             format.element in FP8_TYPES and not self._fine_groups and format.group_k % 32 == 0
         )
@@ -51,13 +58,24 @@ class TensorCoreOperand:
     @cached_property
     def inner(self) -> np.ndarray:
         """Magnitudes before the factors that are applied in fp32."""
-        return np.abs(self.codes if self.format.scale == FP32 else self.codes * self.scales)
+        scaled_later = self.format.has_wide_scales and not self.format.rounds_with_scale
+        return np.abs(self.codes if scaled_later else self.codes * self.scales)
+
+    @cached_property
+    def out_of_range(self) -> np.ndarray:
+        """Rows that leave the range of their 16-bit type. Code 0 counts too, since it fills up a ragged last group."""
+        format, element = self.format, self.format.element
+        limit, found = self._wide.max if format.rounds_with_scale else BF16.max, self.inner
+        if format.zero_code != 0 and not isinstance(element, Number) and format.scaled_along_k | format.zero_point:
+            filling = element.top_level if format.zero_point and isinstance(element, IntegerType) else element.values[0]
+            found = np.concatenate([found, np.abs(filling * self.scales[..., -1:])], -1)
+        return np.asarray((found > limit).any(-1, keepdims=True))
 
     @cached_property
     def factors(self) -> np.ndarray:
         """The most that multiplies a sum in fp32, for every 16 of K. One-byte scales of small groups go in earlier."""
         scales = np.abs(self.scales[..., ::16])
-        scales = np.ones_like(scales) if self._fine_groups else scales
+        scales = np.ones_like(scales) if self._fine_groups or self.format.rounds_with_scale else scales
         if self._rounds:  # a row of zeros keeps the factor 1
             scales = np.maximum(scales, np.maximum(self._row_factor, 1))
         return scales * np.maximum(np.abs(self.outer), 1)
@@ -74,7 +92,7 @@ class TensorCoreOperand:
         """Rows of FP4 of which some blocks may be added apart from the rest, so that they cancel none of its sums."""
         assert self.format.scale is not None
         least, most = (extreme(self.scales, -1, keepdims=True) for extreme in (np.min, np.max))
-        return (self.format.element == E2M1) & ((most > 16 * least) | (least < _smallest_normal(self.format.scale)))
+        return (self.format.element == E2M1) & ((most > 16 * least) | (least < smallest_normal(self.format.scale)))
 
     @cached_property
     def unshrunk(self) -> np.ndarray:
@@ -103,6 +121,16 @@ class TensorCoreOperand:
         moves = [(nearest(exact / f, self.container) * f - exact) * self.outer for f in (self._row_factor, own_factor)]
         return np.minimum(np.minimum(*moves), 0), np.maximum(np.maximum(*moves), 0)
 
+    @cached_property
+    def _wide_moves(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same for a value that stays, or is rounded to 16 bits from its exact value or from fp32."""
+        folds = self.format.rounds_with_scale
+        exact, later = (self.codes * self.scales, 1) if folds else (self.codes, self.scales)
+        moves = [
+            _finite(nearest(each, self._wide) - exact) * later * self.outer for each in (exact, nearest(exact, FP32))
+        ]
+        return np.minimum(np.minimum(*moves), 0), np.maximum(np.maximum(*moves), 0)
+
     def moves(self, on_fp8: bool) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest amount that may be added to each value before it is multiplied."""
         lost = np.zeros_like(self.values)
@@ -110,6 +138,9 @@ class TensorCoreOperand:
             step = 2.0**BF16.tiny_exponent
             on_grid = np.rint(self.inner / step) * step == self.inner
             lost = np.where(on_grid, 0, np.minimum(self.inner, step)) * np.abs(self.outer)
+        if self.format.may_round:
+            least, greatest = self._wide_moves
+            return least - lost, greatest + lost
         if not (on_fp8 and self._rounds):
             return -lost, lost
         least, greatest = self._rounding_moves
@@ -117,11 +148,15 @@ class TensorCoreOperand:
 
     def aligned(self, on_fp8: bool) -> np.ndarray:
         """Signed values, raised to what decides a sum's alignment: a subnormal counts as the smallest normal."""
-        floor = _smallest_normal(self.format.element) * np.abs(self.scales)
+        floor = smallest_normal(self.format.element) * np.abs(self.scales)
         if self.format.scale == E8M0:
-            floor = np.maximum(floor, _smallest_normal(BF16))
+            floor = np.maximum(floor, smallest_normal(BF16))
+        if self.format.may_round:
+            floor = np.maximum(
+                floor, smallest_normal(self._wide) * (self.format.rounds_with_scale or np.abs(self.scales))
+            )
         if on_fp8 and self.shifted:
-            floor = np.maximum(floor, _smallest_normal(self.container) * self._row_factor)
+            floor = np.maximum(floor, smallest_normal(self.container) * self._row_factor)
         least, greatest = self.moves(on_fp8)
         largest = np.maximum(np.abs(self.values + least), np.abs(self.values + greatest))
         return np.sign(self.values) * np.maximum(largest, floor * np.abs(self.outer))

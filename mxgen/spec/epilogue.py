@@ -76,6 +76,8 @@ def _with_result(spec: Spec, fields: Mapping[str, Field]) -> Spec:
     if format is None or format.scale is None:
         others = "or another as element_scale_group; out_dtype takes the types with no scales"
         raise field.error(f"one of {', '.join(PRESETS)}, {others}", PRESETS, exact=True)
+    if format.zero_point:
+        raise field.error("a format with no zero points; op quantize makes those", exact=True)
     if "out_dtype" in fields:
         raise fields["out_dtype"].error("no out_dtype with out_format, which casts the fp32 values", exact=True)
     if layout_field and layout == "swizzled" and not format.can_swizzle:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mxgen import epilogue
 from mxgen.formats import (
-    ELEMENTS,
+    ALL_ELEMENTS,
     GROUPS,
     OUTPUTS,
     PRECISIONS,
@@ -16,6 +16,7 @@ from mxgen.formats import (
     SCALE_LAYOUTS,
     SCALE_ROUNDINGS,
     SCALES,
+    TABLE_SIZE,
     UNSCALED,
     WIDE,
 )
@@ -73,20 +74,25 @@ def mapping_of(keys: Mapping[str, Key]) -> Values:
 
 def _formats(names: Iterable[str]) -> Values:
     """These names, or `element_scale_group`."""
-    parts = "_".join(f"({'|'.join(table)})" for table in (ELEMENTS, SCALES, GROUPS))
-    return _either(_one_of(names), {"type": "string", "pattern": f"^{parts}$"})
+    parts = "_".join(f"({'|'.join(table)})" for table in (ALL_ELEMENTS, SCALES, GROUPS))
+    return _either(_one_of(names), {"type": "string", "pattern": f"^({parts}|({'|'.join(PRESETS)}))(_zp)?$"})
 
 
 _FLAG = {"type": "boolean"}
+_VALUES = {"type": "array", "items": {"type": "number"}, "minItems": TABLE_SIZE, "maxItems": TABLE_SIZE}
+_TABLE = mapping_of({"table": Key("The value of each 4-bit code.", _VALUES | {"uniqueItems": True})}) | {
+    "required": ["table"]
+}
 _FORMAT = _formats([*PRESETS, *UNSCALED])
 _GROUP_SIZES = [int(name) if name.isdigit() else name for name in GROUPS]
 _GROUP_SIZES_AS_LISTS = [list(extent) for extent in GROUPS.values() if extent[0] > 1]
 
 OPERAND_KEYS = {
     "format": Key("A named format, in place of dtype, scale_format and group_size.", _FORMAT),
-    "dtype": Key("The type of the elements.", _one_of(ELEMENTS | UNSCALED)),
+    "dtype": Key("The type of the elements.", _either(_one_of([*ALL_ELEMENTS, *UNSCALED]), _TABLE)),
     "scale_format": Key("The type of the scales.", _one_of(SCALES)),
     "group_size": Key("The elements that share one scale.", _one_of([*_GROUP_SIZES, *_GROUP_SIZES_AS_LISTS])),
+    "zero_point": Key("Each scale of an integer format has a uint8 zero point beside it.", _FLAG),
     "scale_layout": Key("How the scales lie in memory.", _one_of(SCALE_LAYOUTS)),
 }
 
@@ -141,7 +147,7 @@ _MATMUL_KEYS = _PRODUCT_KEYS | {
 
 _CAST_KEYS = {
     "format": replace(OPERAND_KEYS["format"], values=_formats(PRESETS)),
-    "dtype": replace(OPERAND_KEYS["dtype"], values=_one_of(ELEMENTS)),
+    "dtype": replace(OPERAND_KEYS["dtype"], values=_either(_one_of(ALL_ELEMENTS), _TABLE)),
 }
 
 OP_KEYS = {

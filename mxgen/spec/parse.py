@@ -9,9 +9,10 @@ from typing import Any
 
 from mxgen.errors import SpecError
 from mxgen.formats import (
+    ALL_ELEMENTS,
     BF16,
     E8M0,
-    ELEMENTS,
+    MOE_ROW_FORMATS,
     OUTPUTS,
     PRECISIONS,
     PRESETS,
@@ -20,6 +21,7 @@ from mxgen.formats import (
     SCALES,
     UNSCALED,
     WIDE,
+    ZERO_POINT_FORMATS,
     Format,
 )
 from mxgen.spec.document import Node
@@ -63,7 +65,7 @@ def parse(document: Node, stem: str | None = None) -> Spec:
         _operand(parts, fields.get(side), document, side if fields.keys() & {"a", "b"} else "")
         for side, parts in (("a", for_a), ("b", shared))
     )
-    name = _name(fields.get("name"), stem or f"{op}_{b.format.name}")
+    name = _name(fields.get("name"), stem or f"{op}_{b.format.label}")
     targets = fields["target"].targets() if "target" in fields else ()
     spec = Spec(name, op, a, b, targets, origin=document.where)
     if spec.is_matmul:
@@ -95,10 +97,13 @@ def _parts(fields: Fields) -> Parts:
         if format.scale:
             parts["scale_format"] = format.scale, preset
             parts["group_size"] = (format.group_rows, format.group_k), preset
+        if format.zero_point:
+            parts["zero_point"] = True, preset
     readers = {
-        "dtype": lambda field: field.number(ELEMENTS | UNSCALED),
+        "dtype": Field.element,
         "scale_format": lambda field: field.number(SCALES),
         "group_size": Field.group,
+        "zero_point": Field.flag,
         "scale_layout": lambda field: field.choice(SCALE_LAYOUTS),
     }
     for key, read in readers.items():
@@ -120,6 +125,7 @@ def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Ope
     if own is not None:
         own_parts = _parts({"format": own} if own.node.text is not None else own.fields(tuple(OPERAND_KEYS)))
     parts = shared | own_parts
+    zero_point, zero_field = parts.get("zero_point", (False, None))
     origin = Field(side, own.node if own else document).origin
     if "dtype" not in parts:
         raise SpecError(
@@ -131,15 +137,20 @@ def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Ope
         if layout == "swizzled" and layout_field and ("scale_layout" in own_parts or not side):
             raise layout_field.error(f"no scale_layout, since {element.name} has no scales")
         if "dtype" not in own_parts and own_parts.keys() & {"scale_format", "group_size"}:
-            raise SpecError(f"{origin}: {element.name} has no scales, expected a dtype of {', '.join(ELEMENTS)}")
+            raise SpecError(f"{origin}: {element.name} has no scales, expected a dtype of {', '.join(ALL_ELEMENTS)}")
+        if zero_point and zero_field and ("zero_point" in own_parts or not side):
+            raise zero_field.error(f"false for {element.name}: zero points are for {ZERO_POINT_FORMATS}")
         return OperandSpec(Format(element))
     for key, values in (
         ("scale_format", ", ".join(SCALES)),
-        ("group_size", "16, 32, 64, 128, [128, 128], row, tensor"),
+        ("group_size", "16, 32, 64, 128, 256, [128, 128], row, tensor"),
     ):
         if key not in parts:
             raise SpecError(f"{parts['dtype'][1].origin}: {element.name} needs the key {key} too, one of {values}")
     format = Format(element, parts["scale_format"][0], *parts["group_size"][0])
+    if zero_point and zero_field and not format.takes_zero_point:
+        raise zero_field.error(f"false for {format.name}: zero points are for {ZERO_POINT_FORMATS}")
+    format = replace(format, zero_point=zero_point)
     if layout == "swizzled" and layout_field and not format.can_swizzle:
         raise layout_field.error(
             f"plain for {format.name}: the swizzle is for e8m0 or e4m3 scales in groups of 16 to 128"
@@ -148,7 +159,7 @@ def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Ope
 
 
 def _with_matmul_keys(spec: Spec, fields: Fields) -> Spec:
-    unscaled = (operand.format.element for operand in (spec.a, spec.b) if operand.format.scale is None)
+    unscaled = (UNSCALED[operand.format_name] for operand in (spec.a, spec.b) if operand.format.scale is None)
     spec = replace(spec, out=fields["out_dtype"].number(OUTPUTS) if "out_dtype" in fields else next(unscaled, BF16))
     if field := fields.get("precision"):
         spec = replace(spec, precision=field.choice(PRECISIONS))
@@ -163,6 +174,9 @@ def _with_matmul_keys(spec: Spec, fields: Fields) -> Spec:
 def _with_moe_keys(spec: Spec, fields: Fields) -> Spec:
     if spec.a.swizzled:
         raise SpecError(f"{fields['a'].origin}: got swizzled scales, expected no scale_layout: op moe casts a itself")
+    if spec.activation and not spec.activation.suits_moe_rows:
+        origin = fields["a"].origin if "a" in fields else f"{spec.origin}: a"
+        raise SpecError(f"{origin}: got {spec.a.format_name}, expected bf16 or fp16 for op moe, or {MOE_ROW_FORMATS}")
     spec = replace(_with_matmul_keys(spec, fields), epilogue="swiglu")
     tokens = UNSCALED if spec.activation else {spec.a.format.name: spec.a.format.element}
     if (field := fields.get("out_dtype")) and spec.out.name not in tokens:
@@ -182,6 +196,6 @@ def _with_quantize_keys(spec: Spec, fields: Fields) -> Spec:
         spec = replace(spec, prologue=None if prologue == "none" else prologue)
     if (field := fields.get("scale_search")) and field.flag():
         if spec.prologue or not spec.a.format.search_factors:
-            raise field.error("false: the search is for groups of 16 to 128 along a row, with no prologue")
+            raise field.error("false: the search is for groups of 16 to 256 in a row, with no zero point or prologue")
         spec = replace(spec, scale_search=True)
     return spec

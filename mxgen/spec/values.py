@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from mxgen.errors import SpecError
 from mxgen.formats import (
+    ALL_ELEMENTS,
     BF16,
     E2M1,
     E4M3,
@@ -20,10 +21,14 @@ from mxgen.formats import (
     FP32,
     GROUPS,
     PRESETS,
+    UNSCALED,
     WIDE,
+    Element,
     Format,
     Number,
     all_formats,
+    table_fault,
+    table_of,
 )
 from mxgen.spec.document import Node
 from mxgen.spec.model import Tile
@@ -173,6 +178,29 @@ class Field:
         if found is None or found.name not in allowed:
             raise self._one_of(allowed)
         return found
+
+    @_once
+    def element(self) -> Element:
+        """A name, or `{table: [...]}`."""
+        if self.node.pairs is None:
+            found = ALL_ELEMENTS.get(self.word.removeprefix("torch.")) or _NUMBERS.get(self.word.removeprefix("torch."))
+            names = [*ALL_ELEMENTS, *UNSCALED]
+            if found is None or found.name not in names:
+                raise self.error(f"one of {', '.join(names)}, or a table of 16 values", names)
+            return found
+        if (table := self.fields(("table",)).get("table")) is None or table.node.items is None:
+            raise (table or self).error("a list of 16 numbers under the key table")
+        values = [Field(table.key, item)._real() for item in table.node.items]
+        if fault := table_fault(values):
+            raise SpecError(f"{table.origin}: got {fault[0]}, expected {fault[1]}")
+        return table_of(values)
+
+    @_once
+    def _real(self) -> float:
+        try:
+            return float(re.sub(r"(?i)^([-+]?)\.(?=nan$|inf$)", r"\1", self.node.text or ""))  # YAML puts a dot first
+        except ValueError:
+            raise self.error("a number") from None
 
     @_once
     def wide_numbers(self) -> tuple[Number, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mxgen import reference
 from mxgen.formats import E4M3, FP32, Format, Number, round_up
+from mxgen.operand import Operand
 from mxgen.plan.cast.problem import Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
 from mxgen.plan.gemm.config import Config
@@ -23,6 +24,7 @@ from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Buffer, Pointer, Program
 from mxgen.reference import Quantized
 from mxgen.reference.bound import OutputBound
+from mxgen.reference.quantized import scale_dtype
 from mxgen.targets import Machine
 from mxgen.verify.cast_limits import check_cast
 from mxgen.verify.samples import first_difference, varied_values
@@ -56,7 +58,8 @@ def _stored(name: str, q: Quantized, scale_layout: str) -> dict[str, bytes]:
     if q.scale is None:
         return {name: q.data.tobytes()}
     scale = reference.swizzle_scales(q.scale) if scale_layout == "swizzled" else q.scale
-    return {name: q.data.tobytes(), f"{name}_scale": scale.tobytes()}
+    planes = Operand(q.format, q.shape, q.data, scale, zero_point=q.zero_point).buffers(name)
+    return {buffer: plane.tobytes() for buffer, plane in planes.items()}
 
 
 def _bytes_of(values: np.ndarray, number: Number) -> bytes:
@@ -113,7 +116,7 @@ def _quantized_in(memory: Mapping[str, np.ndarray], q: PlacedOperand) -> Quantiz
     scale: np.ndarray = memory["out_scale"].reshape(q.batch, -1)
     if q.swizzled:
         scale = reference.unswizzle_scales(scale, rows, columns)
-    scale = (scale.view(np.float32) if q.format.scale == FP32 else scale).reshape(q.batch, rows, columns)
+    scale = scale.view(scale_dtype(q.format.scale)).reshape(q.batch, rows, columns)
     global_scale = memory["out_global"].view(np.float32).reshape(()) if q.global_scale.pointer else None
     return Quantized(memory["out"].reshape(q.batch, q.rows, -1), scale, q.format, q.k, global_scale)
 

@@ -353,7 +353,7 @@ def test_200_specs_take_at_most_ten_times_as_long_as_20(cli):
         "from mxgen.compiler import Binary, nvrtc; "
         "nvrtc.to_binary = lambda source, arch: Binary(arch, source.encode(), ''); import mxgen.__main__"
     )
-    recipes = itertools.product(ELEMENTS, (16, 32, 64, 128, "row"), SCALES, WIDE)
+    recipes = itertools.product(ELEMENTS, (16, 32, 64, 128, "row"), list(SCALES)[:3], WIDE)
     texts = [
         f"op: dequantize\ndtype: {d}\ngroup_size: {g}\nscale_format: {s}\nout_dtype: {o}" for d, g, s, o in recipes
     ]

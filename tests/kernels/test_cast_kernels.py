@@ -24,7 +24,7 @@ from tests.support.casting import (
 from tests.support.watching import watching
 
 UNNAMED = ["e2m1_e8m0_16", "e3m2_e4m3_64", "e5m2_e8m0_128", "e2m1_e4m3_row", "e2m3_e8m0_128x128", "e4m3_e4m3_tensor"]
-FORMATS = [*PRESETS, *UNNAMED]
+FORMATS = [*(name for name in PRESETS if PRESETS[name].has_kernels), *UNNAMED]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -16,7 +16,7 @@ from tests.support.casting import (
 
 # A recipe fixes what chooses kernels, so that its cases share a few.
 RECIPES, CASES = (40, 25) if ON_GPU else (10, 6)
-FORMATS = sorted({format.name for format in all_formats().values() if format.scale})
+FORMATS = sorted({format.name for format in all_formats().values() if format.scale and format.has_kernels})
 SIZES = [1, 2, 3, 15, 16, 17, 31, 32, 48, 64, 127, 128, 129, 200, 256, 384, 520]
 
 

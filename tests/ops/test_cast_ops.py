@@ -16,6 +16,7 @@ from tests.support.casting import (
     floats,
     layout_for,
     sample,
+    seed_for,
 )
 
 X = sample((4, 64))
@@ -29,7 +30,7 @@ def as_bytes(tensor):
 @pytest.mark.parametrize("format", PRESETS)
 def test_cpu_path(format):
     x = sample((2, 35, 70), specials=True)
-    for q in (*check_both(x, format, seed=3, hadamard=77), check_quantize(x[0, 0], format, "plain")):
+    for q in (*check_both(x, format, seed=seed_for(format, 3), hadamard=77), check_quantize(x[0, 0], format, "plain")):
         assert q.data.is_contiguous() and q.scale.is_contiguous()
         check_dequantize(q)
 

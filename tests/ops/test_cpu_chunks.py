@@ -20,6 +20,7 @@ from tests.support.casting import (
     layout_for,
     poisoned_outputs,  # noqa: F401
     sample,
+    seed_for,
 )
 from tests.support.multiplying import (
     RECIPES,
@@ -77,7 +78,7 @@ def test_chunks_are_small_and_cover_each_element_once(chunk_size, shape, units):
 def test_casts(x, format):
     check_dequantize(check_quantize(x, format))
     check_dequantize(check_quantize(sample(x.shape, torch.float32, specials=True), format, "plain"), torch.float32)
-    check_both(x, format, seed=2**40 + 3, hadamard=0x1D47)
+    check_both(x, format, seed=seed_for(format, 2**40 + 3), hadamard=0x1D47)
 
 
 @pytest.mark.parametrize("format", ["mxfp6_e2m3", "nvfp4", "fp8_row", "fp8_tensor"])

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 
 import mxgen
-from mxgen.formats import PRESETS
 
+PRESETS = (
+    *("fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128"),
+    *("mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "nvfp4"),
+)  # those of the release
 K = 160  # ragged for groups of 64 and 128
 TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")  # those that the release knew
 

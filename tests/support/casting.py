@@ -6,7 +6,7 @@ import torch
 
 import mxgen
 from mxgen import reference
-from mxgen.formats import FP32, get_format
+from mxgen.formats import FP32, Number, get_format
 from mxgen.ops import swizzle
 from mxgen.ops.cast import dequantize_call, quantize_call
 from mxgen.ops.dispatch import PREPARED, allocator
@@ -34,6 +34,11 @@ def poisoned_outputs(monkeypatch):
     PREPARED.clear()  # prepared calls keep their allocators
     yield
     PREPARED.clear()
+
+
+def seed_for(format, seed):
+    """Only floats round stochastically."""
+    return seed if isinstance(get_format(format).element, Number) else None
 
 
 def layout_for(format):
@@ -82,6 +87,8 @@ def assert_cast_of(q, values, **options):
     if expected.global_scale is not None:
         assert_same_bytes(got.global_scale, expected.global_scale, f"global scale of {what}")
     assert_same_bytes(got.scale, expected.scale, f"scales of {what}")
+    if expected.zero_point is not None:
+        assert_same_bytes(got.zero_point, expected.zero_point, f"zero points of {what}")
     assert_same_bytes(got.data, expected.data, f"codes of {what}")
 
 

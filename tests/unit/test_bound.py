@@ -95,7 +95,7 @@ def test_holds_on_fp8_tensor_cores(format, mode, kind, k, seed):
 
 
 @seeded
-@given(st.sampled_from([name for name in PRESETS if name.startswith("mx")]), st.booleans(), *cases.values())
+@given(st.sampled_from([name for name in PRESETS if name.startswith("mxfp")]), st.booleans(), *cases.values())
 def test_holds_for_shifted_rows(format, stays, kind, k, seed):
     a, w = (quantize(x, format) for x in sample(kind, k, seed))
     (left, left_factor), (right, right_factor) = shifted(a), shifted(w)

@@ -21,7 +21,6 @@ from mxgen.formats import (
     FP32,
     GROUPS,
     SCALE_ROUNDINGS,
-    SCALES,
     Format,
 )
 
@@ -47,7 +46,7 @@ TORCHAO_DTYPES = {
     E3M2: "fp6_e3m2",
     E2M1: torch.float4_e2m1fn_x2,
 }
-FORMATS = [Format(e, s, *group) for e in ELEMENTS.values() for s in SCALES.values() for group in GROUPS.values()]
+FORMATS = [Format(e, s, *group) for e in ELEMENTS.values() for s in (E8M0, E4M3, FP32) for group in GROUPS.values()]
 EVERY_BF16 = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 seeds = st.integers(0, 2**32 - 1)

@@ -125,7 +125,7 @@ WRONG = [
     ("e4m3", "bf16", r":4: scale_format: .*bf16 has no scales"),
     ("dtype: e4m3\n", "", r":1: no format, expected format \(fp8_tensor"),
     ("scale_format: e8m0\n", "", r":3: dtype: e4m3 needs the key scale_format"),
-    ("32", "33", r":5: group_size: got 33.*16, 32, 64, 128, \[128, 128\], row, tensor"),
+    ("32", "33", r":5: group_size: got 33.*16, 32, 64, 128, 256, \[128, 128\], row, tensor"),
     ("32", "-32", r":5: group_size: got '-32'"),
     ("32", "3 2", r":5: group_size: got '3 2'"),
     ("32", "32.5", r":5: group_size: got '32.5'"),
@@ -292,4 +292,6 @@ def test_shipped_specs_cover_every_named_format():
     specs, errors = find_specs([str(resources.SPECS)])
     assert errors == [] and all(load_spec(spec.name) == spec for spec in specs)
     for op in ("gemm", "quantize"):
-        assert {side.format for spec in specs if spec.op == op for side in (spec.a, spec.b)} >= set(PRESETS.values())
+        assert {side.format for spec in specs if spec.op == op for side in (spec.a, spec.b)} >= {
+            each for each in PRESETS.values() if each.has_kernels
+        }

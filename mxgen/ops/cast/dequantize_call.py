@@ -17,7 +17,7 @@ from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
 from mxgen.ops.planes import global_scale_plane, has_contiguous_rows, operand_of, placed, stack_axes, stacked
 from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
 from mxgen.ops.qtensor import QTensor, to_reference
-from mxgen.ops.storage import FORMATS, NUMBERS
+from mxgen.ops.storage import FORMATS, NUMBERS, format_name
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import Groups
 from mxgen.plan.cast.swizzle import grouped_shape
@@ -25,16 +25,18 @@ from mxgen.plan.program import Buffer, Pointer
 
 
 def dequantize(q: QTensor, *, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    """code x scale x global scale for every element, rounded to fp32 and then to `dtype`."""
+    """(code - zero point) x scale x global scale for every element, rounded to fp32 and then to `dtype`."""
     if not isinstance(q, QTensor):
         raise ArgumentTypeError(f"q: got {type(q).__name__}, expected a QTensor")
     check_wide_dtype(dtype)
     options = q.format, q.scale_layout, q.k, q.offs_axis, dtype
+    if q.zero_point is not None:
+        return _WITH_ZERO_POINTS.call((q.data, q.scale, q.global_scale, q.offs, q.zero_point), options)
     return _DEQUANTIZE.call((q.data, q.scale, q.global_scale, q.offs), options)
 
 
 class DequantizeArguments(NamedTuple):
-    """In the order of the operator's schema."""
+    """In the order of `dequantize`'s schema, which lacks the last."""
 
     data: torch.Tensor
     scale: torch.Tensor
@@ -45,22 +47,27 @@ class DequantizeArguments(NamedTuple):
     k: int
     offs_axis: int | None
     dtype: torch.dtype
+    zero_point: torch.Tensor | None = None
+
+
+def _named(tensors: Tensors, options: Options) -> DequantizeArguments:
+    return DequantizeArguments(*tensors[:4], *options, *tensors[4:])
 
 
 class DequantizeOperator(Operator):
     def fake(self, tensors: Tensors, options: Options) -> torch.Tensor:
-        given = DequantizeArguments(*tensors, *options)
+        given = _named(tensors, options)
         return given.data.new_empty((*given.data.shape[:-1], given.k), dtype=given.dtype)
 
     def prepare(self, tensors: Tensors, options: Options) -> Prepared:
-        given = DequantizeArguments(*tensors, *options)
+        given = _named(tensors, options)
         q, dtype = _checked(given), given.dtype
         shape, place = tuple(q.shape), q.device
         device = device_for(place)
         if math.prod(shape) == 0:
             return lambda *_: torch.empty(shape, dtype=dtype, device=place)
         if device is None:
-            return lambda tensors, _: _run_reference(DequantizeArguments(*tensors, *options))
+            return lambda tensors, _: _run_reference(_named(tensors, options))
         if not _readable_in_place(q):
             return self.on_copies(self.tensor_names, options)
 
@@ -71,18 +78,21 @@ class DequantizeOperator(Operator):
         return launching(Runner(device, place, program, (*inputs, "out")), allocator(place, shape, dtype))
 
 
-_DEQUANTIZE = DequantizeOperator(
-    "dequantize(Tensor data, Tensor scale, Tensor? global_scale, Tensor? offs, str format, str scale_layout, "
-    "SymInt k, int? offs_axis, ScalarType dtype) -> Tensor"
-)
+_TENSORS = "Tensor data, Tensor scale, Tensor? global_scale, Tensor? offs"
+_OPTIONS = "str format, str scale_layout, SymInt k, int? offs_axis, ScalarType dtype"
+_DEQUANTIZE = DequantizeOperator(f"dequantize({_TENSORS}, {_OPTIONS}) -> Tensor")
+_WITH_ZERO_POINTS = DequantizeOperator(f"dequantize_zero_points({_TENSORS}, Tensor zero_point, {_OPTIONS}) -> Tensor")
 
 
 def _checked(given: DequantizeArguments) -> QTensor:
     """The operand again, with its parts checked: its fields can be assigned to, and the operator is public."""
-    if given.offs is None or given.offs_axis is None:
-        layout, outer = given.scale_layout, given.global_scale
-        return QTensor(given.data, given.scale, given.format, global_scale=outer, scale_layout=layout, k=given.k)
-    plain = FORMATS[given.format].scale_shape(given.data.shape[0], given.k)
+    format = FORMATS[format_name(given.format)]
+    if given.offs is None or given.offs_axis is None or given.zero_point is not None or format.zero_point:
+        layout, outer, zeros = given.scale_layout, given.global_scale, given.zero_point
+        return QTensor(
+            given.data, given.scale, given.format, global_scale=outer, scale_layout=layout, k=given.k, zero_point=zeros
+        )
+    plain = format.scale_shape(given.data.shape[0], given.k)
     expected = grouped_shape(*plain, given.offs.shape[0], given.offs_axis)
     if tuple(given.scale.shape) != expected or given.offs.dtype != torch.int32:
         raise ArgumentError(f"q: got scales of shape {tuple(given.scale.shape)}, expected {expected} and int32 offs")
@@ -106,7 +116,7 @@ def _run_reference(given: DequantizeArguments) -> torch.Tensor:
 def _readable_in_place(q: QTensor) -> bool:
     """The kernel takes one stride from matrix to matrix, and any strides within a matrix only for plain scales."""
     plain = q.scale_layout == "plain"
-    axes = stack_axes(q.data, q.scale) if plain else stack_axes(q.data)
+    axes = stack_axes(q.data, *(part for part in (q.scale, q.zero_point) if plain and part is not None))
     flat = (q.global_scale, q.offs, None if plain else q.scale)
     return len(axes) <= 1 and has_contiguous_rows(q.data) and all(part is None or part.is_contiguous() for part in flat)
 
@@ -116,6 +126,7 @@ def _operand(q: QTensor) -> Operand[torch.Tensor]:
     format, data = FORMATS[q.format], torch.atleast_2d(q.data)
     global_scale = None if q.global_scale is None else global_scale_plane(q.global_scale, data)
     if q.scale_layout == "plain":
-        return operand_of(format, q.k, data, torch.atleast_2d(q.scale), global_scale)
+        zero_point = None if q.zero_point is None else torch.atleast_2d(q.zero_point)
+        return operand_of(format, q.k, data, torch.atleast_2d(q.scale), global_scale, zero_point=zero_point)
     layout = "swizzled" if q.scale_layout == "grouped" else q.scale_layout
     return operand_of(format, q.k, data, q.scale.view(*data.shape[:-2], -1), global_scale, layout)

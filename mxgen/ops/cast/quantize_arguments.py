@@ -11,10 +11,10 @@ import torch
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.operand import Operand
 from mxgen.ops.arguments import check_device, check_scale_layout, checked_global_scale
-from mxgen.ops.storage import DTYPES, FORMATS, WIDE_DTYPES, scale_shape
+from mxgen.ops.storage import DTYPES, FORMATS, WIDE_DTYPES, format_name, scale_shape
 from mxgen.plan.cast.quantize import check_prologue
 from mxgen.plan.cast.swizzle import grouped_shape
-from mxgen.reference.quantizing import check_options
+from mxgen.reference.quantizing import check_options, check_seed
 from mxgen.reference.scale_search import check_importance_shape, check_search
 
 
@@ -57,7 +57,7 @@ Results = dict[str, Operand[Allocation]]
 
 
 def check(options: QuantizeOptions, inputs: QuantizeInputs) -> None:
-    x, format = inputs.x, FORMATS[options.format]
+    x, format = inputs.x, FORMATS[format_name(options.format)]
     name = "gate" if options.prologue == "swiglu" else "x"
     if x.dtype not in WIDE_DTYPES:
         raise ArgumentTypeError(f"{name}: got {x.dtype}, expected torch.bfloat16, torch.float16 or torch.float32")
@@ -77,6 +77,7 @@ def check(options: QuantizeOptions, inputs: QuantizeInputs) -> None:
         if per_row and (options.both or options.square_blocks or format.group_rows != 1):
             raise ArgumentError("global_scale: got one per row, expected one value or one per matrix: groups span rows")
     if inputs.seed is not None:
+        check_seed(format, inputs.seed)
         if inputs.seed.dtype != torch.int64 or inputs.seed.numel() != 1:
             raise ArgumentError(f"seed: got {_describe(inputs.seed)}, expected an int or one torch.int64")
         check_device("seed", inputs.seed, x.device)
@@ -159,4 +160,7 @@ def allocation_for(
     data = Allocation((*shape[:-1], format.element.bytes_for(shape[-1])), DTYPES[format.element.name])
     scale = Allocation(scale_shape(format, shape, scale_layout), DTYPES[format.scale.name])
     global_scale = Allocation((), torch.float32) if derives_global_scale(name, given_global_scale) else None
-    return Operand(format, shape if len(shape) > 1 else (1, *shape), data, scale, global_scale, scale_layout)
+    zero_point = Allocation(scale.shape, torch.uint8) if format.zero_point else None
+    return Operand(
+        format, shape if len(shape) > 1 else (1, *shape), data, scale, global_scale, scale_layout, zero_point
+    )

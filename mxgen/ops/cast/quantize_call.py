@@ -169,6 +169,6 @@ def _of_no_elements(result: Operand[Allocation], place: torch.device) -> list[Te
     for name, (shape, dtype) in result.planes().items():
         is_padding = name == "scale" and result.swizzled
         value = 0 if is_padding else np.ravel(getattr(zero, name))[0].item()
-        stored_as = dtype if dtype.itemsize > 1 else torch.uint8
+        stored_as = {1: torch.uint8, 2: torch.int16}.get(dtype.itemsize, dtype)
         planes.append(torch.full(shape, value, dtype=stored_as, device=place).view(dtype))
     return planes

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mxgen import reference
-from mxgen.formats import FP32, Format
+from mxgen.formats import Format
 from mxgen.operand import Operand
 from mxgen.ops.cast.quantize_arguments import (
     Allocation,
@@ -22,7 +22,7 @@ from mxgen.ops.cast.quantize_arguments import (
 from mxgen.ops.chunks import Chunk, chunks, data_index, length, scale_index, spans, within
 from mxgen.ops.storage import FORMATS, scale_shape, to_numpy
 from mxgen.reference.grouped import swizzle_groups
-from mxgen.reference.quantized import Quantized, global_values, group_maxima
+from mxgen.reference.quantized import Quantized, global_values, group_maxima, scale_dtype
 from mxgen.reference.quantizing import PER_MATRIX, derived_global_scale, magnitude_bits, quantize_part
 from mxgen.reference.scale_search import importance_values
 from mxgen.reference.transforms import RUN, inverse_rms, normalized, square_sums
@@ -85,7 +85,8 @@ def _quantize(options: QuantizeOptions, inputs: QuantizeInputs, shape: tuple[int
     importance = None if inputs.importance is None else importance_values(to_numpy(inputs.importance), shape)
     outer = None if inputs.global_scale is None else to_numpy(inputs.global_scale)
     row_unit = format.group_k if options.square_blocks else format.group_rows or 1
-    pieces = list(chunks(shape, row_unit, max(format.group_k, RUN)))
+    k_unit = format.group_k or (shape[-1] if format.zero_point else 0)  # a zero point is chosen from its whole group
+    pieces = list(chunks(shape, row_unit, max(k_unit, RUN)))
     if len(pieces) == 1:
         return cast(read(pieces[0]), global_scale=PER_MATRIX if options.per_matrix else outer, importance=importance)
 
@@ -94,7 +95,8 @@ def _quantize(options: QuantizeOptions, inputs: QuantizeInputs, shape: tuple[int
         outer = _global_scale(format, shape, read, pieces, options.per_matrix)
     largest = _maxima_of_cut_groups(format, shape, read, pieces)
     data = np.empty((*shape[:-1], format.element.bytes_for(shape[-1])), np.uint8)
-    scale = np.empty(scale_shape(format, shape), np.float32 if format.scale == FP32 else np.uint8)
+    scale = np.empty(scale_shape(format, shape), scale_dtype(format.scale))
+    zero_point = np.empty(scale.shape, np.uint8) if format.zero_point else None
     for chunk in pieces:
         first_row = int(np.ravel_multi_index([span.start for span in chunk[:-1]], shape[:-1]))
         part = cast(
@@ -104,8 +106,11 @@ def _quantize(options: QuantizeOptions, inputs: QuantizeInputs, shape: tuple[int
             largest=None if largest is None else within(largest, chunk),
             origin=(first_row, chunk[-1].start),
         )
+        assert part.scale is not None
         data[data_index(chunk, format)], scale[scale_index(chunk, format)] = part.data, part.scale
-    return Quantized(data, scale, format, shape[-1], outer)
+        if zero_point is not None and part.zero_point is not None:
+            zero_point[scale_index(chunk, format)] = part.zero_point
+    return Quantized(data, scale, format, shape[-1], outer, zero_point)
 
 
 def _global_scale(
@@ -145,4 +150,4 @@ def _laid_out(
     elif result.swizzled:
         scale = reference.swizzle_scales(scale)
     global_scale = None if q.global_scale is None else np.asarray(q.global_scale)
-    return Operand(q.format, result.shape, q.data, scale, global_scale, result.scale_layout)
+    return Operand(q.format, result.shape, q.data, scale, global_scale, result.scale_layout, q.zero_point)

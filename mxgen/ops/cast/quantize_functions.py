@@ -9,7 +9,6 @@ import torch
 from mxgen.errors import ArgumentError
 from mxgen.formats import FormatLike
 from mxgen.ops.arguments import check_tensor, checked_global_scale
-from mxgen.ops.cast.quantize_arguments import derives_global_scale
 from mxgen.ops.cast.quantize_call import QUANTIZE, QUANTIZE_WITH_SEARCH
 from mxgen.ops.qtensor import QTensor
 from mxgen.ops.storage import FORMATS, format_name
@@ -46,7 +45,7 @@ def quantize(
         square_blocks: For groups of 16: each 16x16 block shares one scale, which is stored for every row.
         offs: Where each group of a grouped matmul ends, as int32. Each group's scales are swizzled alone.
         offs_axis: The axis that `offs` cuts: 0 for rows, 1 for K.
-        scale_search: For groups of 16 to 128 along a row: tries a few scales for each, and keeps the one with the
+        scale_search: For groups of 16 to 256 along a row: tries a few scales for each, and keeps the one with the
             least squared error.
         importance: Weights those errors: fp32 of shape (K,), or (..., K) with a row for each matrix of a stack. A value
             that is negative or not finite raises on the CPU. On a GPU, the groups that it belongs to become NaN.
@@ -171,10 +170,13 @@ def _cast(
         check_search(FORMATS[format], scale_search, importance, **excluded)
         tensors = x, global_scale, offs, None if importance is None else _detached("importance", importance)
         planes = iter(QUANTIZE_WITH_SEARCH.call(tensors, (format, scale_rounding, scale_layout, offs_axis, per_matrix)))
-    derived, results = derives_global_scale(format, global_scale), []
+    found, results = FORMATS[format], []
+    derived = global_scale is None and found.scale is not None and found.scale.name == "e4m3"  # spares a call
     for k_axis in (-1, -2) if both else (-1,):
         data, scale = next(planes), next(planes)
         q = QTensor._wrap(data, scale, format, next(planes) if derived else global_scale, scale_layout, x.shape[k_axis])
+        if found.zero_point:
+            q.zero_point = next(planes)
         if offs is not None:
             q.scale_layout, q.offs, q.offs_axis = "grouped", offs, offs_axis
         results.append(q)

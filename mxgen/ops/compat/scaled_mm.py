@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import ScalingType, SwizzleType
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import E2M1, E4M3, E5M2, E8M0, GROUPS, SCALES, Format, round_up
+from mxgen.formats import E2M1, E4M3, E5M2, E8M0, FP32, GROUPS, Format, round_up
 from mxgen.operand import Operand
 from mxgen.ops.gemm.call import Arguments, MatmulOperator
 from mxgen.ops.gemm.checks import (
@@ -45,7 +45,7 @@ _GROUPS = {
 }
 _RAW_SCALES = {"16": E4M3, "32": E8M0}
 _ELEMENTS = {torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2, torch.float4_e2m1fn_x2: E2M1, torch.uint8: E2M1}
-_SCALE_DTYPES = tuple(TORCH_DTYPES[number] for number in SCALES.values())
+_SCALE_DTYPES = tuple(TORCH_DTYPES[number] for number in (E8M0, E4M3, FP32))
 
 # Reading or hashing a member of these C++ enumerations is slow, so eager calls look members up by `id`. The two
 # tuples keep them alive, so no other object has their ids. Copies of members are not found, and are read as usual.

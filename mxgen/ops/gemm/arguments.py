@@ -10,6 +10,7 @@ from torch import Tensor
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import Format, get_format
 from mxgen.operand import PLANES, Operand
+from mxgen.ops.arguments import checked_zero_point
 from mxgen.ops.gemm.call import Arguments
 from mxgen.ops.gemm.checks import (
     OUTPUT_DTYPES,
@@ -28,7 +29,8 @@ from mxgen.ops.storage import NUMBERS, scale_shape
 
 def checked_operand(name: str, given: Arguments, cut_layout: str | None = None) -> Operand[Tensor]:
     """Checks the parts of a QTensor, which an operator may also be given loose. A vector becomes one row."""
-    data, scale, global_scale = (given[name + suffix] for suffix in PLANES.values())
+    data, scale, global_scale, zero_point = (given.get(name + suffix) for suffix in PLANES.values())
+    assert data is not None
     format_name, scale_layout, k = given[f"{name}_format"], given[f"{name}_layout"], given[f"{name}_k"]
     if data.dim() == 0:
         raise ArgumentError(f"{name}: got a scalar, expected at least one axis")
@@ -36,7 +38,7 @@ def checked_operand(name: str, given: Arguments, cut_layout: str | None = None) 
     if format_name is None:
         if data.dtype not in (torch.bfloat16, torch.float16):
             raise ArgumentTypeError(f"{name}: got {data.dtype}, expected a QTensor, or a bf16 or fp16 tensor")
-        if scale is not None or global_scale is not None:
+        if scale is not None or global_scale is not None or zero_point is not None:
             raise ArgumentError(f"{name}_format: got None, expected the format that goes with the scales")
         return operand_of(Format(NUMBERS[data.dtype]), data.shape[-1], data)
 
@@ -63,7 +65,8 @@ def checked_operand(name: str, given: Arguments, cut_layout: str | None = None) 
         if global_scale.numel() != 1 and not has_shape(global_scale, tuple(leading)):
             global_scale = shaped(f"{name}.global_scale", global_scale, (*leading, rows, 1))
         global_scale = global_scale_plane(global_scale, data)
-    return operand_of(format, k, data, scale, global_scale, scale_layout)
+    zero_point = checked_zero_point(f"{name}.zero_point", zero_point, format, scale)
+    return operand_of(format, k, data, scale, global_scale, scale_layout, zero_point)
 
 
 def _describe(a: Operand[Tensor], w: Operand[Tensor], given: Arguments) -> Matmul:
@@ -105,6 +108,7 @@ def describe_grouped(given: Arguments) -> Matmul:
 
 
 OPERANDS = {name: name.rstrip("?") for name in ("a", "a_scale?", "a_global?", "w", "w_scale?", "w_global?")}
+ZERO_POINTS = {"a_zero?": "a_zero", "w_zero?": "w_zero"}
 BIAS_AND_SCALE = {"bias?": "bias", "out_scale?": "out_scale"}
 OPTIONS = (
     "str? a_format, str a_layout, SymInt a_k, str? w_format, str w_layout, SymInt w_k, "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
-from mxgen.formats import OUTPUTS, Format, Number, checked_precision, swizzled_size
+from mxgen.formats import OUTPUTS, Element, Format, checked_precision, swizzled_size
 from mxgen.operand import Operand
 from mxgen.ops.gemm.fusion import Fusion
 from mxgen.ops.storage import NUMBERS, TORCH_DTYPES, WIDE_DTYPES
@@ -72,6 +72,10 @@ def checked_matmul(
         leading = (groups,) if grouping == "k" else ()
     if grouping == "k" and not fills_bytes(a, w):
         raise ArgumentError(f"{a_name}: got K = {a.k}, expected one that fills whole bytes when the offsets cut K")
+    if a.format.zero_code is None and w.format.zero_code is None and not fills_bytes(a, w):
+        raise ArgumentError(
+            f"{a_name}: got K = {a.k}, expected an even one: neither format has a code for 0 to pad with"
+        )
     if bias is not None:
         bias = _checked_bias(bias, w.rows, (groups,) if grouping == "k" else w.leading)
     if out_scale is not None:
@@ -177,7 +181,7 @@ def check_dtype(name: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> N
         raise ArgumentTypeError(f"{name}: got {dtype!r}, expected {' or '.join(map(str, allowed))}")
 
 
-def check_holds(name: str, tensor: Tensor, number: Number) -> None:
+def check_holds(name: str, tensor: Tensor, number: Element) -> None:
     """Raw bytes will do for any type of up to 8 bits."""
     own = tuple(dtype for dtype, held in NUMBERS.items() if held == number)
     check_dtype(name, tensor.dtype, own + RAW_BYTES if number.bits <= 8 else own)

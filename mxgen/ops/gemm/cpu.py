@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise, repeat
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ from mxgen.ops import chunks
 from mxgen.ops.chunks import Chunk, length, part_of, scale_index, spans
 from mxgen.ops.gemm.checks import Matmul
 from mxgen.ops.planes import without_tops
-from mxgen.ops.storage import NUMBERS, to_numpy
+from mxgen.ops.storage import NUMBERS, scales_to_numpy, to_numpy
 from mxgen.reference import Quantized
 from mxgen.reference.codes import nearest
 from mxgen.reference.epilogue import evaluate, product_parts
@@ -27,7 +28,7 @@ from mxgen.reference.epilogue import evaluate, product_parts
 _Stack = TypeVar("_Stack", Tensor, np.ndarray)
 
 _K_UNIT = 128
-"""Every format's groups and bytes start at the multiples of this."""
+"""Every format's bytes, and its groups up to this size, start at the multiples of this."""
 
 _BAND_CHUNKS = 32
 
@@ -72,6 +73,7 @@ def _computed(call: Matmul, stack_rows: slice, out_columns: slice) -> Iterator[t
     """A window of the result, as chunks with the index of their matrix. `stack_rows` count through all matrices."""
     a = _HostMatrices(call.a_name, call.a, is_cut=call.grouping in ("m", "k"))
     w = _HostMatrices(call.w_name, call.w, is_cut=call.grouping in ("n", "k"))
+    k_unit = max(_K_UNIT, call.a.format.group_k, call.w.format.group_k)
     for group, (all_rows, all_columns, k) in enumerate(_groups(call)):
         a.unswizzle_group(group, (all_rows, k))
         w.unswizzle_group(group, (all_columns, k))
@@ -82,7 +84,7 @@ def _computed(call: Matmul, stack_rows: slice, out_columns: slice) -> Iterator[t
             continue
         left, right = a.matrix(group), w.matrix(group)
         # Square chunks are decoded the fewest times. K and N are cut alike for every M, which batch invariance needs.
-        steps = spans(k, min(length(all_columns), math.isqrt(chunks.ELEMENTS)), _K_UNIT)
+        steps = spans(k, min(length(all_columns), math.isqrt(chunks.ELEMENTS)), k_unit)
         for columns in spans(wanted_columns, pair * length(steps[0])):
             for rows in spans(wanted_rows, max(length(steps[0]), pair * length(columns))):
                 products = [_product(call, group, left, right, (rows, each), steps) for each in _w_rows(call, columns)]
@@ -159,7 +161,9 @@ class _HostMatrices:
     """An operand's matrices as the reference takes them: views, but for scales that are swizzled."""
 
     def __init__(self, name: str, operand: Operand[Tensor], *, is_cut: bool) -> None:
-        self._name, self._operand = name, without_tops(operand).map(to_numpy)
+        operand = without_tops(operand)
+        scale = None if operand.scale is None else scales_to_numpy(operand.scale)
+        self._name, self._operand = name, replace(replace(operand, scale=None).map(to_numpy), scale=scale)
         self._plain_shape = operand.format.scale_shape(operand.rows, operand.k)
         # Scales that were swizzled group by group are gathered here, as the groups come.
         self._plain = np.empty(self._plain_shape, np.uint8) if is_cut and operand.swizzled else None
@@ -185,4 +189,5 @@ class _HostMatrices:
             if operand.swizzled:
                 scale = reference.unswizzle_scales(scale, *self._plain_shape)
         outer = None if operand.global_scale is None else _entry(operand.global_scale, group)[:, None]
-        return Quantized(_entry(operand.data, group), scale, operand.format, operand.k, outer)
+        zero_point = None if operand.zero_point is None else _entry(operand.zero_point, group)
+        return Quantized(_entry(operand.data, group), scale, operand.format, operand.k, outer, zero_point)

@@ -1,4 +1,4 @@
-"""The operators of `gemm` and `grouped_gemm` for calls with an epilogue expression or a quantised result."""
+"""The operators of `gemm` and `grouped_gemm` for calls with an epilogue, a quantised result or zero points."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mxgen.epilogue import INPUT_KINDS, MAX_INPUTS, InputKind, parse
 from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
 from mxgen.formats import E4M3, FormatLike, get_format
 from mxgen.ops.arguments import check_scale_layout, check_tensor
-from mxgen.ops.gemm.arguments import BIAS_AND_SCALE, OPERANDS, OPTIONS, describe_gemm, describe_grouped
+from mxgen.ops.gemm.arguments import BIAS_AND_SCALE, OPERANDS, OPTIONS, ZERO_POINTS, describe_gemm, describe_grouped
 from mxgen.ops.gemm.call import Arguments, MatmulOperator
 from mxgen.ops.gemm.checks import Matmul, check_dtype, has_shape
 from mxgen.ops.gemm.fusion import INPUT_SLOTS, CastRequest, Fusion, InputTensor
@@ -25,7 +25,11 @@ from mxgen.ops.storage import FORMATS, WIDE_DTYPES, format_name
 
 _NO_INPUTS = (None,) * MAX_INPUTS
 
-FusedOperators = tuple[MatmulOperator, QuantizingMatmulOperator]
+FusedOperators = tuple[tuple[MatmulOperator, QuantizingMatmulOperator], ...]
+"""For a dense result and for a quantised one, and then the same with zero points.
+
+Those have operators of their own, since every argument costs a warm call time, even one that is None.
+"""
 
 
 class DeclaredInputs(dict[str, Tensor]):
@@ -36,6 +40,7 @@ class DeclaredInputs(dict[str, Tensor]):
 
 def call_fused(
     tensors: Tensors,
+    zeros: Tensors,
     options: Options,
     grouped: bool,
     out: Tensor | None,
@@ -47,8 +52,11 @@ def call_fused(
     out_global_scale: Tensor | float | None,
     operators: FusedOperators | None = None,
 ) -> Tensor | QTensor:
-    """`tensors` and `options` are those of the plain grouped operator, without the output."""
-    dense, quantizing = operators or _OPERATORS
+    """`tensors` and `options` are those of the plain grouped operator, without the output.
+
+    `zeros` holds the zero points of both operands, and is empty if neither has any.
+    """
+    dense, quantizing = (operators or _OPERATORS)[1 if zeros else 0]
     names, kinds, slots = "", "", _NO_INPUTS
     if inputs is not None:
         names, slots = _slots(inputs)
@@ -59,14 +67,22 @@ def call_fused(
     if out_format is None:
         if out_scale_layout != "plain" or out_global_scale is not None:
             raise ArgumentError("out_format: got None, expected a format with out_scale_layout or out_global_scale")
-        return dense.call((*tensors, *slots, out), options)
+        return dense.call((*tensors, *zeros, *slots, out), options)
 
     if out is not None:
         raise ArgumentError("out: got a tensor, expected None with out_format, which returns a new QTensor")
     format, global_scale = _format_name(out_format), _global_scale(out_global_scale, tensors[0])
-    data, scale, *derived = quantizing.call((*tensors, *slots, global_scale), (*options, format, out_scale_layout))
+    data, scale, *derived = quantizing.call(
+        (*tensors, *zeros, *slots, global_scale), (*options, format, out_scale_layout)
+    )
     n = tensors[3].shape[-2] // _columns_per_output(epilogue, names)
     return QTensor._wrap(data, scale, format, derived[0] if derived else global_scale, out_scale_layout, n)
+
+
+def bound_with_zero_points(constants: Tensors, w_zero: Tensor, options: Options) -> Callable[[Tensor], Tensor]:
+    """A plain matmul, as `Operator.bound` gives it. `constants` are the `tensors` of `call_fused`, less the first."""
+    dense, _ = _OPERATORS[1]
+    return dense.bound((*constants, None, w_zero, *_NO_INPUTS, None), (*options, False, None, "", "", False))
 
 
 def _slots(inputs: Mapping[str, Tensor]) -> tuple[str, tuple[Any, ...]]:
@@ -161,6 +177,10 @@ def _describe_quantizing(given: Arguments) -> Matmul:
         if given[name] is not None:
             raise ArgumentError(f"{name}: got one, expected None with out_format")
     call, name, global_scale = _describe(given), _format_name(given["out_format"]), given["out_global_scale"]
+    if FORMATS[name].zero_point:
+        raise ArgumentError(
+            f"out_format: got {name!r}, expected a format with no zero points; mxgen.quantize makes those"
+        )
     check_scale_layout(given["out_scale_layout"], name, "out_scale_layout")
     if global_scale is not None:
         if FORMATS[name].scale != E4M3:
@@ -173,16 +193,20 @@ def _describe_quantizing(given: Arguments) -> Matmul:
 
 
 def fused_operators(suffix: str, own_options: str, finish: Callable[[Matmul, Arguments], Matmul]) -> FusedOperators:
-    """For a dense result and for a quantised one. `own_options` come first, and `finish` adds them to the call."""
-    tensors = OPERANDS | {"offs?": "offs"} | BIAS_AND_SCALE | {f"{slot}?": slot for slot in INPUT_SLOTS}
+    """`own_options` come first, and `finish` adds them to the call."""
     options = f"{own_options}{OPTIONS}, bool grouped, str? epilogue, str input_names, str input_kinds, bool interleaved"
-    dense = MatmulOperator(f"gemm_epilogue{suffix}", tensors, options, lambda given: finish(_describe(given), given))
-    return dense, QuantizingMatmulOperator(
-        f"gemm_quantize{suffix}",
-        tensors | {"out_global_scale?": "out_global"},
-        f"{options}, str out_format, str out_scale_layout",
-        lambda given: finish(_describe_quantizing(given), given),
-    )
+
+    def pair(name: str, zeros: dict[str, str]) -> tuple[MatmulOperator, QuantizingMatmulOperator]:
+        tensors = OPERANDS | {"offs?": "offs"} | BIAS_AND_SCALE | zeros | {f"{slot}?": slot for slot in INPUT_SLOTS}
+        dense = MatmulOperator(f"gemm_epilogue{name}", tensors, options, lambda given: finish(_describe(given), given))
+        return dense, QuantizingMatmulOperator(
+            f"gemm_quantize{name}",
+            tensors | {"out_global_scale?": "out_global"},
+            f"{options}, str out_format, str out_scale_layout",
+            lambda given: finish(_describe_quantizing(given), given),
+        )
+
+    return pair(suffix, {}), pair(f"{suffix}_zero_points", ZERO_POINTS)
 
 
 _OPERATORS = fused_operators("", "", lambda call, _: call)

@@ -63,6 +63,9 @@ def _padded(operand: Operand[Tensor]) -> Operand[Tensor]:
     padded = torch.nn.functional.pad(data, (0, element.bytes_for(k) // data.element_size() - stored))
     if used_bits := operand.k * element.bits % 8:
         padded[..., stored - 1] &= (1 << used_bits) - 1
+    if zero_code := operand.format.zero_code:  # only 4-bit elements have another than 0
+        padded[..., stored - 1] |= zero_code << used_bits
+        padded[..., stored:] = zero_code * 0x11
     return replace(operand, shape=(*operand.shape[:-1], k), data=padded)
 
 
@@ -92,7 +95,8 @@ def _folded(a: Operand[Tensor]) -> Operand[Tensor]:
         scale = scale.flatten()
     if global_scale is not None and global_scale.dim() > 1:
         global_scale = global_scale.expand(*a.leading, a.rows).flatten()
-    return operand_of(a.format, a.k, a.data.flatten(0, -2), scale, global_scale, a.scale_layout)
+    zero_point = None if a.zero_point is None else a.zero_point.flatten(0, -2)
+    return operand_of(a.format, a.k, a.data.flatten(0, -2), scale, global_scale, a.scale_layout, zero_point)
 
 
 def writable_view(out: Tensor, call: Matmul) -> Tensor | None:

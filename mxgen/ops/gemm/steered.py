@@ -41,10 +41,11 @@ def steered_gemm(
     grouped: bool = False,
 ) -> Any:
     """`gemm` or `grouped_gemm`. `steering` is N and K where they are fixed, and a schedule's text."""
-    a_data, a_scale, a_global, a_format, a_layout, a_k = unpacked(a, grouped)
-    w_data, w_scale, w_global, w_format, w_layout, w_k = unpacked(w, grouped)
+    a_data, a_scale, a_global, a_zero, a_format, a_layout, a_k = unpacked(a, grouped)
+    w_data, w_scale, w_global, w_zero, w_format, w_layout, w_k = unpacked(w, grouped)
     return call_fused(
         (a_data, a_scale, a_global, w_data, w_scale, w_global, offs, bias, out_scale),
+        () if a_zero is None and w_zero is None else (a_zero, w_zero),
         (*steering, a_format, a_layout, a_k, w_format, w_layout, w_k, out_dtype, precision, batch_invariant, tile),
         grouped,
         out,

@@ -119,9 +119,15 @@ class PreparedMoe:
         return run(tensors, read_addresses)
 
 
-MOE = MoeOperator(
-    "moe(Tensor x, Tensor w_in, Tensor? w_in_scale, Tensor? w_in_global, Tensor w_out, Tensor? w_out_scale, "
-    "Tensor? w_out_global, Tensor expert_ids, Tensor expert_weights, Tensor? bias_in, Tensor? bias_out, "
+_TENSORS = (
+    "Tensor x, Tensor w_in, Tensor? w_in_scale, Tensor? w_in_global, Tensor w_out, Tensor? w_out_scale, "
+    "Tensor? w_out_global, Tensor expert_ids, Tensor expert_weights, Tensor? bias_in, Tensor? bias_out"
+)
+_OPTIONS = (
     "str? w_in_format, str w_in_layout, SymInt w_in_k, str? w_out_format, str w_out_layout, SymInt w_out_k, "
-    "str? epilogue, bool interleaved, str? activation, str precision) -> Tensor"
+    "str? epilogue, bool interleaved, str? activation, str precision"
+)
+MOE = MoeOperator(f"moe({_TENSORS}, {_OPTIONS}) -> Tensor")
+MOE_WITH_ZEROS = MoeOperator(
+    f"moe_zero_points({_TENSORS}, Tensor? w_in_zero, Tensor? w_out_zero, {_OPTIONS}) -> Tensor"
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxgen.epilogue import Expression, parse
 from mxgen.errors import ArgumentError, checked_flag
-from mxgen.formats import Format, FormatLike, checked_precision, get_format
+from mxgen.formats import MOE_ROW_FORMATS, Format, FormatLike, checked_precision, get_format
 from mxgen.operand import Operand
 from mxgen.ops.gemm.arguments import checked_operand
 from mxgen.ops.gemm.call import Arguments
@@ -64,6 +64,9 @@ def checked_moe(given: Arguments) -> Moe:
     if given["interleaved"] and not gated:
         raise ArgumentError("interleaved: got True, expected False unless the epilogue uses gate and up")
     w_in, w_out = _experts(given, x.shape[1], gated)
+    activation = None if given["activation"] is None else FORMATS[activation_name(given["activation"])]
+    if activation is not None and not activation.suits_moe_rows:
+        raise ArgumentError(f"activation: got {activation.name!r}, expected {MOE_ROW_FORMATS}")
     return Moe(
         x,
         w_in,
@@ -74,7 +77,7 @@ def checked_moe(given: Arguments) -> Moe:
         _bias("bias_out", given["bias_out"], w_out),
         expression,
         given["interleaved"],
-        None if given["activation"] is None else FORMATS[activation_name(given["activation"])],
+        activation,
         checked_precision(given["precision"]),
     )
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mxgen.formats import FormatLike
 from mxgen.ops.gemm.functions import unpacked
-from mxgen.ops.moe.call import MOE
+from mxgen.ops.moe.call import MOE, MOE_WITH_ZEROS
 from mxgen.ops.moe.checks import activation_name
 from mxgen.ops.qtensor import QTensor
 
@@ -40,22 +40,13 @@ def moe(
         interleaved: `gate` and `up` are the even and odd rows of `w_in`, and not its halves.
         activation: A format to cast both matmuls' inputs to. Each row is cast as a matrix of its own.
     """
-    in_data, in_scale, in_global, in_format, in_layout, in_k = unpacked(w_in)
-    out_data, out_scale, out_global, out_format, out_layout, out_k = unpacked(w_out)
+    in_data, in_scale, in_global, in_zero, in_format, in_layout, in_k = unpacked(w_in)
+    out_data, out_scale, out_global, out_zero, out_format, out_layout, out_k = unpacked(w_out)
     name = None if activation is None else activation_name(activation)
-    return MOE.call(
-        (
-            x,
-            in_data,
-            in_scale,
-            in_global,
-            out_data,
-            out_scale,
-            out_global,
-            expert_ids,
-            expert_weights,
-            bias_in,
-            bias_out,
-        ),
-        (in_format, in_layout, in_k, out_format, out_layout, out_k, epilogue, interleaved, name, precision),
-    )
+    tensors = (
+        x, in_data, in_scale, in_global, out_data, out_scale, out_global, expert_ids, expert_weights, bias_in, bias_out
+    )  # fmt: skip
+    options = in_format, in_layout, in_k, out_format, out_layout, out_k, epilogue, interleaved, name, precision
+    if in_zero is None and out_zero is None:
+        return MOE.call(tensors, options)
+    return MOE_WITH_ZEROS.call((*tensors, in_zero, out_zero), options)

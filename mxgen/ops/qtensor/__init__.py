@@ -11,8 +11,16 @@ import torch
 
 from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import FP32, SCALE_LAYOUTS, Format, FormatLike, Number, swizzled_size
-from mxgen.ops.arguments import check_device, check_scale_layout, check_tensor, checked_device, checked_global_scale
+from mxgen.formats import FP32, SCALE_LAYOUTS, Element, Format, FormatLike, IntegerType, swizzled_size, with_zero_point
+from mxgen.ops.arguments import (
+    check_device,
+    check_scale_layout,
+    check_tensor,
+    checked_device,
+    checked_global_scale,
+    checked_zero_point,
+)
+from mxgen.ops.operators import PLAIN_TYPES, is_traced
 from mxgen.ops.qtensor import slicing, torchao_tensors
 from mxgen.ops.qtensor.repacking import repack_scales
 from mxgen.ops.storage import (
@@ -24,11 +32,13 @@ from mxgen.ops.storage import (
     format_name,
     from_numpy,
     scale_shape,
+    scales_to_numpy,
     to_numpy,
 )
 from mxgen.ops.swizzle import unswizzle_scales
 from mxgen.reference import Quantized
 from mxgen.reference.grouped import unswizzle_groups
+from mxgen.reference.quantized import check_zero_points
 
 __all__ = [
     "DTYPES",
@@ -50,7 +60,11 @@ class QTensor:
     """Quantised values of shape (..., K), in groups along the last axis. A value is code x scale x global scale.
 
     The constructor wraps bytes as they are stored and copies nothing. Raw uint8 or int8 will do for any one-byte
-    type. `k` is needed only when the last byte of each FP4 or FP6 row has room for one more code.
+    type. `k` is needed only when the last byte of each 4-bit or 6-bit row has room for one more code.
+
+    `zero_point` gives an integer format a uint8 for each scale, and the suffix "_zp". An int4 code c then stands for
+    c - zero point, and an int8 code for c + 128 - zero point. One above 15 for int4 raises on the CPU. On a GPU, its
+    group becomes NaN.
     """
 
     data: torch.Tensor
@@ -59,6 +73,7 @@ class QTensor:
     global_scale: torch.Tensor | None
     scale_layout: str
     k: int
+    zero_point: torch.Tensor | None = None
     # Only with scale_layout "grouped": where each group ends, and along which axis (0 or 1).
     offs: torch.Tensor | None = None
     offs_axis: int | None = None
@@ -74,8 +89,11 @@ class QTensor:
         global_scale: torch.Tensor | float | None = None,
         scale_layout: str = "plain",
         k: int | None = None,
+        zero_point: torch.Tensor | None = None,
     ) -> None:
         self.format = format_name(format)
+        if zero_point is not None:
+            self.format = with_zero_point(FORMATS[self.format]).name
         found = FORMATS[self.format]
         assert found.scale is not None
         self.data = _stored_as("data", data, found.element)
@@ -88,6 +106,11 @@ class QTensor:
         self.scale = _shaped_scale(_stored_as("scale", scale, found.scale), self)
         check_device("scale", scale, data.device)
         self.global_scale = checked_global_scale(global_scale, data)
+        if (zeros := checked_zero_point("zero_point", zero_point, found, self.scale)) is not None:
+            assert isinstance(found.element, IntegerType)
+            if not is_traced() and type(zeros) in PLAIN_TYPES and zeros.is_cpu:
+                check_zero_points(to_numpy(zeros), found.element)
+            self.zero_point = zeros
 
     @staticmethod
     def _wrap(
@@ -97,6 +120,7 @@ class QTensor:
         global_scale: torch.Tensor | None,
         scale_layout: str,
         k: int,
+        zero_point: torch.Tensor | None = None,
     ) -> QTensor:
         """Builds one with no checks, from parts that already have the right dtypes and shapes."""
         q = object.__new__(QTensor)
@@ -106,6 +130,8 @@ class QTensor:
         q.global_scale = global_scale
         q.scale_layout = scale_layout
         q.k = k
+        if zero_point is not None:
+            q.zero_point = zero_point
         return q
 
     @property
@@ -128,9 +154,8 @@ class QTensor:
         def move(part: Any) -> Any:
             return None if part is None else part.to(place, non_blocking=non_blocking)
 
-        moved = QTensor._wrap(
-            move(self.data), move(self.scale), self.format, move(self.global_scale), self.scale_layout, self.k
-        )
+        data, scale, outer, zero_point = map(move, (self.data, self.scale, self.global_scale, self.zero_point))
+        moved = QTensor._wrap(data, scale, self.format, outer, self.scale_layout, self.k, zero_point)
         moved.offs, moved.offs_axis = move(self.offs), self.offs_axis
         if self._swizzled_shape is not None:
             moved._swizzled_shape = self._swizzled_shape
@@ -167,6 +192,9 @@ class QTensor:
         state.pop("_swizzled_shape", None)
         return state
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, format=format_name(state["format"]))
+
     def __copy__(self) -> QTensor:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
@@ -189,7 +217,8 @@ class QTensor:
             scale = slicing.scale_in(part, self.scale, self.scale_layout)
         global_scale = slicing.global_scale_in(part, self.global_scale)
         k = part.columns.stop - part.columns.start
-        q = QTensor._wrap(data, scale, self.format, global_scale, self.scale_layout, k)
+        zero_point = None if self.zero_point is None else slicing.scale_in(part, self.zero_point, "plain")
+        q = QTensor._wrap(data, scale, self.format, global_scale, self.scale_layout, k, zero_point)
         if self._swizzled_shape is not None:
             q._swizzled_shape = scale_shape(part.format, tuple(q.shape), "swizzled")
         return q
@@ -211,7 +240,7 @@ class QTensor:
         return f"QTensor({self.format}, shape {tuple(self.shape)}, {self.scale_layout} scales{extra}, {self.device})"
 
 
-def _stored_as(argument: str, tensor: torch.Tensor, number: Number) -> torch.Tensor:
+def _stored_as(argument: str, tensor: torch.Tensor, number: Element) -> torch.Tensor:
     check_tensor(argument, tensor)
     dtype = DTYPES[number.name]
     if tensor.dtype == dtype:
@@ -223,7 +252,7 @@ def _stored_as(argument: str, tensor: torch.Tensor, number: Number) -> torch.Ten
     raise ArgumentTypeError(f"{argument}: got {tensor.dtype}, expected {dtype}{or_bytes} for {number.name}")
 
 
-def _logical_k(row_bytes: int, element: Number, k: int | None) -> int:
+def _logical_k(row_bytes: int, element: Element, k: int | None) -> int:
     if k is None:
         return row_bytes * 8 // element.bits
     if not isinstance(k, int | torch.SymInt) or k < 0 or element.bytes_for(k) != row_bytes:
@@ -261,7 +290,7 @@ def to_reference(q: QTensor | torch.Tensor) -> Quantized:
     """The operand as `mxgen.reference` takes it, with plain scales. A vector becomes one row."""
     if isinstance(q, torch.Tensor):
         return reference.Quantized(np.atleast_2d(to_numpy(q)), None, Format(NUMBERS[q.dtype]), q.shape[-1])
-    format, data, scale = FORMATS[q.format], np.atleast_2d(to_numpy(q.data)), to_numpy(q.scale)
+    format, data, scale = FORMATS[q.format], np.atleast_2d(to_numpy(q.data)), scales_to_numpy(q.scale)
     shape = (*data.shape[:-1], q.k)
     plain = scale_shape(format, shape)
     if q.scale_layout in ("swizzled", "repacked"):
@@ -270,7 +299,8 @@ def to_reference(q: QTensor | torch.Tensor) -> Quantized:
     elif q.offs is not None and q.offs_axis is not None:
         scale = unswizzle_groups(scale.ravel(), q.offs.tolist(), q.offs_axis, format.group_k, plain)
     global_scale = None if q.global_scale is None else to_numpy(q.global_scale)
-    return reference.Quantized(data, scale.reshape(plain), format, q.k, global_scale)
+    zero_point = None if q.zero_point is None else to_numpy(q.zero_point).reshape(plain)
+    return reference.Quantized(data, scale.reshape(plain), format, q.k, global_scale, zero_point)
 
 
 def from_reference(q: Quantized, device: torch.device | str = "cpu", scale_layout: str = "plain") -> QTensor:
@@ -280,5 +310,6 @@ def from_reference(q: Quantized, device: torch.device | str = "cpu", scale_layou
     assert q.scale is not None and q.format.scale is not None
     scale = reference.swizzle_scales(q.scale) if scale_layout == "swizzled" else q.scale
     global_scale = None if q.global_scale is None else from_numpy(np.asarray(q.global_scale), FP32)
-    data = from_numpy(q.data, q.format.element)
-    return QTensor._wrap(data, from_numpy(scale, q.format.scale), name, global_scale, scale_layout, q.k).to(device)
+    zero_point = None if q.zero_point is None else torch.tensor(q.zero_point, device="cpu")
+    data, scales = from_numpy(q.data, q.format.element), from_numpy(scale, q.format.scale)
+    return QTensor._wrap(data, scales, name, global_scale, scale_layout, q.k, zero_point).to(device)

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import torch
 
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, ceil_div
+from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, Element, ceil_div
 from mxgen.ops.arguments import check_wide_dtype
 from mxgen.ops.storage import FORMATS
 
-_ELEMENT_TYPES = {
+_ELEMENT_TYPES: dict[Element, object] = {
     E4M3: torch.float8_e4m3fn,
     E5M2: torch.float8_e5m2,
     E2M3: "fp6_e2m3",

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mxgen.formats import BF16, E2M1, E4M3, E8M0, FP32, WHOLE, Format, Number
+from mxgen.formats import BF16, E2M1, E4M3, E8M0, FP32, UNSCALED, WHOLE, Format, Number, Table
 from mxgen.plan.k_order import KOrder
 from mxgen.targets import NARROW_TYPES
+
+ROW_AS_GROUPS = 128
 
 Site = Literal["nowhere", "pass", "registers"]
 """Where codes become the type that the tensor cores take: they are that type, or in a pass, or in the main loop."""
@@ -16,7 +18,7 @@ Scaling = Literal["epilogue", "values", "accumulator", "instruction", "row", "ta
 """Where the scale applies.
 
 | epilogue    | once, since it does not change along K                                         |
-| values      | to the decoded values, which hold the product exactly                          |
+| values      | to the decoded values, which hold the product exactly unless the decode `rounds` |
 | accumulator | to each group's product, as it is added to the accumulator in fp32             |
 | instruction | in a block-scaled instruction                                                  |
 | row         | the values shift onto one power of two for each row, which the epilogue applies |
@@ -45,6 +47,16 @@ class Decode:
         return replace(as_stored(format), k_order=self.k_order)
 
     @property
+    def rounds(self) -> bool:
+        """Whether each value is made from its code, its zero point and its scale, and then rounded once."""
+        return self.format.rounds_with_scale and self.scaling == "values"
+
+    @property
+    def pairs_apart(self) -> bool:
+        """Whether the cheapest pairs of a word's eight codes are i and i + 4, which already lie 16 bits apart."""
+        return self.e2m1_to_bf16 or (self.rounds and self.format.element.bits == 4)
+
+    @property
     def e2m1_to_bf16(self) -> bool:
         """This pair has shorter instruction sequences of its own."""
         return self.format.element == E2M1 and self.to == BF16
@@ -57,16 +69,21 @@ class Shift(Decode):
     marks_rows: bool = False  # rows that lose bits are marked, to be computed again
 
     @property
+    def _element(self) -> Number:
+        assert isinstance(self.format.element, Number)
+        return self.format.element
+
+    @property
     def headroom(self) -> int:
         """Binades by which the elements move up, so that the largest just fits under any mantissa of its scale."""
-        element = self.format.element
+        element = self._element
         binades = self.to.emax - element.emax
         return binades - (element.max * 2**binades > self.to.max) - (self.format.scale != E8M0)
 
     @property
     def spread(self) -> int:
         """How many binades a block's scale may lie below its row's largest with no loss."""
-        return self.format.element.tiny_exponent + self.headroom - self.to.tiny_exponent
+        return self._element.tiny_exponent + self.headroom - self.to.tiny_exponent
 
     @property
     def magnitude_masks(self) -> list[int]:
@@ -78,6 +95,7 @@ class Shift(Decode):
 
 def as_stored(format: Format, scaling: Scaling = "accumulator", *, slot_bits: int = 0) -> Decode:
     """The tensor cores take these elements. Narrow ones are spread out in registers if they need wider slots."""
+    assert isinstance(format.element, Number), f"no tensor core takes {format.element.name}"
     site: Site = "registers" if slot_bits > format.element.bits else "nowhere"
     return Decode(format, format.element, site, scaling if format.scaled_along_k else "epilogue")
 
@@ -88,7 +106,10 @@ def widened(format: Format, wide: Number, site: Site, *, defers: bool = False) -
     if element.bits == wide.bits:
         return as_stored(format)
     if scale is None or not folds_into(format, wide):
-        return replace(as_stored(format), to=wide, site=site)
+        return Decode(format, wide, site, "accumulator" if format.scaled_along_k else "epilogue")
+    if not isinstance(element, Number):
+        # The main loop needs a row's zero point, so it takes the row as groups that all read the same scale.
+        return Decode(replace(format, group_k=format.group_k or ROW_AS_GROUPS), wide, site, "values")
     can_defer = defers and scale != E8M0 and element.specials == "none"
     return Decode(format, wide, site, "values", scale.emax - element.bias if can_defer else 0)
 
@@ -107,19 +128,22 @@ def shifted(format: Format, precision: str) -> Shift | None:
 
 def wide_type(a: Format, w: Format) -> Number | None:
     """The 16-bit type that holds both operands' elements."""
-    unscaled = {format.element for format in (a, w) if format.scale is None}
+    unscaled = {UNSCALED[format.element.name] for format in (a, w) if format.scale is None}
     return None if len(unscaled) > 1 else unscaled.pop() if unscaled else BF16
 
 
 def folds_into(format: Format, wide: Number) -> bool:
-    """Whether element times scale is exact in `wide`, so that the scale can be applied before the tensor cores."""
+    """Whether the scale can be applied before the tensor cores: the product is exact in `wide`, or may be rounded."""
     element, scale = format.element, format.scale
-    if scale is None or scale == FP32 or not format.scaled_along_k:
+    if format.rounds_with_scale:
+        return True
+    if scale is None or format.has_wide_scales or not format.scaled_along_k:
         return False
     if scale == E8M0:
         return wide.exponent_bits == scale.exponent_bits
     return (
-        element.mantissa_bits + scale.mantissa_bits + 1 <= wide.mantissa_bits
+        not isinstance(element, Table)
+        and element.mantissa_bits + scale.mantissa_bits + 1 <= wide.mantissa_bits
         and element.max * scale.max <= wide.max
         and element.tiny_exponent + scale.tiny_exponent >= wide.tiny_exponent
     )

@@ -29,7 +29,7 @@ class Lookup(Decode):
     @property
     def first_exponent(self) -> int:
         """log2 of the scale under which the first table holds the magnitudes."""
-        return self.to.emin - self.format.element.tiny_exponent
+        return self.to.emin - E2M1.tiny_exponent
 
     @property
     def first_code(self) -> int:

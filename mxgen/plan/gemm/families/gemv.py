@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mxgen.formats import E8M0, Format, ceil_div, round_up
+from mxgen.formats import E8M0, Format, Number, ceil_div, round_up
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.decode import folds_into, wide_type, widened
@@ -82,7 +82,7 @@ class GemvKernel:
     def caps_registers(self) -> bool:
         """A cap gains a block on each SM. It fits Hopper, a short decode and no expression; all else would spill."""
         element = self.signature.w.format.element
-        short = element.specials == "none" or self.target.converts(element)
+        short = isinstance(element, Number) and (element.specials == "none" or self.target.converts(element))
         plain = not self.signature.epilogue.work and self.signature.grouping == "batch"
         return self.target.measured and short and plain
 

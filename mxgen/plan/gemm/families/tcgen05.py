@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, FP32, Format, round_up
+from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, FP32, Element, Format, round_up
 from mxgen.plan.gemm.config import MAY_SPLIT, Config
 from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.decode import Scaling, as_stored
@@ -31,7 +31,7 @@ MAX_ACCUMULATORS = 4
 MAX_SCALE_WARPS = 4
 PADDED_ALIGN = 32  # bytes, for the address and strides of the TMA types that put 16 elements in 16 bytes
 
-_ELEMENT_CODES = {E4M3: 0, E5M2: 1, E2M3: 3, E3M2: 4, E2M1: 5}
+_ELEMENT_CODES: dict[Element, int] = {E4M3: 0, E5M2: 1, E2M3: 3, E3M2: 4, E2M1: 5}
 _PACKED_CODE = 1
 
 
