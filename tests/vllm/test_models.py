@@ -90,7 +90,7 @@ def test_what_compressed_tensors_itself_wrote(scheme, tmp_path):
     [("llama", "nvfp4"), ("qwen3_moe", "nvfp4"), ("qwen3_moe", "fp8_128x128"), ("gpt_oss", "mxfp4")],
 )
 def test_what_save_pretrained_wrote(kind, format, tmp_path):
-    write(tmp_path / "dense", kind, "dense mxfp4")
+    write(tmp_path / "dense", kind, "dense mxfp4", moe_intermediate_size=128, num_key_value_heads=2)
     skip = ["self_attn", "lm_head"] if kind == "gpt_oss" else None
     model = mxgen.from_pretrained(tmp_path / "dense", weight=format, skip=skip)
     model.save_pretrained(tmp_path / "packed")
@@ -215,6 +215,20 @@ def test_layers_that_the_config_leaves_dense(tmp_path):
     with served(tmp_path) as model:
         written.assert_logits(logits(model))
         assert set(packed(model)) == {"o_proj", "gate_up_proj", "down_proj"}
+
+
+def test_joined_layers_may_differ_in_the_rows_that_share_a_scale(tmp_path):
+    section = compressed_section("FP8_DYNAMIC")
+    (group,) = section["config_groups"].values()
+    by_tensor = group | {"targets": ["re:.*k_proj"], "weights": group["weights"] | {"strategy": "tensor"}}
+    section["config_groups"]["k"] = by_tensor
+    weights = write(tmp_path, "llama", Layout("fp8_row", section, compressed)).weights
+    weights[QKV[1]] = k = mxgen.quantize(values(weights[QKV[1]]), "fp8_tensor")
+    edit(tmp_path, {QKV[1]: k.data, f"{QKV[1]}_scale": k.scale.view(1)})
+    with served(tmp_path) as model:
+        layer = model.model.layers[0].self_attn.qkv_proj
+        got = values(layer.quant_method.forward.weight.of(layer))
+    assert torch.equal(got, torch.cat([values(weights[name]) for name in QKV]))
 
 
 def test_parts_may_come_in_any_order(tmp_path):
