@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
+from mxgen.checkpoint.rows import Rows
 from mxgen.errors import ArgumentError, ArgumentTypeError
-from mxgen.formats import FP32, Format
 from mxgen.ops.qtensor import FORMATS, QTensor
 
 _SERVED_TOGETHER = (
@@ -72,28 +72,7 @@ def join(name: str, parts: Sequence[QTensor | torch.Tensor]) -> QTensor | torch.
     if tensors or any((q.format, q.ndim, q.k) != (first.format, 2, first.k) for q in shards):
         got = ", ".join(f"{getattr(part, 'format', 'unquantised')} {tuple(part.shape)}" for part in parts)
         raise ArgumentError(f"{name}: got shards of {got}, expected matrices of one format and one K")
-    format, scales = FORMATS[first.format], [q.scale for q in shards]
-    if not format.group_rows:
-        format = Format(format.element, format.scale, 1, format.group_k)
-        scales = [q.scale.expand(q.shape[0], 1) for q in shards]
-    if any(q.shape[0] % format.group_rows for q in shards[:-1]):
-        rows = [q.shape[0] for q in shards]
-        raise ArgumentError(f"{name}: got shards of {rows} rows, expected multiples of {format.group_rows}")
-    has_global = any(q.global_scale is not None for q in shards)
-    return QTensor(
-        torch.cat([q.data.view(torch.uint8) for q in shards]),
-        torch.cat([scale if format.scale == FP32 else scale.view(torch.uint8) for scale in scales]),
-        format,
-        global_scale=torch.cat([global_scale_by_row(q) for q in shards]) if has_global else None,
-        k=first.k,
-    )
-
-
-def global_scale_by_row(q: QTensor) -> torch.Tensor:
-    """(..., N, 1), and ones where there is no global scale."""
-    shape, outer = (*q.data.shape[:-1], 1), q.global_scale
-    if outer is None:
-        return torch.ones(shape, dtype=torch.float32, device=q.device)
-    if outer.numel() == 1:
-        return outer.reshape(()).expand(shape)
-    return outer if outer.dim() == q.ndim else outer[..., None, None].expand(shape)
+    group_rows, rows = FORMATS[first.format].group_rows or 1, [q.shape[0] for q in shards]
+    if any(count % group_rows for count in rows[:-1]):
+        raise ArgumentError(f"{name}: got shards of {rows} rows, expected multiples of {group_rows}")
+    return Rows(shards).take(torch.arange(sum(rows)))

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 
+from mxgen.checkpoint.integers import integer_layers, read_integers
 from mxgen.checkpoint.quantization_config import QuantizationConfig
-from mxgen.checkpoint.schemes import supported
+from mxgen.checkpoint.schemes import Layers, Rule, Schemes, supported
 from mxgen.checkpoint.shards import Files, Loaded
 from mxgen.checkpoint.stamp import read_stamp
 from mxgen.errors import ArgumentError, MxgenError
-from mxgen.formats import BF16, E2M3, E4M3, E8M0, FP16, FP32, PRESETS, Format, Number
-from mxgen.ops.qtensor import NUMBERS, QTensor
+from mxgen.formats import BF16, E2M3, E4M3, E8M0, FP16, FP32, PRESETS, Format, Number, get_format
+from mxgen.ops.qtensor import DTYPES, FORMATS, NUMBERS, QTensor
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -28,6 +29,7 @@ class Reader:
     read: Callable[[], QTensor | torch.Tensor]
     keys: Sequence[str]
     rows_first: bool = False  # a weight is (..., N, K) even where the dense model has it transposed
+    linear: bool = False  # the same for a matrix, which a model may yet stack with others
 
     def __call__(self) -> QTensor | torch.Tensor:
         return self.read()
@@ -68,7 +70,7 @@ _FOREIGN = ("qweight", "qzeros", "g_idx", "pre_quant_scale", "input_rotation", "
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")  # multipliers
 _FP8_PRESETS = ("fp8_128x128", "fp8_row", "fp8_1x128", "mxfp8", "fp8_tensor")
 _STACKS = ("gate_up_proj", "down_proj")
-_SAVED_PARTS = ("weight", "weight_packed", "weight_scale", "_global_scale", "_blocks", "_scales")
+_SAVED_PARTS = ("weight", "_packed", "_shape", "weight_scale", "_global_scale", "_zero_point", "_blocks", "_scales")
 _PART = re.compile(rf"((?:.*\.)?(?:weight|{'|'.join(_STACKS)}))_(?:data|format|packed|scale|global_scale)(?:_[^.]*)?")
 
 
@@ -89,11 +91,13 @@ def find_entries(stored: Files | Loaded, config: QuantizationConfig) -> dict[str
     for key in stored:
         if key.endswith("_format"):
             name = key.removesuffix("_format")
-            extra = [f"{name}_global_scale"] if f"{name}_global_scale" in stored else []
+            extra = [name + part for part in ("_global_scale", "_zero_point") if name + part in stored]
             claim(name, [key, f"{name}_data", f"{name}_scale", *extra], read_own, rows_first=True)
             if name in unclaimed and name in entries:  # the placeholder that stops other loaders
                 del unclaimed[name]
                 entries[name] = replace(entries[name], keys=[*entries[name].keys, name])
+    for prefix, ends in integer_layers(stored, config.schemes):
+        claim(f"{prefix}weight", [prefix + end for end in ends], read_integers, ends, config.schemes, linear=True)
     for layout in LAYOUTS:
         for name in _weight_names(stored, layout):
             claim(name, layout.keys(name), _read_weight, layout, config, rows_first=layout.blocks)
@@ -118,12 +122,16 @@ def find_entries(stored: Files | Loaded, config: QuantizationConfig) -> dict[str
     return entries
 
 
-def read_in_place(state: dict[str, Any], prefix: str) -> None:
-    """Turns what `save_pretrained` wrote for the module at `prefix`, read as plain tensors, into QTensors."""
+def read_in_place(state: dict[str, Any], prefix: str, formats: Iterable[str]) -> None:
+    """Turns what `save_pretrained` wrote for the module at `prefix`, read as plain tensors, into QTensors.
+
+    `formats` are those of the module's weights. They stand in for the config that integers need.
+    """
     stored = {key: value for key, value in state.items() if key.startswith(prefix) and key.endswith(_SAVED_PARTS)}
-    fp8 = [key for key, value in stored.items() if getattr(value, "dtype", None) == torch.float8_e4m3fn]
-    if any(key.endswith("weight") for key in fp8) or any(key.endswith(("_packed", "_blocks")) for key in stored):
-        entries = find_entries(Loaded(stored), QuantizationConfig())
+    codes = [key for key, value in stored.items() if getattr(value, "dtype", None) in (torch.float8_e4m3fn, torch.int8)]
+    if any(key.endswith("weight") for key in codes) or any(key.endswith(("_packed", "_blocks")) for key in stored):
+        schemes = Schemes(tuple(Rule(Layers(), FORMATS[format]) for format in formats))
+        entries = find_entries(Loaded(stored), QuantizationConfig(schemes))
         for key in stored:
             del state[key]
         state.update({name: read() for name, read in entries.items()})
@@ -142,7 +150,8 @@ def _weight_names(stored: Files | Loaded, layout: CheckpointLayout) -> list[str]
 def _refuse(name: str, what: str) -> NoReturn:
     raise ArgumentError(
         f"{name}: got an unknown layout ({what}), expected FP8, MXFP8, MXFP6, MXFP4 or NVFP4 as gpt-oss, "
-        "compressed-tensors, ModelOpt, Quark, DeepSeek, Mistral or mxgen store them, with all shards present"
+        "compressed-tensors, ModelOpt, Quark, DeepSeek, Mistral or mxgen store them, or integers that a config of "
+        "compressed-tensors, GPTQ or AWQ describes, with all shards present"
     )
 
 
@@ -178,8 +187,12 @@ def read_own(stored: Tensors, name: str) -> QTensor:
     if has_input_scale:
         _require(stored, name, _sibling(name, "input_global_scale"), "this layer was saved with one")
     scale, outer = stored[f"{name}_scale"], stored.get(f"{name}_global_scale")
-    scale = scale.view(torch.float32) if scale.dtype == torch.int32 else scale
-    return _wrap(name, stored[f"{name}_data"], scale, format, None if outer is None else outer.view(torch.float32), k)
+    if (found := get_format(format, name)).zero_point:
+        _require(stored, name, f"{name}_zero_point", f"{format} has one")
+    if found.scale is not None and scale.dtype in (torch.int16, torch.int32) and found.scale.bits == 8 * scale.itemsize:
+        scale = scale.view(DTYPES[found.scale.name])
+    outer = None if outer is None else outer.view(torch.float32)
+    return _wrap(name, stored[f"{name}_data"], scale, format, outer, k=k, zero_point=stored.get(f"{name}_zero_point"))
 
 
 def _read_weight(stored: Tensors, name: str, layout: CheckpointLayout, config: QuantizationConfig) -> QTensor:
@@ -294,9 +307,9 @@ def _storage(format: Format) -> tuple[object, ...]:
 
 
 def _wrap(
-    name: str, data: torch.Tensor, scale: torch.Tensor, format: Any, outer: torch.Tensor | None, k: int | None = None
+    name: str, data: torch.Tensor, scale: torch.Tensor, format: Any, outer: torch.Tensor | None, **others: Any
 ) -> QTensor:
     try:
-        return QTensor(data, scale, format, global_scale=outer, k=k)
+        return QTensor(data, scale, format, global_scale=outer, **others)
     except MxgenError as error:
         raise ArgumentError(f"{name}: {error}") from error

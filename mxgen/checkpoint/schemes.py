@@ -12,7 +12,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, FP32, GROUPS, PRESETS, WHOLE, Format, Number, get_format
+from mxgen.formats import (
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E5M2,
+    E8M0,
+    FP32,
+    GROUPS,
+    INT4,
+    INT8,
+    PRESETS,
+    WHOLE,
+    Element,
+    Format,
+    Number,
+    get_format,
+)
 
 Settings = Mapping[str, Any]
 Stated = Format | str | None
@@ -59,6 +76,7 @@ class Schemes:
     """A config as rules. The first that includes a layer holds for it, and a layer with none is dense."""
 
     rules: tuple[Rule, ...] = ()
+    packing: str | None = None  # of integers under the name qweight: "gptq", "gptq_v2" or "awq"
 
     def rule_for(self, layer: str, classes: Collection[str] = ("Linear",)) -> Rule:
         return next((rule for rule in self.rules if rule.layers.include(layer, classes)), Rule(Layers()))
@@ -89,11 +107,25 @@ def read_schemes(section: Settings) -> Schemes:
         raise ArgumentError(f"quant_method: got {section.get('quant_method')!r}, expected one of {', '.join(_METHODS)}")
     try:
         check_untransformed(section)
-        return Schemes(tuple(_METHODS[section["quant_method"]](section)))
+        return Schemes(tuple(_METHODS[section["quant_method"]](section)), _packing(section))
+    except ArgumentError:
+        raise
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise ArgumentError(
             f"quantization_config: got malformed settings ({error!r}), expected those of {section['quant_method']}"
         ) from error
+
+
+def _packing(section: Settings) -> str | None:
+    if (method := section["quant_method"]) not in ("gptq", "awq"):
+        return None
+    known = {"gptq": "gptq", "gptq_v2": "gptq_v2"} if method == "gptq" else {"gemm": "awq"}
+    for key in ("checkpoint_format", "version", "format"):
+        if section.get(key) and str(section[key]).lower() not in known and (method, key) != ("gptq", "version"):
+            raise ArgumentError(f"{key}: got {section[key]!r}, expected {' or '.join(map(repr, known))}")
+    if section.get("is_marlin_format") or section.get("backend") == "llm-awq" or section.get("rotation"):
+        raise ArgumentError("quantization_config: got Marlin's or llm-awq's packing or a rotation, expected none")
+    return known.get(str(section.get("checkpoint_format") or section.get("format")).lower(), method)
 
 
 def check_untransformed(section: Settings, where: object = "quantization_config") -> None:
@@ -132,11 +164,33 @@ def _not_converted(section: Settings) -> Layers:
     return Layers(patterns=(re.compile(rf"(?:{starts})(?:$|\.|(?<=\.))"), re.compile(rf".*(?:{ends})$")))
 
 
-def _format(element: Number | None, scale: Number, group: object, words: object) -> Format | str:
+def _format(element: Element | None, scale: Number, group: object, words: object) -> Format | str:
     for extent in GROUPS.values():
         if element is not None and group in (extent, list(extent)):
             return Format(element, scale, *extent)
     return str(words)
+
+
+def _integers(bits: object, group: object, symmetric: bool, words: object) -> Format | str:
+    """A weight's scales turn out to have the type of their tensor."""
+    format = _format({4: INT4, 8: INT8}.get(bits), FP32, group, words)  # type: ignore[call-overload]
+    if isinstance(format, str) or symmetric:
+        return format
+    return replace(format, zero_point=True) if format.takes_zero_point else f"asymmetric {words}"
+
+
+def _gptq(section: Settings) -> Iterable[Rule]:
+    """AWQ's too. Of GPTQModel's `dynamic` patterns, the first that matches a layer holds for it."""
+
+    def rule(layers: Layers, settings: Settings) -> Rule:
+        bits, size = settings.get("bits", 4), settings.get("group_size", 128)
+        symmetric = settings.get("sym", True) if section["quant_method"] == "gptq" else False
+        return Rule(layers, _integers(bits, (1, max(size, WHOLE)), symmetric, f"int{bits} in groups of {size}"))
+
+    for pattern, changes in (section.get("dynamic") or {}).items():
+        layers = Layers(patterns=(re.compile(pattern.removeprefix("+:").removeprefix("-:")),))
+        yield Rule(layers) if pattern.startswith("-:") else rule(layers, {**section, **changes})
+    yield rule(_LINEAR, section)
 
 
 def _fine_grained(section: Settings) -> Iterable[Rule]:
@@ -189,11 +243,14 @@ def _compressed_format(spec: Settings | None) -> Stated:
     strategy = spec.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
     groups = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "token": (1, WHOLE), "group": (1, size)}
     group = (groups | {"tensor_group": (1, size), "block": spec.get("block_structure")}).get(strategy)
+    words = f"{spec.get('type', 'int')}{bits} by {strategy} {group or ''}".strip()
+    if spec.get("type", "int") == "int" and strategy != "tensor_group":
+        return _integers(bits, group, spec.get("symmetric", True), words)
     if strategy == "tensor_group" or (bits, size) == (4, 16):
         scale = E4M3
     else:
         scale = E8M0 if size == 32 and (bits < 8 or "uint8" in str(spec.get("scale_dtype"))) else FP32
-    return _format(element, scale, group, f"{spec.get('type', 'int')}{bits} by {strategy} {group or ''}".strip())
+    return _format(element, scale, group, words)
 
 
 # The weights, the activations, and whether those are calibrated.
@@ -289,8 +346,10 @@ def _own_format(name: str | None) -> Format | None:
 
 
 _METHODS: dict[str, Callable[[Settings], Iterable[Rule]]] = {
+    "awq": _gptq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fine_grained,
+    "gptq": _gptq,
     "mxfp8": _fine_grained,
     "mxfp4": _gpt_oss,
     "modelopt": _modelopt,

@@ -7,10 +7,10 @@ from collections.abc import Collection, MutableMapping, Sequence
 
 import torch
 
-from mxgen.checkpoint.fusing import global_scale_by_row, join
+from mxgen.checkpoint.fusing import join
+from mxgen.checkpoint.rows import Rows
 from mxgen.errors import ArgumentError
-from mxgen.formats import Format
-from mxgen.ops.qtensor import FORMATS, QTensor
+from mxgen.ops.qtensor import QTensor
 
 Entry = QTensor | torch.Tensor
 
@@ -69,15 +69,7 @@ def _take(state: MutableMapping[str, Entry], name: str, expert: str, layers: Seq
             raise ArgumentError(f"{name}: got no {key}, expected every expert's part of the stack")
         if (layout := getattr(state[key], "scale_layout", "plain")) != "plain":
             raise ArgumentError(f"{key}: got {layout} scales, expected plain ones, as checkpoints have")
-    return join(name, [_scaled_by_row(state.pop(key)) for key in keys])
-
-
-def _scaled_by_row(entry: Entry) -> Entry:
-    """A gate and an up projection cannot share a scale for the tensor, and a module's stacks share one format."""
-    if not isinstance(entry, QTensor) or (format := FORMATS[entry.format]).group_rows:
-        return entry
-    by_row, scale = Format(format.element, format.scale, 1, format.group_k), entry.scale.expand(*entry.shape[:-1], 1)
-    return QTensor(entry.data, scale, by_row, global_scale=entry.global_scale, k=entry.k)
+    return join(name, [state.pop(key) for key in keys])
 
 
 def _stack(name: str, experts: Sequence[Entry]) -> Entry:
@@ -88,11 +80,4 @@ def _stack(name: str, experts: Sequence[Entry]) -> Entry:
     packed = [expert for expert in experts if isinstance(expert, QTensor)]
     if not packed:
         return torch.stack([expert for expert in experts if isinstance(expert, torch.Tensor)])
-    has_global = any(q.global_scale is not None for q in packed)
-    return QTensor(
-        torch.stack([q.data.view(torch.uint8) for q in packed]),
-        torch.stack([q.scale if q.scale.dtype == torch.float32 else q.scale.view(torch.uint8) for q in packed]),
-        packed[0].format,
-        global_scale=torch.stack([global_scale_by_row(q) for q in packed]) if has_global else None,
-        k=packed[0].k,
-    )
+    return Rows(packed).take(torch.arange(len(packed) * packed[0].shape[0]).view(len(packed), -1))

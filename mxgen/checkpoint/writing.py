@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from mxgen.formats import E4M3, E8M0, WHOLE
+from mxgen.checkpoint.integers import compressed_tensors_words
+from mxgen.formats import E4M3, E8M0, INT4, INT8, WHOLE
 from mxgen.ops.qtensor import FORMATS, QTensor
 
 _COMPRESSORS = {
@@ -18,7 +19,7 @@ _COMPRESSORS = {
     "mxfp4": "mxfp4-pack-quantized",
     "nvfp4": "nvfp4-pack-quantized",
 }
-_DYNAMIC_ACTIVATIONS = ("fp8_tensor", "fp8_row", "fp8_1x128", "mxfp8", "mxfp6_e2m3", "mxfp4")
+_DYNAMIC_ACTIVATIONS = ("fp8_tensor", "fp8_row", "fp8_1x128", "mxfp8", "mxfp6_e2m3", "mxfp4", "int8_row")
 
 
 @dataclass(frozen=True)
@@ -29,25 +30,33 @@ class SavedScheme:
     activation: str | None
     calibrated: bool = False
 
+    @property
+    def compressor(self) -> str | None:
+        """compressed-tensors' name for the way that it stores such weights, if it has one."""
+        format = FORMATS[self.weight]
+        if format.element not in (INT4, INT8) or not format.has_wide_scales or format.group_rows != 1:
+            return _COMPRESSORS.get(self.weight)
+        by_int8 = format.element == INT8 and self.activation == "int8_row" and not format.zero_point
+        return "int-quantized" if by_int8 else "pack-quantized"
+
 
 def fits_compressed_tensors(weight: QTensor) -> bool:
     """It has matrices with whole groups along K, and one global scale, in NVFP4 alone."""
     format, outer = FORMATS[weight.format], weight.global_scale
-    if (
-        weight.format not in _COMPRESSORS
-        or weight.ndim != 2
-        or (format.grouped_along_rows and weight.k % format.group_k)
-    ):
+    ragged = format.grouped_along_rows and weight.k % format.group_k
+    if SavedScheme(weight.format, None).compressor is None or weight.ndim != 2 or ragged:
         return False
     return outer is None or (format.scale == E4M3 and bool((outer == outer.flatten()[0]).all()))
 
 
 def compressed_tensors_entries(
-    layer: str, weight: QTensor, input_scale: torch.Tensor | None
+    layer: str, weight: QTensor, scheme: SavedScheme, input_scale: torch.Tensor | None
 ) -> dict[str, torch.Tensor]:
     format = FORMATS[weight.format]
     scale = weight.scale.view(torch.uint8) if format.scale == E8M0 else weight.scale
     entries = {"weight": weight.data} if format.element.bits == 8 else {"weight_packed": weight.data.view(torch.uint8)}
+    if scheme.compressor == "pack-quantized":
+        entries = compressed_tensors_words(weight, format)
     entries["weight_scale"] = scale.reshape(1) if format.group == "tensor" else scale
     divisors = {key: 1 / outer for key, outer in _global_scales(layer, weight, input_scale).items()}
     return {f"{layer}.{name}": tensor for name, tensor in entries.items()} | divisors
@@ -79,7 +88,7 @@ def compressed_tensors_config(
             "targets": sorted(layers) if len(groups) > 1 else ["Linear"],
             "weights": _arguments(scheme.weight, "channel") | {"dynamic": False},
             "input_activations": inputs,
-            "format": _COMPRESSORS[scheme.weight],
+            "format": scheme.compressor,
         }
     compressors = {group["format"] for group in described.values()}
     own = {"mxgen_activations": unstated, "mxgen_multipliers": multipliers}
@@ -94,7 +103,8 @@ def compressed_tensors_config(
 
 def _arguments(name: str, by_row: str) -> dict[str, Any]:
     format = FORMATS[name]
-    arguments: dict[str, Any] = {"type": "float", "num_bits": format.element.bits, "symmetric": True}
+    arguments: dict[str, Any] = {"num_bits": format.element.bits, "symmetric": not format.zero_point}
+    arguments["type"] = "int" if format.element in (INT4, INT8) else "float"
     if format.group_k == WHOLE:
         return arguments | {"strategy": by_row if format.group_rows else "tensor"}
     if format.group_rows > 1:

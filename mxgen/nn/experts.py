@@ -182,7 +182,7 @@ class Experts(PackedModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes experts that come one by one, unless gate and up are interleaved."""
-        read_in_place(state_dict, prefix)
+        read_in_place(state_dict, prefix, [format for format, _ in self._packed.values()])
         if getattr(self, "is_concatenated", True):
             before = set(state_dict)
             stack_in_place(state_dict, prefix)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mxgen.checkpoint.fusing import global_scale_by_row
+from mxgen.checkpoint.rows import global_scale_by_row
 from mxgen.nn.linear import Linear
 from mxgen.nn.packed import PARTS
 from mxgen.ops.operators import PLAIN_TYPES

@@ -144,7 +144,7 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Also takes a calibrated global scale for the activations, where their format has a global scale."""
-        read_in_place(state_dict, prefix)
+        read_in_place(state_dict, prefix, [self._packed["weight"][0]])
         key = f"{prefix}input_global_scale"
         scale, stamp = state_dict.pop(key, None), state_dict.get(f"{prefix}weight_format")
         wanted = self.activation is not None and FORMATS[self.activation].scale == E4M3

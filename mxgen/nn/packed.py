@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from mxgen.checkpoint.fusing import global_scale_by_row
-from mxgen.checkpoint.rows import with_one_scale
+from mxgen.checkpoint.rows import global_scale_by_row, with_one_scale
 from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3

@@ -94,8 +94,9 @@ def test_compressed_tensors(scheme, format, tmp_path):
     assert distance(model(TOKENS).logits, dense(TOKENS).logits) < 0.02
 
 
-def test_compressed_tensors_integers_are_refused(tmp_path):
+def test_integers_with_no_config_are_refused(tmp_path):
     write_compressed(causal_model(), "W8A8", tmp_path)
+    (tmp_path / "config.json").unlink()
     with pytest.raises(mxgen.ArgumentError, match=r"proj\.weight: got an unknown layout \(torch\.int8"):
         mxgen.load_checkpoint(tmp_path)
 

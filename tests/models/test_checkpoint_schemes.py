@@ -123,12 +123,12 @@ def test_each_familys_config(family):
 
 
 def test_what_mxgen_cannot_run_raises_only_for_its_own_layers():
-    section = compressed({"W4A16": [Q], "FP8": ["Linear"]})[1]
+    section = compressed({"W3A16": [Q], "FP8": ["Linear"]})[1]
     assert said(section, EXPERT) == PRESETS["FP8"]
-    with pytest.raises(mxgen.ArgumentError, match="q_proj: got weights of int4"):
+    with pytest.raises(mxgen.ArgumentError, match="q_proj: got weights of int3"):
         said(section, Q)
-    with pytest.raises(mxgen.ArgumentError, match="quant_method: got 'gptq'"):
-        read_schemes({"quant_method": "gptq"})
+    with pytest.raises(mxgen.ArgumentError, match="quant_method: got 'hqq'"):
+        read_schemes({"quant_method": "hqq"})
     with pytest.raises(mxgen.ArgumentError, match="got malformed settings"):
         read_schemes({"quant_method": "compressed-tensors", "ignore": ["re:("]})
 

@@ -204,7 +204,7 @@ def test_a_lost_tensor_is_an_error(lost, message, tmp_path):
     [
         (MODELOPT, {"weight": "mxfp4"}, "weight: got 'mxfp4', expected None: .* is quantised already"),
         (None, {}, "got quantised weights, expected a config"),
-        ({"quant_method": "gptq"}, {}, "quant_method: got 'gptq'"),
+        ({"quant_method": "hqq"}, {}, "quant_method: got 'hqq'"),
         (MODELOPT | {"quant_algo": "FP8"}, {}, "expected fp8_tensor as the config says"),
         (MODELOPT | {"ignore": ["*q_proj"]}, {}, "q_proj.weight: got a quantised weight, expected a dense one"),
     ],

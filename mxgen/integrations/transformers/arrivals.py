@@ -36,4 +36,6 @@ def bytes_per_value(format: str, rows: int, k: int) -> float:
     found = FORMATS[format]
     assert found.scale is not None
     down, across = found.scale_shape(rows, k)
-    return (rows * (found.element.bytes_for(k) + 4) + down * across * found.scale.bits // 8) / max(rows * k, 1)
+    return (rows * (found.element.bytes_for(k) + 4) + down * across * (found.scale.bits // 8 + found.zero_point)) / max(
+        rows * k, 1
+    )

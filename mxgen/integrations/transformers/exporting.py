@@ -19,7 +19,7 @@ from mxgen.checkpoint.rows import Rows
 from mxgen.errors import MxgenWarning
 from mxgen.integrations.transformers.conversions import extra_converters, probes, row_numbers
 from mxgen.nn.experts import Experts
-from mxgen.nn.packed import PackedModule
+from mxgen.nn.packed import PARTS, PackedModule
 from mxgen.nn.packing import rows_first
 from mxgen.ops.qtensor import FORMATS, QTensor
 
@@ -42,7 +42,7 @@ def exported(model: Any, schemes: Mapping[str, writing.SavedScheme], state: Stat
         for weight, (format, _) in model.get_submodule(name)._packed.items():
             key, scale = f"{name}.{weight}", None if bits is None else bits.view(torch.float32)
             weights[key] = Weight(name, read_own(state, key), replace(scheme, weight=format), scale)
-            for suffix in ("_data", "_scale", "_global_scale", "_format"):
+            for suffix in (*PARTS, "_format"):
                 dense.pop(key + suffix, None)
     if model.config.model_type == "gpt_oss":
         return _as_gpt_oss(model, weights, dense)
@@ -77,7 +77,7 @@ def _as_compressed_tensors(model: Any, weights: Mapping[str, Weight], dense: Sta
     groups: dict[writing.SavedScheme, set[str]] = {}
     exact: dict[str, float] = {}
     for layer, weight in layers.items():
-        saved |= writing.compressed_tensors_entries(layer, weight.value, weight.input_scale)
+        saved |= writing.compressed_tensors_entries(layer, weight.value, weight.scheme, weight.input_scale)
         exact |= writing.rounded_multipliers(layer, weight.value, weight.input_scale)
         groups.setdefault(weight.scheme, set()).update((layer, weight.layer))
     _warn_of_readers(model, layers)

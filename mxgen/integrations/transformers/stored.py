@@ -195,7 +195,12 @@ def _turned(stack: Any, converter: Any, shape: torch.Size) -> QTensor | None:
     if converter.operations[0].check_dims and stack.shape == shape:
         return stack
     format = FORMATS[stack.format]
-    square = format.element.bits == 8 and format.group_rows == format.group_k and stack.global_scale is None
+    square = (
+        format.element.bits == 8
+        and not format.zero_point
+        and format.group_rows == format.group_k
+        and stack.global_scale is None
+    )
     return QTensor(stack.data.mT, stack.scale.mT, stack.format) if square else None
 
 
@@ -219,7 +224,8 @@ def find_origins(model: Any, entries: Mapping[str, Reader], table: Sequence[Any]
             value, converter = reader(), by_pattern.get(pattern or "")
             if only_transposes(converter) and (turned := _turned(value, converter, state[target].shape)):
                 value, converter = turned, None
-            origin = origins.setdefault(target, Origin(target, converter, reader.rows_first))
+            rows_come_first = reader.rows_first or (reader.linear and converter is None)
+            origin = origins.setdefault(target, Origin(target, converter, rows_come_first))
             origin.entries.append(StoredEntry(name, renamed(name), pattern or "", value))
             origin.keys += map(renamed, reader.keys)
             if scale := entries.get(name.removesuffix("weight") + "input_global_scale"):

@@ -14,7 +14,7 @@ from mxgen.checkpoint.schemes import Scheme
 from mxgen.errors import ArgumentError
 from mxgen.integrations.vllm.names import before_renaming, shard_names
 from mxgen.integrations.vllm.options import Options, read_options
-from mxgen.integrations.vllm.source import Source, read_source
+from mxgen.integrations.vllm.source import Served, read_source
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _UNUSED = (
@@ -31,7 +31,7 @@ class MxgenQuantizationConfig(QuantizationConfig):
 
     def __init__(self, section: dict[str, Any] | None = None) -> None:
         super().__init__()
-        self.section, self.source = section, Source() if section is None else read_source(section)
+        self.section, self.source = section, Served() if section is None else read_source(section)
         self.mappers: list[Any] = []
 
     def get_name(self) -> str:

@@ -15,7 +15,7 @@ from mxgen.integrations.vllm.forward import ExpertsForward, hold
 from mxgen.integrations.vllm.gates import gate_of
 from mxgen.integrations.vllm.inbox import Inbox
 from mxgen.integrations.vllm.shard import Shard
-from mxgen.integrations.vllm.source import Source
+from mxgen.integrations.vllm.source import Served
 
 _KNOWN_LOADERS = ("RoutedExperts.weight_loader", "GptOssRoutedExperts.weight_loader")
 _ALIGNMENT = 32  # elements; the fast kernels need rows of whole 16 bytes
@@ -32,7 +32,7 @@ class MxgenExpertsMethod(FusedMoEMethodBase):
     forward: ExpertsForward
 
     def __init__(
-        self, layer: Any, projections: dict[str, str], source: Source, scheme: Scheme, precision: str, dummy: bool
+        self, layer: Any, projections: dict[str, str], source: Served, scheme: Scheme, precision: str, dummy: bool
     ) -> None:
         super().__init__(layer.moe_config)
         self.prefix, self.projections, self.precision, self.dummy = layer.layer_name, projections, precision, dummy

@@ -10,7 +10,7 @@ import torch
 from mxgen.checkpoint.schemes import Scheme
 from mxgen.errors import ArgumentError
 from mxgen.formats import E4M3
-from mxgen.integrations.vllm.source import Source
+from mxgen.integrations.vllm.source import Served
 from mxgen.ops.qtensor import QTensor
 
 _SCALES = ("weight_scale", "weight_scale_inv")
@@ -21,7 +21,7 @@ _INPUT_SCALES = ("input_global_scale", "input_scale", "activation_scale")
 class Inbox:
     """Keeps the parts of each of a layer's stored weights until that weight is whole."""
 
-    def __init__(self, name: str, source: Source, scheme: Scheme, *, calibrated: bool) -> None:
+    def __init__(self, name: str, source: Served, scheme: Scheme, *, calibrated: bool) -> None:
         self.name, self.source, self.scheme = name, source, scheme
         self.codes = source.codes_name(scheme)
         self.device = torch.get_default_device()

@@ -16,7 +16,7 @@ from mxgen.formats import E4M3, round_up
 from mxgen.integrations.vllm.forward import LinearForward, hold
 from mxgen.integrations.vllm.inbox import Inbox
 from mxgen.integrations.vllm.shard import Shard
-from mxgen.integrations.vllm.source import Source
+from mxgen.integrations.vllm.source import Served
 from mxgen.ops.cast import dequantize
 
 # vLLM gets the weights of these as their product with an identity matrix, which e4m3 scales would round.
@@ -29,7 +29,7 @@ class MxgenLinearMethod(LinearMethodBase):
     forward: LinearForward
 
     def __init__(
-        self, prefix: str, names: list[str], source: Source, scheme: Scheme, precision: str, dummy: bool
+        self, prefix: str, names: list[str], source: Served, scheme: Scheme, precision: str, dummy: bool
     ) -> None:
         cast = scheme.activation
         has_global_scale = cast is not None and cast.scale == E4M3

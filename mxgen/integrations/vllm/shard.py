@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from mxgen.checkpoint.fusing import global_scale_by_row
+from mxgen.checkpoint.rows import global_scale_by_row
 from mxgen.errors import ArgumentError
-from mxgen.formats import E4M3, FP32, Format
+from mxgen.formats import BF16, E4M3, FP16, FP32, Format, Number
 from mxgen.nn.repacking import should_repack
 from mxgen.ops.qtensor import FORMATS, QTensor
 
@@ -18,6 +18,8 @@ class Shard:
     """Every row has its own scales here, so it may come from any row of any stored weight. Unfilled places are zero."""
 
     def __init__(self, format: Format, shape: tuple[int, ...]) -> None:
+        if not isinstance(format.element, Number) or format.scale in (BF16, FP16):
+            raise ArgumentError(f"weight: got {format.name}, expected float elements under 8- or 32-bit scales in vLLM")
         *rows, self.k = shape
         self.format, self._by_row = format, replace(format, group_rows=1)
         codes = torch.zeros(*rows, format.element.bytes_for(self.k), dtype=torch.uint8)

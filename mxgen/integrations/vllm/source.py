@@ -25,7 +25,7 @@ _RENAMED_METHODS = {"gpt_oss_mxfp4": "mxfp4", "deepseek_v4_fp8": "fp8"}
 
 
 @dataclass(frozen=True)
-class Source:
+class Served:
     """With no `config`, the checkpoint is dense."""
 
     method: str | None = None
@@ -69,7 +69,7 @@ class Source:
         return weight, input_scale
 
 
-def read_source(section: Mapping[str, Any]) -> Source:
+def read_source(section: Mapping[str, Any]) -> Served:
     """From a `quantization_config` as vLLM has it."""
     method = section.get("quant_method") or ""
     if method == "mxgen":
@@ -81,10 +81,10 @@ def read_source(section: Mapping[str, Any]) -> Source:
         section, method = section["quantization"], "modelopt"
     method = "modelopt" if method.startswith("modelopt") else _RENAMED_METHODS.get(method, method)
     settings = {**section, "quant_method": method}
-    if not has_known_method(settings):
+    if not has_known_method(settings) or method in ("gptq", "awq"):
         raise ArgumentError(
             f"quant_method: got {method!r}, expected compressed-tensors, fp8, mxfp8, mxfp4, modelopt or quark, "
             "or a dense checkpoint"
         )
     # Each layer's inbox asks for the input scales that the layer uses, and drops the rest.
-    return Source(method, replace(config_from(Path("config.json"), [settings]), calibrated=False))
+    return Served(method, replace(config_from(Path("config.json"), [settings]), calibrated=False))

@@ -28,7 +28,9 @@ ROWS = slice(0, None, 5)  # of each weight, to keep the files small
 
 
 def keep(name, decoded):
-    np.savez_compressed(HERE / name / "decoded.npz", **{key: each[ROWS].float().numpy() for key, each in decoded.items()})
+    np.savez_compressed(
+        HERE / name / "decoded.npz", **{key: each[ROWS].float().numpy() for key, each in decoded.items()}
+    )
 
 
 def write_gptq(name, options):
@@ -44,7 +46,9 @@ def write_gptq(name, options):
     config = json.loads((written / "config.json").read_text())
     del config["quantization_config"]["meta"]  # paths and addresses
     (HERE / name / "config.json").write_text(json.dumps(config, indent=1) + "\n")
-    layers = GPTQModel.load(str(written), backend=BACKEND.TORCH, device="cpu", dtype=torch.float16).model.named_modules()
+    layers = GPTQModel.load(
+        str(written), backend=BACKEND.TORCH, device="cpu", dtype=torch.float16
+    ).model.named_modules()
     keep(name, {key: each.dequantize_weight().T for key, each in layers if hasattr(each, "qweight")})
 
 
