@@ -322,12 +322,17 @@ def check_format(format, place):
     assert_same(mxgen.gemm(a, w, epilogue=GATE, out_format=format, out_scale_layout=layout), expected)
 
 
+OUT_FORMATS = [name for name, format in FORMATS.items() if not format.zero_point]
+
+
 def test_every_format_on_the_cpu():
-    for format in FORMATS:
+    for format in OUT_FORMATS:
         check_format(format, "cpu")
 
 
-@pytest.mark.parametrize("format", random.Random(0).sample(sorted(FORMATS), 4))
+@pytest.mark.parametrize(
+    "format", random.Random(0).sample(sorted(name for name in OUT_FORMATS if FORMATS[name].has_kernels), 4)
+)
 def test_some_formats_on_kernels(device, format):
     check_format(format, device)
 
