@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError, SpecError
-from mxgen.formats import E4M3, Number
+from mxgen.formats import E4M3
 from mxgen.operand import PLANES
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
+from mxgen.plan.cast.swizzle import grouped_shape
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import plan_gemm
@@ -29,8 +30,6 @@ Sizes = dict[str, int]
 
 ShapeLike = str | Sequence[int]
 
-ARGUMENT_ALIGN = 32
-
 SHAPES = {
     "gemm": ("MxNxK", "GxMxNxK"),
     "grouped_gemm": ("GxMxNxK",),
@@ -41,7 +40,7 @@ SHAPES = {
 """G counts matrices, groups or experts. The size that offsets cut is that of each group. T is a token's experts."""
 
 
-def call_sizes(spec: Spec, shape: ShapeLike, argument: str = "shape") -> Sizes:
+def call_sizes(spec: Spec, shape: ShapeLike) -> Sizes:
     """`shape` is text such as "16x4096x4096", or those integers."""
     text = "x".join(map(str, shape)) if isinstance(shape, tuple | list) else str(shape).strip().lower()
     numbers = text.split("x") if re.fullmatch(r"[1-9]\d{0,8}(x[1-9]\d{0,8})*", text, re.ASCII) else []
@@ -49,7 +48,7 @@ def call_sizes(spec: Spec, shape: ShapeLike, argument: str = "shape") -> Sizes:
     sizes = dict(zip(forms.get(len(numbers), ()), map(int, numbers), strict=False))
     expected = _unmet(spec, sizes) if sizes else f"positive sizes as {' or '.join(SHAPES[spec.op])}"
     if expected:
-        raise ArgumentError(f"{argument}: got {shape!r}, expected {expected} for spec {spec.name}")
+        raise ArgumentError(f"shape: got {shape!r}, expected {expected} for spec {spec.name}")
     return sizes
 
 
@@ -104,15 +103,27 @@ def _with_global_scale(name: str, operand: PlacedOperand) -> PlacedOperand:
 
 
 def _as_given(name: str, operand: PlacedOperand) -> PlacedOperand:
-    """As an op sees an argument: on the 32 bytes that some kernels want, with no stride for an axis of one entry."""
-    data, scale, format = operand.data, operand.scale, operand.format
-    pointer = Pointer(Buffer(name, data.pointer.reach, ARGUMENT_ALIGN))
-    data = View(pointer, data.batch_stride * (operand.batch > 1), data.row_stride)
+    """As an op sees an argument: with no stride for an axis of one entry."""
+    data, format = operand.data, operand.format
+    operand = replace(operand, data=replace(data, batch_stride=data.batch_stride * (operand.batch > 1)))
     if format.scale and not operand.swizzled:
         rows, columns = format.scale_shape(operand.rows, operand.k)
-        scale = View(scale.pointer, scale.batch_stride, scale.row_stride * (rows > 1), int(columns > 1))
-    zero_point = replace(scale, pointer=operand.zero_point.pointer) if format.zero_point else operand.zero_point
-    return _with_global_scale(name, replace(operand, data=data, scale=scale, zero_point=zero_point))
+        operand = replace(
+            operand, scale=_matrix(operand.scale, rows, columns), zero_point=_matrix(operand.zero_point, rows, columns)
+        )
+    return _with_global_scale(name, operand)
+
+
+def _matrix(view: View, rows: int, columns: int) -> View:
+    return replace(view, row_stride=view.row_stride * (rows > 1), column_stride=view.column_stride * (columns > 1))
+
+
+def _cut(name: str, operand: PlacedOperand, groups: int, axis: int) -> PlacedOperand:
+    """One that offsets cut along `axis`. Scales that are swizzled group by group have room to spare."""
+    if not operand.swizzled:
+        return operand
+    rows, columns = grouped_shape(operand.rows, operand.scale_columns, groups, axis)
+    return replace(operand, scale=View(Pointer(Buffer(name + PLANES["scale"], rows * columns))))
 
 
 def matmul_call(spec: Spec, target: Target, sizes: Sizes) -> Problem:
@@ -129,7 +140,10 @@ def whole_matmul_call(spec: Spec, target: Target, m: int, n: int, k: int, groups
     """The same by the sizes of the whole tensors, which the groups need not share evenly."""
     problem = example_matmul(spec, target, m, n, k, groups)
     out = replace(problem.out, batch_stride=problem.out.batch_stride * (problem.out_matrices > 1))
-    problem = replace(problem, a=_as_given("a", problem.a), w=_as_given("w", problem.w), out=out)
+    a, w, axis = _as_given("a", problem.a), _as_given("w", problem.w), int(spec.grouping == "k")
+    a = _cut("a", a, groups, axis) if spec.grouping in ("m", "k") else a
+    w = _cut("w", w, groups, axis) if spec.grouping in ("n", "k") else w
+    problem = replace(problem, a=a, w=w, out=out)
     if problem.offsets:
         problem = replace(problem, offsets=Pointer(Buffer("offs", 4 * groups)))
     if result := problem.quantized:
@@ -138,8 +152,8 @@ def whole_matmul_call(spec: Spec, target: Target, m: int, n: int, k: int, groups
 
 
 def layer_call(spec: Spec, sizes: Sizes) -> Layer:
-    """The spec's `example_layer`."""
-    return example_layer(
+    """The spec's `example_layer`, as the op sees its arguments."""
+    layer = example_layer(
         spec.b.format,
         *(sizes[letter] for letter in "MGTHI"),
         expression=spec.expression,
@@ -149,6 +163,9 @@ def layer_call(spec: Spec, sizes: Sizes) -> Layer:
         number=spec.out,
         w_layout=spec.b.scale_layout,
     )
+    ids, weights = (_matrix(each, sizes["M"], sizes["T"]) for each in (layer.routing.ids, layer.routing.weights))
+    routing = replace(layer.routing, ids=ids, weights=weights)
+    return replace(layer, routing=routing, w_in=_as_given("w_in", layer.w_in), w_out=_as_given("w_out", layer.w_out))
 
 
 def _cast_operand(spec: Spec, sizes: Sizes) -> PlacedOperand:
@@ -156,9 +173,9 @@ def _cast_operand(spec: Spec, sizes: Sizes) -> PlacedOperand:
     return _with_global_scale("q", q)
 
 
-def quantize_call(spec: Spec, sizes: Sizes, source: Number | None = None) -> Cast:
+def quantize_call(spec: Spec, sizes: Sizes) -> Cast:
     """From "x" and a prologue's "other", of the spec's first input type, into "q", "q_scale" and "q_global"."""
-    number, rows, k = source or spec.inputs[0], sizes["M"], sizes["K"]
+    number, rows, k = spec.inputs[0], sizes["M"], sizes["K"]
 
     def matrix(name: str, row_stride: int) -> Source:
         return Source(number, Pointer(Buffer(name, number.bytes_for((rows - 1) * row_stride + k))), rows, k, row_stride)

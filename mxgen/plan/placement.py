@@ -28,6 +28,7 @@ class View:
 
 
 ABSENT = View()
+DATA_ALIGN = 32  # the most that any kernel asks of an operand, and what every new tensor has
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class PlacedOperand(Operand[View]):
     ) -> PlacedOperand:
         """Contiguous planes in the buffers of `name`, with no global scale."""
         shape, row_bytes = (batch, rows, k), format.element.bytes_for(k)
-        data = View(Pointer(Buffer(name, batch * rows * row_bytes)), rows * row_bytes, row_bytes)
+        data = View(Pointer(Buffer(name, batch * rows * row_bytes, DATA_ALIGN)), rows * row_bytes, row_bytes)
         if format.scale is None:
             return cls(format, shape, data)
         scale_rows, columns = format.scale_shape(rows, k)

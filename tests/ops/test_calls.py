@@ -11,6 +11,8 @@ from mxgen.plan.calls import call_sizes, matmul_call
 from mxgen.plan.gemm import select, tuned
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.program import Pointer, TensorMap
+from mxgen.plan.variants import spec_kernels
+from mxgen.targets import TARGETS
 from mxgen.tune.saving import add_choices
 
 CPU = torch.device("cpu")
@@ -27,9 +29,9 @@ class Recorder:
         return lambda *_: None
 
 
-def launched(op, *arguments):
-    """The program that a call would run on sm_90."""
-    with substituted(CPU, recorder := Recorder(planning_machine(op.spec, "sm_90"))):
+def launched(op, *arguments, target="sm_90"):
+    """The program that a call would run."""
+    with substituted(CPU, recorder := Recorder(planning_machine(op.spec, target))):
         op(*arguments)
     (program,) = recorder.programs
     return program
@@ -61,6 +63,16 @@ def ends(groups, size):
     return torch.arange(1, groups + 1, dtype=torch.int32) * size
 
 
+def layer(format, tokens, experts, top, hidden, inner):
+    weights = q(format, experts, 2 * inner, hidden), q(format, experts, hidden, inner)
+    return wide(tokens, hidden), *weights, ends(tokens * top, 0).view(tokens, top), torch.ones(tokens, top)
+
+
+def cut(rows, k, offs, axis):
+    return q("mxfp8", rows, k, scale_layout="swizzled", offs=offs, offs_axis=axis)
+
+
+SWIZZLED = {"op": "grouped_gemm", "format": "mxfp8", "scale_layout": "swizzled"}
 CALLS = [
     ("weight_mxfp4", "3x256x512", lambda: (wide(3, 512), q("mxfp4", 256, 512))),
     ("weight_nvfp4", (40, 128, 256), lambda: (wide(40, 256), q("nvfp4", 128, 256))),
@@ -72,16 +84,17 @@ CALLS = [
     ),
     ("grouped_weight_mxfp4", "4x20x64x128", lambda: (wide(80, 128), q("mxfp4", 4, 64, 128), ends(4, 20))),
     (
-        "moe_mxfp4",
-        "5x4x2x128x64",
-        lambda: (
-            wide(5, 128),
-            q("mxfp4", 4, 128, 128),
-            q("mxfp4", 4, 128, 64),
-            ends(10, 0).view(5, 2),
-            torch.ones(5, 2),
-        ),
+        SWIZZLED,
+        "2x5x64x128",
+        lambda: (cut(10, 128, ends(2, 5), 0), q("mxfp8", 2, 64, 128, scale_layout="swizzled"), ends(2, 5)),
     ),
+    (
+        SWIZZLED | {"grouping": "k"},
+        "2x5x64x128",
+        lambda: (cut(5, 256, ends(2, 128), 1), cut(64, 256, ends(2, 128), 1), ends(2, 128)),
+    ),
+    ("moe_mxfp4", "5x4x2x128x64", lambda: layer("mxfp4", 5, 4, 2, 128, 64)),
+    ({"op": "moe", "a": "bf16", "b": "nvfp4"}, "1x4x1x128x64", lambda: layer("nvfp4", 1, 4, 1, 128, 64)),
     ("quantize_nvfp4", "20x64", lambda: (wide(20, 64),)),
     ("rmsnorm_mxfp8", "20x64", lambda: (wide(20, 64), wide(64))),
     ("swiglu_mxfp8", "20x64", lambda: (wide(20, 64), wide(20, 64))),
@@ -98,6 +111,17 @@ def test_the_plan_is_that_of_the_real_call(spec, shape, operands):
     assert len(told.choices) == (2 if op.spec.op == "moe" else op.spec.is_matmul)
     for choice in told.choices:
         assert any("x".join(map(str, choice.tile)) in each.name for each in told) and choice.config in str(told)
+
+
+def test_weights_are_as_aligned_as_new_tensors_are():
+    """Blackwell reads FP4 beside FP8 in place only from rows that start on 32 bytes."""
+    op = mxgen.load({"op": "moe", "a": "mxfp8", "b": "mxfp4"})
+    real = launched(op, *layer("mxfp4", 256, 2, 2, 256, 128), target="sm_100")
+    assert outline(call_program(op.spec, "256x2x2x256x128", "sm_100")) == outline(real)
+    names = {kernel.name for kernel in real.kernels}
+    assert any("tcgen05" in name for name in names) and names <= set(op.kernels("sm_100"))
+    pinned = mxgen.load({"a": "mxfp8", "b": "mxfp4", "target": "sm_100", "schedule": {"family": "tcgen05"}})
+    assert len(spec_kernels(pinned.spec, TARGETS["sm_100"], main_only=True)) == 1  # and no copy before it
 
 
 @pytest.mark.parametrize(

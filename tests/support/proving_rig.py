@@ -3,11 +3,21 @@
 import resource
 from dataclasses import dataclass
 
+import numpy as np
+
 from mxgen import codegen
 from mxgen.emulator import Emulator
 from mxgen.emulator.build import executable
 from mxgen.emulator.child import child
 from mxgen.plan.program import WORKSPACE
+
+
+def aligned(array):
+    """A copy that starts where a GPU's allocation would."""
+    room = np.empty(array.nbytes + 256, np.uint8)
+    copy = room[-room.ctypes.data % 256 :][: array.nbytes]
+    copy[:] = array
+    return copy
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class EmulatorRig:
 
     def load(self, program, memory):
         launch = Emulator(program.machine, self.render).prepare(program, (*memory, WORKSPACE))
+        memory.update({name: aligned(array) for name, array in memory.items()})
         executable()  # built here, outside the time limit
         if self.cpu_seconds:
             with child() as emulator:
