@@ -22,16 +22,17 @@ from mxgen.cli.common import (
     print_table,
     progress_bar,
     read_specs,
+    read_targets,
     report,
 )
-from mxgen.cli.generated import file_name, file_text, write_generated
+from mxgen.cli.generated import file_name, file_text, make_folder, write_generated
 from mxgen.codegen import render
-from mxgen.errors import ArgumentError, CompileError, MxgenError
+from mxgen.errors import CompileError, MxgenError
 from mxgen.op import default_target, select_kernels
 from mxgen.plan.calls import Sizes, call_sizes
 from mxgen.plan.program import Kernel
 from mxgen.plan.variants import warn_of_copies
-from mxgen.spec import Spec, get_targets
+from mxgen.spec import Spec
 from mxgen.targets import Target
 
 
@@ -74,8 +75,7 @@ def build(
     verbose: Annotated[bool, typer.Option("--verbose", help="Print a line for every kernel.")] = False,
 ) -> None:
     """Compile and cache every kernel that the specs may launch, or those of one call, and write their source."""
-    with as_options("target"):
-        targets = get_targets(",".join(target)) if target else ()
+    targets = read_targets(target)
     good, spec_errors = read_specs(specs)
     errors: list[MxgenError] = [*spec_errors]
     with as_options("shape"):
@@ -132,13 +132,6 @@ def _print_figures(figures: list[list[Figures]], verbose: bool) -> None:
     header = ("spec", "target", "kernels", "most registers", "most shared bytes", "most spill bytes")
     columns = (zip(*rows, strict=True) for rows in figures if rows)
     print_table(header, [(spec[0], target[0], len(names), *map(max, rest)) for spec, target, names, *rest in columns])
-
-
-def make_folder(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ArgumentError(f"--out: got {out}, expected a folder that can be made ({error.strerror})") from None
 
 
 def compile_all(kernels: list[Kernel], jobs: int | None = None) -> Compiled:

@@ -12,12 +12,12 @@ import typer
 
 from mxgen import resources
 from mxgen.bench.supervisor import Watch, supervise
-from mxgen.cli.common import SPEC_HELP, as_options, count, finish, read_specs, report
+from mxgen.cli.common import SpecsOrShipped, count, finish, read_specs, read_targets, report
 from mxgen.codegen.render import edited_kernels, own_folder
 from mxgen.errors import ArgumentError, MxgenError
 from mxgen.op import Op, default_target
 from mxgen.soak.selection import Soaked
-from mxgen.spec import Spec, get_targets
+from mxgen.spec import Spec
 from mxgen.targets import Target, machine_for
 
 if TYPE_CHECKING:
@@ -27,9 +27,7 @@ SOAK_CALLS = 1_000_000
 
 
 def check(
-    specs: Annotated[
-        list[str] | None, typer.Argument(metavar="SPEC", help=f"{SPEC_HELP} Default: all shipped specs.")
-    ] = None,
+    specs: SpecsOrShipped = None,
     soak: Annotated[
         bool,
         typer.Option("--soak", help="Look for races: replay every matmul kernel at real sizes, and compare all bits."),
@@ -54,8 +52,7 @@ def check(
         raise ArgumentError("--target: got it without --emulate, expected both: a GPU runs only its own kernels")
     if soak and emulate:
         raise ArgumentError("--soak, --emulate: got both, expected at most one: the emulator always looks for races")
-    with as_options("target"):
-        targets = get_targets(",".join(target)) if target else ()
+    targets = read_targets(target)
     own_folder()  # a wrong one is one error, and not a failure of each spec
     good, errors = read_specs(specs or [str(resources.SPECS)])
     finish(not good)

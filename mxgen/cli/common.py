@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from mxgen.errors import ArgumentError, SpecError
-from mxgen.spec import Spec, find_specs, get_target
+from mxgen.spec import Spec, find_specs, get_target, get_targets
+from mxgen.targets import Target
 
 SPEC_HELP = "Spec files, folders of them, patterns, or names of shipped specs."
 SHAPE_HELP = (
@@ -20,6 +21,10 @@ SHAPE_HELP = (
     "and MxGxTxHxI for a layer of G experts of which each token takes T."
 )
 
+SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a shipped spec.")]
+SpecsOrShipped = Annotated[
+    list[str] | None, typer.Argument(metavar="SPEC", help=f"{SPEC_HELP} Default: all shipped specs.")
+]
 ShapeOption = Annotated[str | None, typer.Option("--shape", metavar="SIZES", help=SHAPE_HELP)]
 
 
@@ -42,6 +47,12 @@ def _checked_target(text: str | None) -> str | None:
 TargetOption = Annotated[
     str | None, typer.Option("--target", metavar="SM", callback=_checked_target, help="The GPU, such as sm_90.")
 ]
+
+
+def read_targets(options: Sequence[str] | None) -> tuple[Target, ...]:
+    """Those of a `--target` that may be repeated."""
+    with as_options("target"):
+        return get_targets(",".join(options)) if options else ()
 
 
 def report(problem: object, *, kind: str = "error") -> None:

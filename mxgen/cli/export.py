@@ -9,9 +9,8 @@ from typing import Annotated
 
 import typer
 
-from mxgen.cli.build import make_folder
-from mxgen.cli.common import SHAPE_HELP, TargetOption, as_options, count, finish, progress_bar, read_specs
-from mxgen.cli.generated import check_replaceable, write_generated
+from mxgen.cli.common import SHAPE_HELP, SpecArgument, TargetOption, as_options, count, finish, progress_bar, read_specs
+from mxgen.cli.generated import check_replaceable, make_folder, write_generated
 from mxgen.errors import ArgumentError
 from mxgen.export.call import ExportedCall
 from mxgen.export.files import MARK, c_name, file_texts, nvcc_flags
@@ -24,7 +23,7 @@ MAX_M = 2**20  # each is planned
 
 
 def export(
-    spec: Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a shipped spec.")],
+    spec: SpecArgument,
     shape: Annotated[str, typer.Option(metavar="SIZES", help=f"{SHAPE_HELP} Every smaller M is served too.")],
     out: Annotated[Path, typer.Option(help="The folder for the two files.")] = Path(),
     target: TargetOption = None,

@@ -39,6 +39,13 @@ def file_text(spec: Spec, target: Target, sizes: Sizes | None = None) -> str:
     return "\n\n".join(["\n".join(banner) + "\n", *map(render, kernels)])
 
 
+def make_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"--out: got {out}, expected a folder that can be made ({error.strerror})") from None
+
+
 def check_replaceable(path: Path, mark: str = MARK) -> bytes | None:
     """What is there, if anything. It must be a file that mxgen wrote, and so starts with `mark`."""
     if not os.path.lexists(path):

@@ -8,7 +8,7 @@ import typer
 
 from mxgen import compiler
 from mxgen.cli.build import compile_all
-from mxgen.cli.common import ShapeOption, TargetOption, as_options, finish, read_specs
+from mxgen.cli.common import ShapeOption, SpecArgument, TargetOption, as_options, finish, read_specs
 from mxgen.cli.fusion import fusion_comment
 from mxgen.codegen import render
 from mxgen.errors import ArgumentError
@@ -18,7 +18,7 @@ from mxgen.plan.program import Kernel
 
 
 def inspect(
-    spec: Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a shipped spec.")],
+    spec: SpecArgument,
     shape: ShapeOption = None,
     target: TargetOption = None,
     kernel: Annotated[

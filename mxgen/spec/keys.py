@@ -28,6 +28,8 @@ NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 GROUPINGS = ("m", "n", "k")
 PROLOGUES = ("none", "rmsnorm", "swiglu")
 MAX_SIZE = 2**30
+MAX_TILE = 999_999
+MAX_CLUSTER = 16
 FAMILY_NAMES = (
     *("wgmma", "wgmma_packed", "wgmma_decoded", "wgmma_shifted", "wgmma_reordered", "wgmma_lookup"),
     *("tcgen05", "mma_scaled", "mma", "gemv"),
@@ -55,8 +57,8 @@ def _one_or_more(values: Values) -> Values:
     return _either(values, {"type": "array", "items": values, "minItems": 1})
 
 
-def _integers(count: int) -> Values:
-    return {"type": "array", "items": {"type": "integer", "minimum": 1}, "minItems": count, "maxItems": count}
+def _integers(count: int, most: int) -> Values:
+    return {"type": "array", "items": _range(1, most), "minItems": count, "maxItems": count}
 
 
 def _range(least: int, most: int) -> Values:
@@ -98,7 +100,10 @@ OPERAND_KEYS = {
 
 FAMILY_FREE_KEYS = {
     "family": Key("The way of running the matmul.", _one_of(FAMILY_NAMES)),
-    "cluster": Key("Blocks that share operands: along M and N, or in all.", _either(_integers(2), _range(1, 16))),
+    "cluster": Key(
+        "Blocks that share operands: along M and N, or in all.",
+        _either(_integers(2, MAX_CLUSTER), _range(1, MAX_CLUSTER)),
+    ),
     "split_k": Key("Blocks among which each tile's K is divided. A pass adds their sums.", _range(1, 64)),
     "stages": Key("K tiles that the pipeline holds in shared memory.", _range(2, 16)),
 }
@@ -132,7 +137,7 @@ _PRODUCT_KEYS = {
 
 _MATMUL_KEYS = _PRODUCT_KEYS | {
     "out_dtype": Key("The type of the result.", _one_of(OUTPUTS)),
-    "tile": Key("M, N and K of one block's tile.", _by_target(_either(_AUTO, _integers(3)))),
+    "tile": Key("M, N and K of one block's tile.", _by_target(_either(_AUTO, _integers(3, MAX_TILE)))),
     "schedule": Key("Pins what the tile does not.", _by_target(_either(_AUTO, _PINS))),
     "n": Key("The rows of W, as a compile-time constant. The op refuses others.", _range(1, MAX_SIZE)),
     "k": Key("K, as a compile-time constant. The op refuses others.", _range(1, MAX_SIZE)),

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from mxgen.errors import SpecError
 from mxgen.spec.document import from_python
-from mxgen.spec.keys import FAMILY_FREE_KEYS, MAX_SIZE, SCHEDULE_KEYS
+from mxgen.spec.keys import FAMILY_FREE_KEYS, MAX_CLUSTER, MAX_SIZE, SCHEDULE_KEYS
 from mxgen.spec.model import Pin, Schedule, Spec
 from mxgen.spec.values import Field
 from mxgen.targets import TARGETS
@@ -52,8 +52,8 @@ def _by_target(field: Field, read: Callable[[Field], T | None], *, each_own: boo
 def _pin(name: str, field: Field) -> Pin:
     values = SCHEDULE_KEYS[name].values
     if name == "cluster":
-        if len(blocks := field.integers()) not in (1, 2) or 0 in blocks:
-            raise field.error("the blocks along M and N, such as [2, 1], or their number")
+        if len(blocks := field.integers()) not in (1, 2) or not all(1 <= each <= MAX_CLUSTER for each in blocks):
+            raise field.error(f"the blocks along M and N, such as [2, 1], or their number, up to {MAX_CLUSTER}")
         return blocks
     if "enum" in values:
         return str(field.choice(values["enum"]))

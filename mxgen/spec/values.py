@@ -31,13 +31,13 @@ from mxgen.formats import (
     table_of,
 )
 from mxgen.spec.document import Node
+from mxgen.spec.keys import MAX_TILE
 from mxgen.spec.model import Tile
 from mxgen.targets import TARGETS, Target
 
 T = TypeVar("T")
 
 _LONGEST_WORD = 100  # longer than any key or value, so what is cut to it still matches none
-_TILE_LIMIT = 10**6
 _TARGET = re.compile(r"(?:sm|compute)?([0-9]{1,2})\.?([0-9])[af]?")
 
 
@@ -248,7 +248,7 @@ class Field:
         if self.word == "auto":
             return None
         sizes = self.integers()
-        if len(sizes) != 3 or not all(0 < size < _TILE_LIMIT for size in sizes):
+        if len(sizes) != 3 or not all(0 < size <= MAX_TILE for size in sizes):
             raise self.error("auto, or M, N and K as three positive integers such as [128, 256, 128]")
         return sizes
 
