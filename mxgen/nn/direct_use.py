@@ -33,8 +33,9 @@ def read_directly(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
 def kept_in_fp32(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
     """Layers whose results transformers knows to overflow the model's dtype. Models ask a weight for that dtype."""
     found: dict[torch.nn.Module, str] = {}
-    for module in model.modules():
-        if plan := hasattr(module, "_get_dtype_plan") and module._get_dtype_plan(module.dtype):  # type: ignore[operator]
+    for module in (each for each in model.modules() if hasattr(each, "_get_dtype_plan")):
+        dtype = next((each.dtype for each in module.parameters() if each.is_floating_point()), None)
+        if plan := module._get_dtype_plan(dtype):  # type: ignore[operator]
             layers = [each for name, each in module.named_modules() if any(f".{part}." in f".{name}." for part in plan)]
             found |= dict.fromkeys(layers, "the model keeps it in fp32")
     return found
