@@ -11,7 +11,7 @@ import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
 
@@ -37,6 +37,7 @@ class Number:
     mantissa_bits: int
     specials: Literal["none", "nan", "ieee"]
     signed: bool = True
+    kind: ClassVar[str] = "float"
 
     @property
     def bits(self) -> int:
@@ -104,6 +105,7 @@ class IntegerType:
     twos_complement: bool  # else a code is its level
     lowest: int  # at which a cast saturates
     tiny_exponent: int = 0
+    kind: ClassVar[str] = "integer"
 
     @property
     def middle(self) -> int:
@@ -146,6 +148,7 @@ class Table:
 
     name: str  # fit for source code. Formats spell the values out, unless this is one of `ALL_ELEMENTS`
     values: tuple[float, ...]
+    kind: ClassVar[str] = "table"
 
     @property
     def bits(self) -> int:
@@ -345,10 +348,6 @@ class Format:
     def has_wide_scales(self) -> bool:
         """Whether they have 16 or 32 bits."""
         return self.scale is not None and self.scale.bits > 8
-
-    @property
-    def has_kernels(self) -> bool:
-        return isinstance(self.element, Number) and self.scale not in (BF16, FP16) and self.group_k <= 128
 
     @property
     def takes_zero_point(self) -> bool:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 
 from mxgen.codegen import render
-from mxgen.formats import BF16, PRESETS, Format, get_format
+from mxgen.formats import BF16, PRESETS, Format, Number, get_format
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.select import plan_gemm, possible_configs
 from mxgen.plan.program import Kernel
@@ -21,13 +21,14 @@ EVIDENCE = {"sm_90": "run on hardware"} | dict.fromkeys(
     ("sm_80", "sm_86", "sm_87", "sm_89"), "same source run on Hopper"
 )
 
+_FLOAT_PRESETS = {name: format for name, format in PRESETS.items() if isinstance(format.element, Number)}
 MATMULS = [
-    *((name, name) for name, format in PRESETS.items() if format.group_rows <= 1 and format.has_kernels),
+    *((name, name) for name, format in _FLOAT_PRESETS.items() if format.group_rows <= 1),
     ("fp8_1x128", "fp8_128x128"),
     ("mxfp8", "mxfp4"),
     *(("bf16", name) for name in ("mxfp8", "mxfp4", "nvfp4")),
 ]
-CASTS = list({format.element: format for format in PRESETS.values() if format.has_kernels}.values())
+CASTS = list({format.element: format for format in _FLOAT_PRESETS.values()}.values())
 
 _SIZE = 4096
 _PRODUCT = re.compile(r'[" ](mma\.sync|wgmma|tcgen05\.mma)\.(?:\S*kind::(\w+)|\S*?\.f32\.(\w+))')

@@ -17,7 +17,7 @@ from mxgen.bench.matmuls import CHECKED_ROWS
 from mxgen.bench.operands import Entry, Matrix, normal, operand, spread
 from mxgen.bench.suites import ExpertsShape, MatmulContender, MoeContender, MoeShape, Shape
 from mxgen.bench.timer import copies_needed
-from mxgen.formats import E8M0, get_format
+from mxgen.formats import E8M0, INT4, get_format
 from mxgen.ops.qtensor import QTensor
 
 _INPUTS = {"bf16": None, "fp8_row": {"dtype": "float8e4m3"}}
@@ -132,6 +132,8 @@ def _expert_layers(
 def _weight_config(name: str) -> dict[str, Any]:
     format = get_format(name)
     assert format.scale is not None
+    if format.element == INT4:  # its scales have the activations' type
+        return {"dtype": "int4", "group_size": format.group_k}
     return {
         "dtype": f"float{format.element.bits}{format.element.name}",
         "scale_dtype": f"float8{format.scale.name}",

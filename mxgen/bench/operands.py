@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ import torch
 import mxgen
 from mxgen import reference
 from mxgen.bench.timer import Call, copies_needed
-from mxgen.formats import Format, ceil_div
+from mxgen.formats import ceil_div
 from mxgen.ops.qtensor import FORMATS, QTensor, to_numpy, to_reference
+from mxgen.ops.storage import scales_to_numpy
 
 Matrix = torch.Tensor | QTensor
 
@@ -71,13 +73,14 @@ def sample(x: Matrix, rows: Sequence[int], matrix: int | None = None) -> referen
     else:
         scale = scale[index // (format.group_rows or data.shape[0])]
     global_scale = None if x.global_scale is None else to_numpy(x.global_scale)
-    per_row = Format(format.element, format.scale, 1, format.group_k)
-    return reference.Quantized(to_numpy(data[index]), to_numpy(scale), per_row, x.k, global_scale)
+    zeros = (
+        None if x.zero_point is None else to_numpy((x.zero_point if matrix is None else x.zero_point[matrix])[index])
+    )
+    per_row = replace(format, group_rows=1)
+    return reference.Quantized(to_numpy(data[index]), scales_to_numpy(scale), per_row, x.k, global_scale, zeros)
 
 
 def _clone(x: Matrix) -> Matrix:
     if not isinstance(x, QTensor):
         return x.clone()
-    return QTensor(
-        x.data.clone(), x.scale.clone(), x.format, global_scale=x.global_scale, scale_layout=x.scale_layout, k=x.k
-    )
+    return copy.deepcopy(x)

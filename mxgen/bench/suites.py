@@ -275,6 +275,7 @@ FP8_BLOCK = MatmulContender("fp8_1x128", "fp8_128x128", by="scaled_mm")
 FP8_TENSOR_FAST = replace(FP8_TENSOR, precision="fast_accum")
 FP8_ROW_FAST = replace(FP8_ROW, precision="fast_accum")
 PACKED = ("mxfp4", "nvfp4", "mxfp8")
+HUMMING_INT4 = MatmulContender("bf16", "int4_g128", by="humming")
 MOE_BF16 = MoeContender("bf16", "mxfp4", repacked=True)
 MOE_FP8 = MoeContender("fp8_row", "mxfp4", repacked=True)
 MOE_FP8_FAST = replace(MOE_FP8, precision="fast")
@@ -335,6 +336,12 @@ _SUITES = (
         overhead=True,
     ),
     Suite("packed", "Packed weights at small M", tuple(_beside_humming(w, SMALL) for w in PACKED)),
+    Suite(
+        "int4",
+        "INT4 and NF4 weights at small M",
+        tuple(Comparison(MatmulContender("bf16", w), HUMMING_INT4, SMALL) for w in ("int4_g128", "nf4")),
+        tuned=False,
+    ),
     Suite("packed_fp8", "Packed weights by FP8 rows, with the cast", _with_fp8_rows(BATCHES), tuned=False),
     Suite(
         "moe",

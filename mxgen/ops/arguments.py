@@ -39,7 +39,7 @@ def check_scale_layout(scale_layout: str, format: str, argument: str = "scale_la
     if scale_layout == "swizzled" and not FORMATS[format].can_swizzle:
         raise ArgumentError(
             f"{argument}: got 'swizzled', expected 'plain' for {format}: "
-            "the swizzle is for e8m0 or e4m3 scales in groups of 16 to 128"
+            "the swizzle is for e8m0 or e4m3 scales in groups of 16 to 256"
         )
 
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from mxgen.errors import ArgumentError
 from mxgen.formats import Format, repacked_size, round_up, swizzled_size
 from mxgen.operand import PLANES, Operand
 from mxgen.plan.k_order import KOrder
-from mxgen.plan.program import NULL, Buffer, Pointer
+from mxgen.plan.program import NULL, Argument, Buffer, Long, Pointer
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,6 @@ class PlacedOperand(Operand[View]):
     k_order: KOrder | None = None  # of the data; scales always count along K
     tops: View = ABSENT  # of a repacked weight, a byte a row: the largest scale code in use. Only a hint for speed
 
-    def __post_init__(self) -> None:
-        if not self.format.has_kernels:
-            raise ArgumentError(f"format: got {self.format.name}, expected CPU tensors: it has no GPU kernels yet")
-
     @classmethod
     def dense(
         cls, name: str, format: Format, rows: int, k: int, *, batch: int = 1, scale_layout: str = "plain"
@@ -70,6 +65,18 @@ class PlacedOperand(Operand[View]):
             return self
         tops = View(self.scale.pointer + swizzled_size(self.rows, self.scale_columns), self.scale.batch_stride, 1)
         return replace(self, scale_layout="swizzled", tops=tops)
+
+    def zero_point_args(self) -> dict[str, Argument]:
+        """For a kernel that reads them. Empty if the format has none."""
+        view = self.zero_point
+        if not self.format.zero_point:
+            return {}
+        return {
+            "zero": view.pointer.to("const u8"),
+            "zero_batch_stride": Long(view.batch_stride),
+            "zero_row_stride": Long(view.row_stride),
+            "zero_column_stride": Long(view.column_stride * self.format.scaled_along_k),
+        }
 
     @property
     def batch(self) -> int:

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from mxgen import reference
-from mxgen.formats import E8M0, FP32, Number, ceil_div, swizzled_size
+from mxgen.errors import ArgumentError
+from mxgen.formats import E8M0, FP32, Element, IntegerType, Number, ceil_div, swizzled_size
 from mxgen.ops.qtensor import TORCH_DTYPES, QTensor, to_numpy
 from mxgen.ops.swizzle import swizzle_scales
 from mxgen.plan.gemm.problem import Problem
@@ -25,7 +26,7 @@ from mxgen.reference.grouped import swizzle_groups
 RUN = 4  # elements of any type fill whole bytes in fours
 RUNS = np.array(list(itertools.product((0, 1, -1, 2, -2), repeat=RUN)), np.float32)  # the first is all zeros
 DENSE_K = 2**16  # longer rows are thinned out, to keep their sums small
-GROUP_K = 128  # every group along K ends on a multiple of it
+GROUP_K = 128  # groups along K end on multiples of it, unless they are longer
 
 # A row's scales may lie so far apart that a second kernel redoes it. The other operand has zeros under the tiny one.
 TINY_SCALE = 2.0**-30
@@ -39,6 +40,7 @@ class Known:
     matrix: PlacedOperand
     runs: torch.Tensor  # indices into RUNS
     scales: torch.Tensor | None
+    shifts: torch.Tensor | None = None  # what each zero point adds to its group's values
 
     def values(self, index: int | EllipsisType = ...) -> torch.Tensor:
         """All of them, or one matrix of a stack, in fp32."""
@@ -48,15 +50,22 @@ class Known:
             scales = self.scales[index]
             if format.group_rows > 1:
                 scales = scales.repeat_interleave(format.group_rows, -2)[..., :rows, :]
-            values *= scales.repeat_interleave(format.group_k, -1)[..., :k] if format.group_k else scales
+            if self.shifts is not None:
+                values += self._for_each_column(self.shifts[index])
+            values *= self._for_each_column(scales)
         return values.float()
+
+    def _for_each_column(self, per_group: torch.Tensor) -> torch.Tensor:
+        size = self.matrix.format.group_k
+        return per_group.repeat_interleave(size, -1)[..., : self.matrix.k] if size else per_group
 
 
 def group_ends(problem: Problem) -> list[int]:
     """Uneven groups that cover the axis which is cut. A call with no offsets has none."""
     if problem.grouping == "batch":
         return []
-    extent, step = getattr(problem, problem.grouping), GROUP_K if problem.grouping == "k" else 1
+    along_k = max(GROUP_K, problem.a.format.group_k, problem.w.format.group_k)
+    extent, step = getattr(problem, problem.grouping), along_k if problem.grouping == "k" else 1
     shares = [(group + 0.3 * (group % 2)) / problem.groups for group in range(1, problem.groups)]
     return [int(extent * share) // step * step for share in shares] + [extent]
 
@@ -81,8 +90,8 @@ def make_operand(
     if k > DENSE_K:
         runs *= draw(k, shape, dtype=torch.int32) < DENSE_K
     runs[..., k // RUN :] = 0
-    has_room = k >= 2 * GROUP_K
-    if seed == 1 and has_room:
+    has_room = k >= 2 * GROUP_K and format.group_k <= GROUP_K
+    if seed == 1 and k >= 2 * GROUP_K:
         runs[..., : GROUP_K // RUN] = 0
     # Contiguous, and as far past an aligned address as the matrix says.
     offset, run_bytes = matrix.data.pointer.offset, _runs(format.element, place)[0]
@@ -95,6 +104,11 @@ def make_operand(
     scales = draw(1, 3, (*stack, *format.scale_shape(matrix.rows, k)), dtype=torch.bfloat16)
     if seed == 0 and has_room and format.scale == E8M0 and format.scaled_along_k:
         scales[..., 0, 0] = TINY_SCALE
+    if format.zero_point and isinstance(format.element, IntegerType):
+        shifts = draw(-1, 2, scales.shape, dtype=torch.bfloat16) * (k <= DENSE_K)
+        shifts[..., : ceil_div(GROUP_K, format.group_k or k)] *= seed != 1
+        zeros, scale = (format.element.middle - shifts).to(torch.uint8), scales.to(TORCH_DTYPES[format.scale])
+        return Known(QTensor(data, scale, format, k=k, zero_point=zeros), matrix, runs, scales, shifts)
     return Known(_quantized(data, scales.float().to(TORCH_DTYPES[format.scale]), matrix, cut), matrix, runs, scales)
 
 
@@ -116,10 +130,13 @@ def exact_product(problem: Problem, a: Known, w: Known) -> torch.Tensor:
 
 
 @functools.cache
-def _runs(element: Number, place: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The bytes and the values of every run."""
-    packed = reference.pack(reference.encode(RUNS, element), element)
-    return torch.tensor(packed, device=place), torch.tensor(RUNS, device=place).bfloat16()
+def _runs(element: Element, place: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bytes and the values of every run. An element that lacks 2 takes 1 in its place."""
+    runs = RUNS if isinstance(element, Number) or {-2, 2} <= set(element.values) else np.sign(RUNS)
+    codes = reference.encode(runs, element)
+    if not np.array_equal(reference.decode(codes, element), runs):
+        raise ArgumentError(f"dtype: got {element.name}, expected -1, 0 and 1 among its values, for exact products")
+    return torch.tensor(reference.pack(codes, element), device=place), torch.tensor(runs, device=place).bfloat16()
 
 
 def _quantized(

@@ -81,6 +81,6 @@ def _with_result(spec: Spec, fields: Mapping[str, Field]) -> Spec:
     if "out_dtype" in fields:
         raise fields["out_dtype"].error("no out_dtype with out_format, which casts the fp32 values", exact=True)
     if layout_field and layout == "swizzled" and not format.can_swizzle:
-        reason = "the swizzle is for e8m0 or e4m3 scales in groups of 16 to 128"
+        reason = "the swizzle is for e8m0 or e4m3 scales in groups of 16 to 256"
         raise layout_field.error(f"plain for {format.name}: {reason}", exact=True)
     return replace(spec, out=FP32, quantized=OperandSpec(format, layout))

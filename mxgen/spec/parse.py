@@ -153,7 +153,7 @@ def _operand(shared: Parts, own: Field | None, document: Node, side: str) -> Ope
     format = replace(format, zero_point=zero_point)
     if layout == "swizzled" and layout_field and not format.can_swizzle:
         raise layout_field.error(
-            f"plain for {format.name}: the swizzle is for e8m0 or e4m3 scales in groups of 16 to 128"
+            f"plain for {format.name}: the swizzle is for e8m0 or e4m3 scales in groups of 16 to 256"
         )
     return OperandSpec(format, layout)
 

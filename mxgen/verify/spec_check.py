@@ -12,7 +12,7 @@ import torch
 
 from mxgen import reference
 from mxgen.errors import DeviceError
-from mxgen.formats import BF16, E4M3, FP16, FP32, Number
+from mxgen.formats import BF16, E4M3, FP16, FP32, IntegerType, Number
 from mxgen.op import Op
 from mxgen.operand import PLANES
 from mxgen.ops import cast
@@ -25,7 +25,8 @@ from mxgen.plan.gemm.select import candidates, fusion
 from mxgen.plan.variants import large_problem
 from mxgen.reference import Quantized
 from mxgen.reference.bound import OutputBound
-from mxgen.reference.codes import nearest
+from mxgen.reference.codes import codes_of_levels, nearest
+from mxgen.reference.quantized import for_each_column
 from mxgen.runtime import driver
 from mxgen.spec import OperandSpec, Spec
 from mxgen.targets import Target
@@ -112,10 +113,13 @@ def _operand(
 
 def _one_for_each_group(q: Quantized, inside: np.ndarray) -> Quantized:
     """A stack of copies of a matrix that the offsets cut, each zero outside its group."""
-    scale = None if q.scale is None else np.broadcast_to(q.scale, (len(inside), *q.scale.shape))
-    number = q.format.element
-    codes = reference.unpack(q.data, number, q.k)
-    return replace(q, data=reference.pack(np.where(inside, codes, 0).astype(codes.dtype), number), scale=scale)
+    scale, zeros = (None if x is None else np.broadcast_to(x, (len(inside), *x.shape)) for x in (q.scale, q.zero_point))
+    element, filling = q.format.element, np.asarray(q.format.zero_code or 0)
+    if zeros is not None and isinstance(element, IntegerType):
+        filling = codes_of_levels(for_each_column(zeros, q.format, q.k), element)
+    codes = reference.unpack(q.data, element, q.k)
+    data = reference.pack(np.where(inside, codes, filling).astype(codes.dtype), element)
+    return replace(q, data=data, scale=scale, zero_point=zeros)
 
 
 def _inputs(spec: Spec, rng: np.random.Generator, shape: tuple[int, ...], turn: int) -> dict[str, torch.Tensor]:
@@ -164,9 +168,10 @@ def _matmuls(op: Op, place: torch.device, rng: np.random.Generator) -> Outcomes:
     for turn, (m, columns, k) in enumerate(EPILOGUE_SHAPES if spec.has_epilogue else MATMUL_SHAPES):
         n = spec.n or (2 * columns if spec.gated else columns)
         columns, k = n // 2 if spec.gated else n, spec.k or k
-        k = k if cut != "k" else 384  # groups along K end where scale groups do
+        step = max(128, spec.a.format.group_k, spec.b.format.group_k)
+        k = k if cut != "k" else 3 * step  # groups along K end where scale groups do
         extent = {"m": m, "n": n, "k": k}.get(cut, 0)
-        ends = np.array([128, 128, 384] if cut == "k" else [extent // 3, extent // 3, extent], np.int32)
+        ends = np.array([step, step, k] if cut == "k" else [extent // 3, extent // 3, extent], np.int32)
         offs = torch.from_numpy(ends).to(place) if extent else None
         a_shape, w_shape = (len(ends), m, k) if cut == "n" else (m, k), (len(ends), n, k) if cut == "m" else (n, k)
         a, a_stored = _operand(_random(rng, a_shape), spec.a, place, offs, int(cut == "k"))

@@ -109,6 +109,12 @@ def test_an_operand_holds_the_values_that_it_claims(name, seed):
     assert {0, 1, -2} <= set(np.unique(values(known.values()))) or matrix.format.group_rows == 0
 
 
+@pytest.mark.parametrize("name", ["int4_g32_zp", "int8_row_zp", "mxint8", "nf4"])
+def test_so_does_an_operand_of_integers_or_a_table(name):
+    known = exact.make_operand(problem_of(name, name, 130, k=301).a, CPU, 2, stacked=False)
+    np.testing.assert_array_equal(reference.dequantize(to_reference(known.stored)), values(known.values()))
+
+
 def test_sums_over_a_long_k_still_fit_14_bits():
     problem = problem_of("fp8_row", "fp8_row", 32, 32, 2**20)
     a, w = (exact.make_operand(x, CPU, seed, stacked=False) for x, seed in ((problem.a, 2), (problem.w, 3)))

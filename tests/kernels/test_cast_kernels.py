@@ -8,6 +8,7 @@ import mxgen
 from mxgen import reference
 from mxgen.formats import E2M1, PRESETS, SCALE_ROUNDINGS, get_format
 from mxgen.ops.qtensor import to_numpy, to_reference
+from mxgen.ops.storage import TORCH_DTYPES
 from tests.support.casting import (
     ON_GPU,
     assert_cast_of,
@@ -24,7 +25,7 @@ from tests.support.casting import (
 from tests.support.watching import watching
 
 UNNAMED = ["e2m1_e8m0_16", "e3m2_e4m3_64", "e5m2_e8m0_128", "e2m1_e4m3_row", "e2m3_e8m0_128x128", "e4m3_e4m3_tensor"]
-FORMATS = [*(name for name in PRESETS if PRESETS[name].has_kernels), *UNNAMED]
+FORMATS = [*PRESETS, *UNNAMED]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -57,7 +58,9 @@ def test_zeros_nan_and_inf(device, format):
     x[2] = 0
     for zeros in (x, torch.zeros_like(x)):
         q = check_quantize(zeros.to(device), format)
-        assert not to_numpy(q.data)[2].any() and not nan_scales(q).any()
+        found = get_format(format)
+        assert (reference.unpack(to_numpy(q.data)[2], found.element, 128) == found.zero_code).all()
+        assert not nan_scales(q).any()
         assert not check_dequantize(q)[2].any()
 
     x = torch.ones(2, 64, dtype=torch.bfloat16)
@@ -153,7 +156,7 @@ def test_dequantize_every_code_and_scale(device, format):
     if found.scale.bits == 8:
         scale = torch.from_numpy(np.resize(rng.permutation(256).astype(np.uint8), shape))
     else:
-        scale = sample(shape, torch.float32)
+        scale = sample(shape, TORCH_DTYPES[found.scale])
     layout = layout_for(format)
     scale = mxgen.swizzle_scales(scale.to(device)) if layout == "swizzled" else scale.T.contiguous().to(device).T
     for global_scale in (None, 0.3):

@@ -12,11 +12,12 @@ from tests.support.casting import (
     check_quantize,
     poisoned_outputs,  # noqa: F401
     sample,
+    seed_for,
 )
 
 # A recipe fixes what chooses kernels, so that its cases share a few.
 RECIPES, CASES = (40, 25) if ON_GPU else (10, 6)
-FORMATS = sorted({format.name for format in all_formats().values() if format.scale and format.has_kernels})
+FORMATS = sorted({format.name for format in all_formats().values() if format.scale})
 SIZES = [1, 2, 3, 15, 16, 17, 31, 32, 48, 64, 127, 128, 129, 200, 256, 384, 520]
 
 
@@ -27,10 +28,10 @@ def random_recipe(rng):
     if format.scale == E8M0:
         options["scale_rounding"] = str(rng.choice(SCALE_ROUNDINGS))
     if rng.random() < 0.2:
-        options["seed"] = int(rng.integers(2**63))
+        options["seed"] = seed_for(name, int(rng.integers(2**63)))
     if rng.random() < 0.2:
         options["hadamard"] = int(rng.integers(2**16))
-    if format.group_k == 16 and rng.random() < 0.4:
+    if format.group_k == 16 and not format.zero_point and rng.random() < 0.4:
         options["square_blocks"] = True
     return name, [torch.bfloat16, torch.float16, torch.float32][rng.integers(3)], options
 

@@ -220,7 +220,7 @@ def test_redo_finds_a_mark_in_any_round_of_its_scan(device, round):
 
 
 def test_every_format_has_configs_that_fit():
-    formats = [each for each in dict.fromkeys(all_formats().values()) if each.has_kernels]
+    formats = list(dict.fromkeys(all_formats().values()))
     partners = [get_format(name) for name in ("bf16", "fp16", "mxfp6_e2m3", "fp8_1x128")]
     machine, served = Machine(TARGETS["sm_120"], 4), set()
     for a, w in [(x, x) for x in formats] + [(partners[i % 4], x) for i, x in enumerate(formats)]:

@@ -330,9 +330,7 @@ def test_every_format_on_the_cpu():
         check_format(format, "cpu")
 
 
-@pytest.mark.parametrize(
-    "format", random.Random(0).sample(sorted(name for name in OUT_FORMATS if FORMATS[name].has_kernels), 4)
-)
+@pytest.mark.parametrize("format", random.Random(0).sample(sorted(OUT_FORMATS), 4))
 def test_some_formats_on_kernels(device, format):
     check_format(format, device)
 

@@ -76,6 +76,8 @@ def placed(q, device, layout="plain", **strides):
     if strides:
         result.data = relaid(result.data, **strides)
         result.scale = relaid(result.scale, **({"offset": strides.get("offset", 0)} if swizzled else strides))
+        if q.zero_point is not None:  # laid out unlike the scales
+            result.zero_point = relaid(result.zero_point, pad=3, transposed=True)
     return result
 
 

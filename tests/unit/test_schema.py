@@ -80,6 +80,8 @@ SETTINGS = (
     {"format": "mxfp8", "epilogue": "swiglu", "out_format": "mxfp8"},
     {"format": "mxfp8", "epilogue": "swiglu"},
     {"a": "bf16", "b": "mxfp8"},
+    {"format": "int4_g32"},
+    {"format": "int4_g32", "a": "bf16"},
 )
 
 
@@ -96,4 +98,7 @@ def test_the_parser_takes_every_value_that_is_offered(op):
         for value in offered(key.values)
         if not any(parses({"op": op} | setting | {name: value}) for setting in SETTINGS)
     ]
-    assert refused == [("a", {"scale_layout": "swizzled"})] * (op == "moe")  # it casts a itself
+    # A moe casts a itself, and not to every format.
+    uncast = [*(names := ("int4_g128", "int4_g32", "nf4")), *({"format": name} for name in names)]
+    uncast += [{"dtype": "int4"}, {"dtype": "nf4"}, {"zero_point": True}, {"scale_layout": "swizzled"}]
+    assert refused == [("a", value) for value in uncast] * (op == "moe")

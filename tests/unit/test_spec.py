@@ -292,6 +292,4 @@ def test_shipped_specs_cover_every_named_format():
     specs, errors = find_specs([str(resources.SPECS)])
     assert errors == [] and all(load_spec(spec.name) == spec for spec in specs)
     for op in ("gemm", "quantize"):
-        assert {side.format for spec in specs if spec.op == op for side in (spec.a, spec.b)} >= {
-            each for each in PRESETS.values() if each.has_kernels
-        }
+        assert {side.format for spec in specs if spec.op == op for side in (spec.a, spec.b)} >= set(PRESETS.values())

@@ -192,7 +192,7 @@ def swizzled_scales(name: str, scale: Tensor, format: Format, data: Tensor, k: i
     if not format.can_swizzle:
         raise ArgumentError(
             f"{name}: got swizzled scales, expected plain ones for {format.name}: "
-            "the swizzle is for e8m0 or e4m3 scales in groups of 16 to 128"
+            "the swizzle is for e8m0 or e4m3 scales in groups of 16 to 256"
         )
     *leading, rows, _ = data.shape
     columns = format.scale_shape(rows, k)[1]

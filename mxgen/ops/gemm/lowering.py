@@ -64,7 +64,7 @@ def _padded(operand: Operand[Tensor]) -> Operand[Tensor]:
     if used_bits := operand.k * element.bits % 8:
         padded[..., stored - 1] &= (1 << used_bits) - 1
     if zero_code := operand.format.zero_code:  # only 4-bit elements have another than 0
-        padded[..., stored - 1] |= zero_code << used_bits
+        padded[..., stored - 1] |= zero_code << used_bits if used_bits else 0
         padded[..., stored:] = zero_code * 0x11
     return replace(operand, shape=(*operand.shape[:-1], k), data=padded)
 

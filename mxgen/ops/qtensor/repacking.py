@@ -58,7 +58,7 @@ def _checked(data: Tensor, scale: Tensor, name: str, scale_layout: str, k: int) 
     check_scale_layout(scale_layout, format.name)
     check_device("scale", scale, data.device)
     if not format.can_swizzle:
-        raise ArgumentError(f"format: got {name!r}, expected one with e8m0 or e4m3 scales in groups of 16 to 128")
+        raise ArgumentError(f"format: got {name!r}, expected one with e8m0 or e4m3 scales in groups of 16 to 256")
     if data.dim() < 2 or data.element_size() != 1 or data.shape[-1] != format.element.bytes_for(k):
         raise ArgumentError(f"data: got {data.dtype} of shape {tuple(data.shape)}, expected rows of {k} {name} codes")
     expected = scale_shape(format, (*data.shape[:-1], k), scale_layout)

@@ -60,6 +60,8 @@ def _output_args(destination: Destination, config: CastConfig) -> dict[str, Argu
     if config.has_global_scale:
         args["global_row_stride"] = matrix.global_scale.row_stride
         args["global_scale"] = matrix.global_scale.pointer.to("float")
+    if format.zero_point:
+        args["zero"] = matrix.zero_point.pointer.to("u8")
     return args | {
         "data": matrix.data.pointer.to("u8"),
         "scale": matrix.scale.pointer.to(f"u{format.scale.bits}"),

@@ -66,7 +66,7 @@ class CastConfig:
     def rounds_in_bf16(self) -> bool:
         """Whether loaded elements are rounded two at a time, which is exact under a scale that is a power of two."""
         exact = self.source == BF16 and self.format.scale == E8M0 and self.format.element.bits < 8
-        return exact and self.rounding == "software"
+        return exact and self.rounding == "software" and isinstance(self.format.element, Number)
 
     @property
     def has_global_scale(self) -> bool:
@@ -114,7 +114,7 @@ class CastConfig:
     def name(self, *kernel: str | bool) -> str:
         optional_cvt = self.rounding == "cvt" and self.format.element in NARROW_TYPES  # portable kernels go without
         words = ["measure_amax" if self.measuring else "quantize", self.prologue, self.source.name]
-        words += ["for" if self.measuring else "to", self.format.name, self.scale_rounding]
+        words += ["for" if self.measuring else "to", self.format.label, self.scale_rounding]
         flags = {
             "swizzled": self.swizzled,
             "stochastic": self.stochastic,

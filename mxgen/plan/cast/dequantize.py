@@ -50,7 +50,7 @@ def plan_dequantize(
     k_tiles, row_tiles = ceil_div(octets, row_threads * OCTETS), ceil_div(q.rows, THREADS // row_threads)
     config = DequantizeConfig(format, number, q.scale_layout)
     program.launch(
-        f"dequantize_{format.name}{'_swizzled' * q.swizzled}_to_{number.name}",
+        f"dequantize_{format.label}{'_swizzled' * q.swizzled}_to_{number.name}",
         "cast/dequantize.cu.j2",
         config,
         {
@@ -63,6 +63,7 @@ def plan_dequantize(
             "scale_batch_stride": Long(q.scale.batch_stride),
             "scale_row_stride": Long(q.scale.row_stride),
             "scale_column_stride": Long(q.scale.column_stride),
+            **q.zero_point_args(),
             "k": Long(q.k),
             "global_batch_stride": q.global_scale.batch_stride,
             "global_row_stride": q.global_scale.row_stride,

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError
-from mxgen.formats import E8M0, PRESETS, WHOLE, Format, ceil_div, round_up
+from mxgen.formats import E8M0, PRESETS, WHOLE, Format, Number, ceil_div, round_up
 from mxgen.plan.cast.arguments import Destination, cast_args, interior_runs, source_args
 from mxgen.plan.cast.config import TILE, CastConfig, CastOutput, CastRowsConfig, CastTilesConfig, Direction, Rounding
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
@@ -77,9 +77,14 @@ def _as_one_matrix(cast: Cast) -> Cast:
 
 def _add_cast(program: Program, cast: Cast) -> None:
     x, format = cast.x, cast.result.matrix.format
+    rows_only = format.zero_point or format.group_k > TILE  # a tile has neither
+    if rows_only and cast.transposed:
+        _add_cast(program, replace(cast, transposed=None))
+        _add_cast(program, replace(cast, x=x.transposed(), result=cast.transposed, transposed=None))
+        return
     results: dict[Direction, Result | None] = {"rowwise": cast.result, "colwise": cast.transposed}
     # Prologues, and a global scale for each row, are the row kernel's alone. It takes any strides.
-    if x.column_major and not cast.prologue and not cast.result.matrix.global_scale.row_stride:
+    if x.column_major and not (cast.prologue or rows_only or cast.result.matrix.global_scale.row_stride):
         x, results = x.transposed(), {"rowwise": cast.transposed, "colwise": cast.result}
     tiled = results["colwise"] is not None or format.group_rows == TILE or cast.square_blocks
     measured = format.group_k == WHOLE and (tiled or format.group_rows == WHOLE)
@@ -88,7 +93,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
     destinations = _reserve_amax(program, destinations, measured)
     outputs = tuple(CastOutput(each.direction, each.result.hadamard is not None) for each in destinations)
     benchmarked = program.machine.target.measured and x.number.bits == 16 and format in PRESETS.values()
-    tuned = benchmarked and (format.scaled_along_k or not cast.prologue)
+    tuned = benchmarked and isinstance(format.element, Number) and (format.scaled_along_k or not cast.prologue)
     common = CastConfig(x.number, format, outputs, cast.prologue, measured, tuned)
 
     add_kernel = _add_tiles if tiled else _add_rows

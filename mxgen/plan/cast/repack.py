@@ -22,7 +22,7 @@ def plan_repack(q: PlacedOperand, out: Pointer, machine: Machine) -> Program:
     """`q` has rows, and `out` room for the repacked scales of each of its matrices."""
     program, padded_rows = Program(machine), round_up(q.rows, 128)
     program.launch(
-        f"repack_{q.format.name}{'_swizzled' * q.swizzled}",
+        f"repack_{q.format.label}{'_swizzled' * q.swizzled}",
         "cast/repack.cu.j2",
         RepackConfig(q.format, q.swizzled),
         {

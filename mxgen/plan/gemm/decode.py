@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mxgen.formats import BF16, E2M1, E4M3, E8M0, FP32, UNSCALED, WHOLE, Format, Number, Table
+from mxgen.formats import BF16, E2M1, E4M3, E8M0, FP16, FP32, UNSCALED, WHOLE, Format, Number, Table
 from mxgen.plan.k_order import KOrder
 from mxgen.targets import NARROW_TYPES
 
 ROW_AS_GROUPS = 128
+"""Main loops take zero points by groups. So a row that has one counts as groups of this size, which all read it."""
 
 Site = Literal["nowhere", "pass", "registers"]
 """Where codes become the type that the tensor cores take: they are that type, or in a pass, or in the main loop."""
@@ -108,7 +109,6 @@ def widened(format: Format, wide: Number, site: Site, *, defers: bool = False) -
     if scale is None or not folds_into(format, wide):
         return Decode(format, wide, site, "accumulator" if format.scaled_along_k else "epilogue")
     if not isinstance(element, Number):
-        # The main loop needs a row's zero point, so it takes the row as groups that all read the same scale.
         return Decode(replace(format, group_k=format.group_k or ROW_AS_GROUPS), wide, site, "values")
     can_defer = defers and scale != E8M0 and element.specials == "none"
     return Decode(format, wide, site, "values", scale.emax - element.bias if can_defer else 0)
@@ -116,7 +116,7 @@ def widened(format: Format, wide: Number, site: Site, *, defers: bool = False) -
 
 def shifted(format: Format, precision: str) -> Shift | None:
     """To e4m3 under one power of two for each row, if `precision` allows that. Not for elements that have Inf."""
-    if not format.scaled_along_k or format.element not in (E4M3, *NARROW_TYPES):
+    if not format.scaled_along_k or format.element not in (E4M3, *NARROW_TYPES) or format.scale in (BF16, FP16):
         return None
     shift = Shift(format, E4M3, "pass", "row")
     if precision == "fp8":

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mxgen.epilogue import PRESETS, Expression, parse
-from mxgen.formats import WIDE, Format, Number
+from mxgen.formats import BF16, FP16, WIDE, Format, Number
 from mxgen.plan.cast.config import Rounding
 from mxgen.plan.cast.problem import RUN, Result
 from mxgen.plan.gemm.problem import Grouping, Problem
@@ -37,8 +37,10 @@ class OutputCast:
 
     @staticmethod
     def can_write(result: Result) -> bool:
-        """Whether each scale depends on just a few neighbours in one row."""
-        return result.matrix.format.grouped_along_rows and not result.derive
+        """Whether each scale depends on just a few neighbours in one row, and takes no division."""
+        format = result.matrix.format
+        cheap = isinstance(format.element, Number) and format.scale not in (BF16, FP16)
+        return cheap and format.grouped_along_rows and format.group_k <= 8 * RUN and not result.derive
 
     def rounding(self, target: Target) -> Rounding:
         """Blackwell's conversions to narrower types would need a check on first use."""
@@ -46,7 +48,7 @@ class OutputCast:
 
     @property
     def label(self) -> str:
-        return self.format.name + "_swizzled" * (self.scale_layout == "swizzled")
+        return self.format.label + "_swizzled" * (self.scale_layout == "swizzled")
 
 
 @dataclass(frozen=True)

@@ -49,9 +49,20 @@ class KernelOperand:
         return self.swizzled and bool(self.cut)
 
     @property
+    def code_bits(self) -> int:
+        """Of `<name>_scale_code` in operand/address: a scale's own, and as many again for a zero point above them."""
+        assert self.format.scale is not None
+        return self.format.scale.bits * (1 + self.format.zero_point)
+
+    @property
+    def code_type(self) -> str:
+        """That holds one of those in registers."""
+        return f"u{max(self.code_bits, 32)}"
+
+    @property
     def label(self) -> str:
         order = f"_{self.decode.k_order.name}" if self.decode.k_order and self.name == "a" else ""
-        return self.format.name + "_swizzled" * self.swizzled + order
+        return self.format.label + "_swizzled" * self.swizzled + order
 
     def data_args(self, placed: PlacedOperand) -> dict[str, Argument]:
         """For `<name>_row` of operand/address. Kernels that read through tensor maps do without."""
@@ -69,14 +80,17 @@ class KernelOperand:
         if number is not None:
             args["scale"] = scale.pointer.to(f"const u{number.bits}")
             args["scale_batch_stride"] = Long(scale.batch_stride)
+            across = scale.column_stride * (placed.format.group_k == self.format.group_k)  # see ROW_AS_GROUPS
             if not self.swizzled:
-                args |= {"scale_row_stride": Long(scale.row_stride), "scale_column_stride": Long(scale.column_stride)}
+                args |= {"scale_row_stride": Long(scale.row_stride), "scale_column_stride": Long(across)}
             elif self.cut:
                 args["scale_bytes"] = Long(scale.pointer.reach)
-            if number.bits == 8 and self.format.scaled_along_k:
-                rows_of_words = scale.column_stride == 1 and placed.scale_columns % 4 == 0 and self.cut != "k"
-                aligned = scale.pointer.aligned(4, scale.batch_stride, scale.row_stride)
+            if self.code_bits < 32 and self.format.scaled_along_k:
+                whole_words = placed.scale_columns % (32 // number.bits) == 0
+                rows_of_words = scale.column_stride == 1 and whole_words and self.cut != "k"
+                aligned = scale.pointer.aligned(4, *map(number.bytes_for, (scale.batch_stride, scale.row_stride)))
                 args["scale_in_words"] = int((self.swizzled or rows_of_words) and aligned)
+        args |= placed.zero_point_args() if self.format.zero_point else {}
         args["global"] = outer.pointer.to("const float")
         args |= {"global_batch_stride": Long(outer.batch_stride), "global_row_stride": Long(outer.row_stride)}
         return {f"{self.name}_{key}": value for key, value in args.items()}

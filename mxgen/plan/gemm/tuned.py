@@ -15,7 +15,7 @@ from typing import Any
 
 from mxgen import places
 from mxgen.errors import MxgenError, MxgenWarning
-from mxgen.formats import BF16, E4M3, FP32, get_format
+from mxgen.formats import BF16, E4M3, FP32, PRESETS, get_format
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
 from mxgen.plan.gemm.families import FAMILIES
@@ -29,7 +29,7 @@ SHIPPED_FILE = Path(__file__).with_name("tuned.json")
 user_file = places.tuning_file
 
 _KEY = re.compile(
-    rf".* (?P<a>\w+) by (?P<w>\w+) (?P<precision>\w+) out=(?P<out>8|16|32)(?P<column_major>{COLUMN_MAJOR})?"
+    rf".* (?P<a>\S+) by (?P<w>\S+) (?P<precision>\w+) out=(?P<out>8|16|32)(?P<column_major>{COLUMN_MAJOR})?"
     r"(?: (?P<grouping>batch|m|n|k)-groups=(?P<groups>\d+))? n=(?P<n>\d+) k=(?P<k>\d+) m<=(?P<m>\d+)"
 )
 
@@ -90,7 +90,12 @@ def at_any_size(problem: Problem, machine: Machine) -> list[Config]:
 
 
 def _alike(problem: Problem) -> list[Problem]:
-    """The calls whose choices serve this one, best first. "fp8" borrows from "fast" if it opens no further route."""
+    """The calls whose choices serve this one, best first. "fp8" borrows from "fast" if it opens no further route.
+
+    4-bit integers and tables borrow from NVFP4, whose kernels they share.
+    """
+    if problem.w.format.rounds_with_scale and problem.w.format.element.bits == 4 and problem.a.format.scale is None:
+        return [problem, replace(problem, w=replace(problem.w, format=PRESETS["nvfp4"]))]
     if problem.precision != "fp8":
         return [problem]
     fast = replace(problem, precision="fast")

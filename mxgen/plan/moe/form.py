@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from mxgen.formats import E8M0, Format, Number, round_up
+from mxgen.formats import BF16, E8M0, Format, Number, round_up
 from mxgen.plan.cast.config import CastConfig, CastOutput, Rounding
 from mxgen.plan.cast.problem import RUN
-from mxgen.plan.gemm.decode import Decode, Shift, as_stored
+from mxgen.plan.gemm.decode import Decode, Shift, as_stored, widened
 from mxgen.plan.gemm.epilogue import OutputCast
 from mxgen.plan.gemm.passes.convert import Conversion
 from mxgen.plan.gemm.signature import KernelOperand
@@ -33,6 +33,11 @@ def row_stride_for(row_bytes: int) -> int:
     return round_up(row_bytes, LINE_BYTES if row_bytes >= 8 * LINE_BYTES else 16)
 
 
+def without_pass(format: Format) -> Decode:
+    """It stands for every decode that leaves the rows as they are cast."""
+    return as_stored(format) if isinstance(format.element, Number) else widened(format, BF16, "registers")
+
+
 @dataclass(frozen=True)
 class RowForm:
     """16-bit rows are cast to `decode.format`, and then go through whatever pass `decode` asks for."""
@@ -45,7 +50,7 @@ class RowForm:
     def of(cls, source: Number, decode: Decode, target: Target) -> RowForm:
         """What is left to the matmul kernel is dropped, so that all configs which read the same rows share a form."""
         if decode.in_kernel.format == decode.format:
-            decode = replace(as_stored(decode.format), k_order=decode.k_order)
+            decode = replace(without_pass(decode.format), k_order=decode.k_order)
         return cls(source, decode, OutputCast(decode.format, "plain").rounding(target))
 
     @property
@@ -114,7 +119,7 @@ class RowForm:
 
     @property
     def label(self) -> str:
-        steps = [self.source.name, self.format.name, self.written.name]
+        steps = [self.source.name, self.format.label, self.written.label]
         order = self.decode.k_order
         return "_to_".join(steps[:1] + [b for a, b in pairwise(steps) if a != b]) + (f"_{order.name}" if order else "")
 

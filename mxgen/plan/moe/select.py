@@ -13,11 +13,10 @@ from mxgen.errors import ArgumentError
 from mxgen.plan.gemm import select, tuned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import cycles
-from mxgen.plan.gemm.decode import as_stored
 from mxgen.plan.gemm.families import FAMILIES, FEW_ROWS
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.reasons import Choice, measured_reason
-from mxgen.plan.moe.form import RowForm
+from mxgen.plan.moe.form import RowForm, without_pass
 from mxgen.plan.moe.kernels import add_combine, add_dispatch, add_hidden_pass
 from mxgen.plan.moe.layer import Layer
 from mxgen.plan.moe.steps import Handover, Steps, can_hand_over
@@ -42,7 +41,7 @@ class Way:
 
 
 def _plain_form(layer: Layer, machine: Machine) -> RowForm:
-    return RowForm.of(layer.x.number, as_stored(layer.row_format), machine.target)
+    return RowForm.of(layer.x.number, without_pass(layer.row_format), machine.target)
 
 
 def _ways(

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mxgen.formats import E8M0, Format, Number, ceil_div, round_up
+from mxgen.formats import E8M0, Format, Number, Table, ceil_div, round_up
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.decode import folds_into, wide_type, widened
@@ -63,6 +63,14 @@ class GemvKernel:
         return w.decode.e2m1_to_bf16 and w.format.scale == E8M0
 
     @property
+    def long_decode(self) -> bool:
+        """Whether it needs more registers than floats: all tables, and rounded integers but the plainest int4."""
+        decode = self.signature.w.decode
+        format = decode.format
+        plainest = format.element.bits == 4 and format.scale == decode.to and not format.zero_point
+        return isinstance(format.element, Table) or (decode.rounds and not plainest)
+
+    @property
     def threads(self) -> int:
         return 32 * self.config.k_slices * self.config.n_slices
 
@@ -82,15 +90,19 @@ class GemvKernel:
     def caps_registers(self) -> bool:
         """A cap gains a block on each SM. It fits Hopper, a short decode and no expression; all else would spill."""
         element = self.signature.w.format.element
-        short = isinstance(element, Number) and (element.specials == "none" or self.target.converts(element))
+        if isinstance(element, Number):
+            short = element.specials == "none" or self.target.converts(element)
+        else:  # a table that does not round with its scale is read from memory
+            short = self.signature.w.decode.rounds or not isinstance(element, Table)
         plain = not self.signature.epilogue.work and self.signature.grouping == "batch"
         return self.target.measured and short and plain
 
     @property
     def blocks_per_sm(self) -> int:
-        scales = ceil_div(self.lane_k, self.signature.w.format.group_k)
+        w = self.signature.w
+        scales = ceil_div(self.lane_k, w.format.group_k) * (1 + w.format.zero_point)
         loads = self.config.n // self.config.n_slices // self.config.m
-        registers = round_up(loads * (6 + scales) + self.lane_k // 2 + 24, 8)
+        registers = round_up(loads * (6 + scales) + self.lane_k // 2 + 24 + 16 * self.long_decode, 8)
         warps = 4 * (16384 // (32 * registers))  # each of an SM's four schedulers has its own registers
         return min(max(1, 32 * warps // self.threads), MAX_BLOCKS_PER_SM)
 
@@ -157,8 +169,9 @@ class GemvFamily:
             return "gate and up take turns among the rows of one load, so its M must be 2 or 4"
         if reason := epilogue.misfit(n, problem.grouping):
             return reason
-        if k % (4 * problem.w.format.group_k):
-            return "its K must hold a multiple of four groups"
+        w = kernel.signature.w
+        if k % (w.format.group_k * (1 if w.decode.rounds else 4)):
+            return f"its K must hold {'whole' if w.decode.rounds else 'a multiple of four'} groups"
         if max(_grid(problem, config)[1:]) > MAX_GRID:
             return "the call has too many rows or matrices"
         return None

@@ -108,7 +108,7 @@ def _as_written(operand: PlacedOperand, decode: Decode, outputs: Mapping[str, Po
     if decode.scaling == "row":
         factors = View(outputs["factors"], operand.rows * (operand.batch > 1), 1)
         return replace(operand, scale=factors, scale_layout="plain")
-    return operand if format.scale else replace(operand, scale=ABSENT, scale_layout="plain")
+    return operand if format.scale else replace(operand, scale=ABSENT, zero_point=ABSENT, scale_layout="plain")
 
 
 def convert(program: Program, problem: Problem, decodes: Decodes, ahead: Mapping[str, int] | None = None) -> Converted:

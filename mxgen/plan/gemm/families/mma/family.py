@@ -61,7 +61,8 @@ class MmaFamily:
         yield tile(64, 128, 128)
         if not route.direct:
             oblong = tile(128, 256, 64 if route.w.format.group_k == 16 else 128)  # more scales would spill
-            yield oblong if self._kernel(problem, machine, oblong).lean and fits(oblong) else tile(128, 128, 128)
+            lean = self._kernel(problem, machine, oblong).lean and not route.w.rounds
+            yield oblong if lean and fits(oblong) else tile(128, 128, 128)
         # With promotion, warps take smaller tiles, and decoding beforehand is slower than not.
         if route.direct or (may_decode and not route.promotion_k):
             square, oblong = (tile(128, n, 64 * 16 // route.bits, "aw" * may_decode) for n in (128, 256))

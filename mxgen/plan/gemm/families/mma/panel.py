@@ -86,14 +86,15 @@ class Panel:
 
     @property
     def scales_per_word(self) -> int:
-        scale = self.operand.format.scale
-        return 32 // scale.bits if scale else 0
+        return max(1, 32 // self.operand.code_bits) if self.operand.format.scale else 0
 
     @property
     def scale_words(self) -> int:
         if self.operand.decode.scaling == "epilogue":
             return 0
-        return ceil_div(self.k, self.operand.format.group_k * self.scales_per_word)
+        return ceil_div(self.k, self.operand.format.group_k * self.scales_per_word) * ceil_div(
+            self.operand.code_bits, 32
+        )
 
     @property
     def shares_scales(self) -> bool:

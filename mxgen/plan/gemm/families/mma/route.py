@@ -52,12 +52,17 @@ class Route:
     def promotion_k(self) -> int:
         """K after which a product is scaled and added in fp32; 0 if the tensor cores accumulate to the end."""
         groups = [each.format.group_k for each in (self.a, self.w) if each.scaling == "accumulator"]
-        return min(groups + [PROMOTION_K] * self.promotes, default=0)
+        return min([*groups, PROMOTION_K]) if groups or self.promotes else 0
 
     @property
     def fragment_k(self) -> int:
         """K that a warp reads from shared memory at a time."""
         return self.mma_k if self.direct else min(32, self.promotion_k or 32)
+
+    @property
+    def masks_end(self) -> bool:
+        """Whether A must be cleared past the end of K, where both operands have code 0 and neither takes it for 0."""
+        return self.a.format.zero_code != 0 and self.w.format.zero_code != 0
 
     @property
     def instruction_scale(self) -> Number | None:
@@ -89,16 +94,18 @@ def _wide(formats: tuple[Format, Format]) -> Number:
     for number in (BF16, FP16):
         if any(format.element == number for format in formats):
             return number
+    if any(format.may_round for format in formats):
+        return BF16  # as in every other family
     return max((FP16, BF16), key=lambda wide: sum(folds_into(format, wide) for format in formats))
 
 
 def portable_route(problem: Problem, target: Target) -> Route:
     formats = problem.a.format, problem.w.format
-    a, w = map(as_stored, formats)
     if target.fp8_mma and all(map(_suits_fp8, formats)):
+        a, w = map(as_stored, formats)
         return Route(a, w, "plain", 8, promotes=problem.precision == "exact" or "accumulator" in (a.scaling, w.scaling))
     if {format.element for format in formats} == {BF16, FP16}:
-        return Route(a, w, "two_terms", 16)
+        return Route(as_stored(formats[0]), as_stored(formats[1]), "two_terms", 16)
     a, w = (widened(format, _wide(formats), "registers") for format in formats)
     return Route(a, w, "plain", 16)
 

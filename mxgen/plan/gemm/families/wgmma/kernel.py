@@ -204,7 +204,7 @@ class WgmmaKernel:
         if config.ping_pong and (not in_place or config.stream_k):
             return "ping-pong needs an accumulator that stays in the tensor cores, and whole tiles"
         if config.mma_sync and not (suits_mma_sync(self.signature) and consumers.mmas_m <= 2):
-            return "mma.sync serves plain bf16 by e2m1, with at most 128 rows of weights in a warpgroup"
+            return "mma.sync serves 16 bits by 4, with at most 128 rows of weights in a warpgroup"
         if config.overlap and not (in_place and consumers.count == 2):
             return "only an accumulator that stays in the tensor cores leaves the time and the registers to convert"
         if self.stage.w.gated and (config.n % 32 or config.overlap or (left.gated and not loop.left_in_registers)):

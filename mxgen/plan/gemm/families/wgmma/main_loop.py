@@ -20,7 +20,7 @@ def mma_k(signature: Signature) -> int:
 def suits_mma_sync(signature: Signature) -> bool:
     """Whether the weights decode in fewer steps in mma.sync's free order of K."""
     w = signature.w.decode
-    packed = w.site == "registers" and w.e2m1_to_bf16 and w.scaling == "values" and not w.k_order
+    packed = w.site == "registers" and w.pairs_apart and w.scaling == "values" and not w.k_order
     return packed and not signature.a.format.scaled_along_k
 
 

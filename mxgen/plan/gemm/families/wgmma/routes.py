@@ -32,8 +32,10 @@ def _runs_as_fp8(format: Format) -> bool:
 
 def direct_decodes(problem: Problem) -> Decodes | None:
     """FP8 operands go to the tensor cores as stored."""
-    decodes = {name: as_stored(operand.format) for name, operand in problem.operands.items()}
-    return decodes if all(_runs_as_fp8(each.format) for each in decodes.values()) else None
+    formats = {name: operand.format for name, operand in problem.operands.items()}
+    return (
+        {name: as_stored(each) for name, each in formats.items()} if all(map(_runs_as_fp8, formats.values())) else None
+    )
 
 
 def _widening(problem: Problem, w_site: Site) -> Decodes | None:
@@ -62,12 +64,13 @@ def shifted_decodes(problem: Problem) -> Decodes | None:
 
 
 def reordered_decodes(problem: Problem) -> Decodes | None:
-    """As packed, for FP4 by bf16, with A in the order of K in which a word of codes decodes fastest."""
+    """As packed, for 4-bit weights, with A in the order of K in which a word of codes decodes fastest."""
     decodes = packed_decodes(problem)
     if decodes is None or problem.grouping == "n" or decodes["a"].scaling == "accumulator":
         return None
     w = decodes["w"]
-    if not (w.e2m1_to_bf16 and w.scaling == "values" and w.format in (PRESETS["mxfp4"], PRESETS["nvfp4"])):
+    groups_fit = w.format.group_k >= BY_WORDS.span if w.rounds else w.format in (PRESETS["mxfp4"], PRESETS["nvfp4"])
+    if not (w.pairs_apart and w.scaling == "values" and groups_fit):
         return None
     return {name: replace(each, k_order=BY_WORDS) for name, each in decodes.items()}
 
@@ -163,7 +166,8 @@ def packed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: b
 
 def _deep(problem: Problem) -> int:
     """The most K for 256 rows of W. More scales would not fit in the registers of the warp that gathers them."""
-    return 8 * problem.w.format.group_k
+    format = problem.w.format
+    return 256 if format.rounds_with_scale else 8 * format.group_k
 
 
 def reordered_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:

@@ -50,14 +50,19 @@ class StagedScales:
 
     @property
     def folded(self) -> bool:
-        """Whether they are 16-bit and go into the decoded values. fp32 ones follow the product."""
+        """Whether they go into the decoded values. Others become fp32, and follow the product."""
         return self.operand.decode.scaling == "values" and not self.raw
+
+    @property
+    def bits(self) -> int:
+        """Of one in a stage. A decode that rounds takes them as they were loaded."""
+        return 8 if self.raw else self.operand.code_bits if self.operand.decode.rounds else 16 if self.folded else 32
 
     @property
     def per_load(self) -> int:
         """Columns that one load fetches."""
-        number = self.operand.format.scale
-        return math.gcd(self.columns, 4) if number and number.bits == 8 else 1
+        bits = self.operand.code_bits
+        return math.gcd(self.columns, 4 if bits == 8 else 2 if bits == 16 and self.folded else 1)
 
     @property
     def load_bits(self) -> int:
@@ -79,6 +84,9 @@ class StagedScales:
     @property
     def prefetched(self) -> bool:
         """Whether the warp has the registers to hold them while it waits for the stage."""
+        if self.operand.decode.rounds:
+            two_parts = self.operand.format.zero_point or (self.per_load > 1 and self.rows > 128)
+            return self.bits < 64 and self.lane_loads <= (8 if two_parts else 16)
         return self.folded or self.raw or self.lane_loads <= 8
 
     @property
@@ -86,13 +94,14 @@ class StagedScales:
         """Whether a lane's loads lie a constant distance apart, within a stage and from one stage to the next."""
         halves_are_loads = not self.gate or self.rows * self.row_loads % 64 == 0
         by_rows = self.lane_loads == 1 or (self.operand.format.group_rows == 1 and halves_are_loads)
-        return not self.operand.swizzled and 32 % self.row_loads == 0 and by_rows and self.advances
+        one_plain_plane = not (self.operand.swizzled or self.operand.format.zero_point)
+        return one_plain_plane and 32 % self.row_loads == 0 and by_rows and self.advances
 
     @property
     def nbytes(self) -> int:
         if self.in_bulk:
             return self.row_tiles * SCALE_TILE_ROWS * (self.columns + self.with_tops)
-        return round_up(self.rows * self.columns * (1 if self.raw else 2 if self.folded else 4), 16)
+        return round_up(self.rows * self.columns * self.bits // 8, 16)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+# bf16, fp16 or fp32 to int8_row.
+op: quantize
+format: int8_row

@@ -1,0 +1,3 @@
+# bf16, fp16 or fp32 to mxint8.
+op: quantize
+format: mxint8
