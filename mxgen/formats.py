@@ -274,7 +274,6 @@ def table_of(values: Sequence[float], argument: str = "table") -> Table:
     return NF4 if rounded == NF4.values else Table(name, rounded)
 
 
-@functools.cache
 def _spelling(element: Element) -> str:
     if not isinstance(element, Table) or element.name in ALL_ELEMENTS:
         return element.name

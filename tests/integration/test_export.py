@@ -42,6 +42,7 @@ EXPORTS = {
     "stack": ("fp8_row_bf16", "3x70x136x200", "sm_80", (1, 69, 70), {}),
     "grouped": ("grouped_weight_mxfp4_swiglu_oai", "4x100x512x256", "sm_90", (1, 7, 399), {}),
     "rmsnorm": (RMSNORM, "300x1024", "sm_90", (*range(1, 20), 127, 128, 129, 256, 300), {}),
+    "zero_points": ({"a": "bf16", "b": "int4_g128_zp"}, "40x256x512", "sm_90", (1, 40), {}),
     "dequantize": ("dequantize_mxfp4", "40x96", "sm_89", range(1, 41), {}),
 }
 

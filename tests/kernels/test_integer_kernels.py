@@ -12,11 +12,12 @@ from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.formats import BF16, FP32, get_format
 from mxgen.ops.qtensor import from_reference, to_reference
+from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families.gemv import GemvConfig
 from mxgen.plan.gemm.families.mma.family import MmaConfig
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
-from mxgen.plan.gemm.select import plan_gemm
+from mxgen.plan.gemm.select import choose, plan_gemm
 from mxgen.reference.codes import nearest
 from mxgen.reference.quantized import scale_dtype
 from mxgen.reference.tops import row_tops
@@ -27,6 +28,7 @@ from tests.support.watching import running
 
 NO_ZERO = [0.3, -2.5, 0.01, 1.0, -0.1, 0.7, 3.0, -1.0, 0.05, -0.6, 1.7, -1.9, 2.2, -0.33, 0.5, 1e-3]
 
+HOPPER = Machine.typical(TARGETS["sm_90"])
 GEMV = GemvConfig("gemv", 4, 16, 1024, k_slices=4)
 MMA = MmaConfig("mma", 16, 64, 128)
 PACKED = WgmmaConfig("wgmma_packed", 32, 64, 256, k_slices=4)
@@ -164,5 +166,10 @@ def test_a_layer_of_experts(device, format, activation):
 @pytest.mark.parametrize(("format", "m"), [("int4_g128", 1), ("nf4", 1), ("int4_g128_zp", 16)])
 def test_few_rows_read_the_weights_as_stored_and_do_not_spill(format, m):
     problem = example_problem(get_format("bf16"), get_format(format), m, 8192, 8192)
-    [kernel] = plan_gemm(problem, Machine.typical(TARGETS["sm_90"])).kernels
+    [kernel] = plan_gemm(problem, HOPPER).kernels
     assert compile_source(render(kernel), "sm_90a").spill_bytes == 0
+
+
+def test_4_bit_integers_borrow_the_choices_measured_for_nvfp4():
+    ours, theirs = (example_problem(get_format("bf16"), get_format(w), 16, 8192, 8192) for w in ("int4_g128", "nvfp4"))
+    assert choose(ours, HOPPER) == tuned.lookup(theirs, HOPPER)

@@ -167,7 +167,9 @@ def packed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: b
 def _deep(problem: Problem) -> int:
     """The most K for 256 rows of W. More scales would not fit in the registers of the warp that gathers them."""
     format = problem.w.format
-    return 256 if format.rounds_with_scale else 8 * format.group_k
+    if format.rounds_with_scale:
+        return 256 if format.group_k >= 128 and format.scale != FP32 and not format.zero_point else 128
+    return 8 * format.group_k
 
 
 def reordered_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:

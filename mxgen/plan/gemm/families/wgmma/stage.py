@@ -25,6 +25,7 @@ class StagedScales:
     advances: bool  # each K tile starts a new column
     gate: str  # where gate and up lie among the operand's rows, if it has them
     in_bulk: bool = False  # whole tiles of swizzled scales are copied as they lie, and no warp touches them
+    cramped: bool = False  # the warp also walks through groups, and the consumers leave it few registers
 
     @property
     def raw(self) -> bool:
@@ -85,9 +86,14 @@ class StagedScales:
     def prefetched(self) -> bool:
         """Whether the warp has the registers to hold them while it waits for the stage."""
         if self.operand.decode.rounds:
-            two_parts = self.operand.format.zero_point or (self.per_load > 1 and self.rows > 128)
+            two_parts = self.operand.format.zero_point or (self.per_load > 1 and self.cramped)
             return self.bits < 64 and self.lane_loads <= (8 if two_parts else 16)
         return self.folded or self.raw or self.lane_loads <= 8
+
+    @property
+    def copies_in_flight(self) -> int:
+        """Of a lane, if they are not prefetched."""
+        return 8 if self.operand.decode.rounds and not self.cramped else 4
 
     @property
     def strided(self) -> bool:
@@ -177,6 +183,8 @@ class Stage:
         )
         if scale_tiles and w.scales and w.scales.raw and (config.n != 192 or w.scales.gate != "halves"):
             w = replace(w, scales=replace(w.scales, in_bulk=True))
+        if w.scales and a.fitted and config.m > 64 and config.n == 256:
+            w = replace(w, scales=replace(w.scales, cramped=True))
         return cls(w, a) if swap_ab else cls(a, w)
 
     @property
