@@ -67,7 +67,7 @@ def with_ignored(*layers):
         (with_ignored("re:.*o_proj"), "o_proj.weight: got torch.float8_e4m3fn, expected this layer to be dense"),
         (with_ignored("re:.*k_proj"), "qkv_proj: got .*q_proj in fp8_row by fp8_row, .*k_proj dense"),
         (compressed_section("FP8_BLOCK"), r"down_proj.weight: got .* expected fp8_128x128"),
-        (compressed_section("W4A16"), "got weights of int4"),
+        (compressed_section("W4A16"), "got int4_.* expected float elements"),
         (with_ignored() | {"transform_config": {"config_groups": {}}}, "got a transform_config"),
         ({"quant_method": "awq"}, "got 'awq', expected compressed-tensors"),
         ({"quant_method": "mxgen"}, "mxgen's own layout"),
