@@ -22,6 +22,7 @@ class Rows:
         self._outer = _end_to_end([global_scale_by_row(q) for q in weights]) if has_global else None
         zero_points = [q.zero_point for q in weights if q.zero_point is not None]
         self._zero_points = _end_to_end(zero_points) if zero_points else None
+        self._is_a_copy = len(weights) > 1
         owners, first = [], 0
         for q, scale in zip(weights, scales, strict=True):
             numbers = torch.arange(first, first := first + scale.shape[:-1].numel()).view(scale.shape[:-1])
@@ -38,7 +39,9 @@ class Rows:
             format, shared = replace(format, group_rows=1), scale_rows
         outer = None if self._outer is None else self._outer[rows]
         zeros = None if self._zero_points is None else self._zero_points[shared]
-        return QTensor(self._data[rows], self._scales[shared], format, global_scale=outer, k=self._k, zero_point=zeros)
+        in_order = self._is_a_copy and torch.equal(rows.flatten().long(), torch.arange(len(self._data)))
+        data = self._data.unflatten(0, rows.shape) if in_order else self._data[rows]
+        return QTensor(data, self._scales[shared], format, global_scale=outer, k=self._k, zero_point=zeros)
 
     def _for_each_row(self, groups: torch.Tensor, rows: int) -> torch.Tensor:
         return groups[..., torch.arange(rows) // (self._format.group_rows or rows)]
