@@ -23,6 +23,7 @@ from mxgen.errors import ArgumentError, MxgenWarning
 from mxgen.nn import to_dense
 from mxgen.nn.experts import BatchedExperts, Experts
 from mxgen.nn.low_rank import LowRank, adding_low_rank
+from mxgen.nn.orientation import rows_first
 from mxgen.nn.packed import PackedModule
 from mxgen.ops.cast import dequantize
 
@@ -100,7 +101,7 @@ def _stand_in(layer: PackedModule, name: str) -> torch.Tensor:
     """Has the shape, dtype and device of the dense weight, and one element of memory."""
     data = layer.get_parameter(f"{name}_data")
     shape = (*data.shape[:-1], layer._packed[name][1])
-    return layer._rows_first(torch.empty((), dtype=layer.compute_dtype, device=data.device).expand(shape))
+    return rows_first(layer, torch.empty((), dtype=layer.compute_dtype, device=data.device).expand(shape))
 
 
 def _inject(original: Original, tuner: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenWarning
 from mxgen.nn.experts import gate_function, is_batched
 from mxgen.nn.offloading import Holder, find_holders, offloaded_value
-from mxgen.nn.packing import rows_first, weight_names
+from mxgen.nn.orientation import rows_first
+from mxgen.nn.packing import weight_names
 from mxgen.progress import tracked
 
 Batches = Iterable[Tensor | Mapping[str, Any] | tuple[Any, ...] | list[Any]]

@@ -21,8 +21,9 @@ from mxgen.nn.experts import Experts
 from mxgen.nn.mlp import FusedMLP
 from mxgen.nn.offloading import declared_ties, fetched, find_holders
 from mxgen.nn.options import activation_format, check_model, scale_options, weight_format
+from mxgen.nn.orientation import rows_first
 from mxgen.nn.packed import quantize_weight
-from mxgen.nn.packing import can_pack, rows_first, take_over, weight_names
+from mxgen.nn.packing import can_pack, take_over, weight_names
 from mxgen.nn.patches import change_class, check_forward
 from mxgen.nn.plain import is_conv1d, is_plain_linear
 from mxgen.nn.report import left_dense

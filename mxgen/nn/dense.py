@@ -12,6 +12,7 @@ from mxgen.nn.conversion import Model
 from mxgen.nn.mlp import FusedMLP, _join_weights
 from mxgen.nn.offloading import Holder, fetched, find_holders
 from mxgen.nn.options import check_model
+from mxgen.nn.orientation import rows_first
 from mxgen.nn.packed import PARTS, PackedModule
 from mxgen.nn.patches import change_class, has_own_forward
 from mxgen.nn.plain import is_conv1d
@@ -85,5 +86,5 @@ def _decode_weights(layer: PackedModule, holders: list[Holder]) -> None:
         others = {name: parameter for name, parameter in parameters.items() if name not in parts}
         parameters.clear()
         for name, weight in dense.items():  # turning a weight round is its own inverse
-            parameters[name] = torch.nn.Parameter(layer._rows_first(weight).contiguous(), requires_grad=False)
+            parameters[name] = torch.nn.Parameter(rows_first(layer, weight).contiguous(), requires_grad=False)
         parameters.update(others)

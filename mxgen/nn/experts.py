@@ -13,6 +13,7 @@ from mxgen.checkpoint.stacking import stack_in_place
 from mxgen.formats import E4M3
 from mxgen.nn.direct_use import public_weight
 from mxgen.nn.gates import full_name, gate_epilogue
+from mxgen.nn.orientation import LLAMA4_EXPERTS, rows_first
 from mxgen.nn.packed import PackedModule
 from mxgen.nn.patches import change_class
 from mxgen.nn.products import needs_gradient, output_dtype, packed_product
@@ -25,7 +26,6 @@ _UNGATED_PROJECTIONS = ("up_proj", "down_proj")
 
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
-_LLAMA4_EXPERTS = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 
 
 class Gate(NamedTuple):
@@ -40,7 +40,7 @@ def projections(module: Any) -> tuple[str, str]:
 
 def is_batched(module: Any) -> bool:
     """Whether it is Llama 4's experts, dense or packed."""
-    return full_name(type(module)) == _LLAMA4_EXPERTS or isinstance(module, BatchedExperts)
+    return full_name(type(module)) == LLAMA4_EXPERTS or isinstance(module, BatchedExperts)
 
 
 def is_experts(module: Any) -> bool:
@@ -188,11 +188,8 @@ class Experts(PackedModule):
             stack_in_place(state_dict, prefix)
             for key in {prefix + name for name in self._packed} & (state_dict.keys() - before):
                 if isinstance(state_dict[key], torch.Tensor):  # turning a weight round is its own inverse
-                    state_dict[key] = self._rows_first(state_dict[key])
+                    state_dict[key] = rows_first(self, state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def _rows_first(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.mT if self.is_transposed else weight
 
     def extra_repr(self) -> str:
         return f"weight={self._packed['down_proj'][0]}, activation={self.activation}, precision={self.precision}"

@@ -12,9 +12,9 @@ from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3, FormatLike, checked_precision
 from mxgen.nn.direct_use import public_weight
 from mxgen.nn.options import activation_format, weight_format
+from mxgen.nn.orientation import rows_first
 from mxgen.nn.packed import PackedModule, PackedWeight, quantize_weight
 from mxgen.nn.patches import change_class
-from mxgen.nn.plain import is_conv1d
 from mxgen.nn.products import Projection, needs_only_launching, packed_product
 from mxgen.nn.training import TrainingLinear
 from mxgen.ops.gemm.functions import bound_gemm
@@ -133,10 +133,7 @@ class Linear(PackedModule, torch.nn.Linear):
     def reset_parameters(self) -> None:
         data = self.get_parameter("weight_data")
         fresh = torch.nn.Linear(self.in_features, self.out_features, self.bias is not None, data.device)
-        self.load_state_dict(fresh.state_dict() | {"weight": self._rows_first(fresh.weight)}, strict=False)
-
-    def _rows_first(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.mT if is_conv1d(self._original_class) else weight
+        self.load_state_dict(fresh.state_dict() | {"weight": rows_first(self, fresh.weight)}, strict=False)
 
     def extra_repr(self) -> str:
         formats = f"weight={self._packed['weight'][0]}, activation={self.activation}, precision={self.precision}"

@@ -14,6 +14,7 @@ from mxgen.checkpoint.stamp import Stamp, read_stamp, write_stamp
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import E4M3
 from mxgen.nn.low_rank import LowRank, with_terms
+from mxgen.nn.orientation import rows_first
 from mxgen.nn.repacked_scales import RepackedScales, as_plain, changing_layout, is_capturing
 from mxgen.nn.repacking import COMPILED, note_compiled, repack_if_unshared, should_repack
 from mxgen.nn.watch import watch_for_libraries
@@ -324,15 +325,11 @@ class PackedModule(torch.nn.Module):
             awaited = self._awaited if under_way else {**self._awaited, **parts}
             self._awaited = {part: key for part, key in awaited.items() if prefix + part not in state_dict}
 
-    def _rows_first(self, weight: torch.Tensor) -> torch.Tensor:
-        """An unquantised weight, as the module that this one replaced held it, turned to (..., N, K)."""
-        return weight
-
     def _incoming(self, name: str, key: str, weight: object) -> dict[str, torch.Tensor]:
         format, k = self._packed[name]
         data = self.get_parameter(f"{name}_data")
         if isinstance(weight, torch.Tensor):
-            dense = self._rows_first(weight if data.is_meta else weight.to(data.device))
+            dense = rows_first(self, weight if data.is_meta else weight.to(data.device))
             weight = quantize_weight(dense, format, **self._scale_options)
         if not isinstance(weight, QTensor):
             raise ArgumentTypeError(f"{key}: got {type(weight).__name__}, expected a QTensor or a tensor")

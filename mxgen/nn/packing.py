@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mxgen.nn.experts import Experts, is_batched, is_experts, projections
+from mxgen.nn.experts import Experts, is_experts, projections
 from mxgen.nn.linear import Linear
 from mxgen.nn.patches import change_class
 from mxgen.nn.plain import is_conv1d, is_plain_linear
@@ -23,19 +23,6 @@ def can_pack(module: torch.nn.Module) -> bool:
 def weight_names(layer: Any) -> tuple[str, ...]:
     """Of a layer that can be packed."""
     return ("weight",) if isinstance(layer, torch.nn.Linear) or is_conv1d(type(layer)) else projections(layer)
-
-
-def is_transposed(layer: Any) -> bool:
-    """Whether the layer, before or after packing, has dense weights of shape (..., K, N)."""
-    original = getattr(layer, "_original_class", type(layer))
-    if issubclass(original, torch.nn.Linear):
-        return False
-    return is_conv1d(original) or is_batched(layer) or layer.is_transposed
-
-
-def rows_first(layer: Any, weight: torch.Tensor) -> torch.Tensor:
-    """One of the layer's dense weights as (..., N, K), or the other way round."""
-    return weight.mT if is_transposed(layer) else weight
 
 
 def take_over(layer: Any, name: str, weights: Mapping[str, QTensor], activation: str | None, precision: str) -> None:

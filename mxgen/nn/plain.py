@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from mxgen.nn.gates import full_name
+from mxgen.nn.orientation import CONV1D
 from mxgen.nn.training import TrainingLinear
 
 # By name, so that transformers is not imported. A subclass has another name.
-_CONV1D = "transformers.pytorch_utils.Conv1D"
 _FALCON_LINEAR = "transformers.models.falcon.modeling_falcon.FalconLinear"
 _ATTENTION_OUTPUT = "torch.nn.modules.linear.NonDynamicallyQuantizableLinear"  # MultiheadAttention never calls it
 
@@ -23,7 +23,7 @@ _OVERWRITTEN = ("activation", "precision", "compute_dtype", "recipe", "main_grad
 
 def is_conv1d(cls: type) -> bool:
     """Whether it is transformers' linear layer with a weight of shape (K, N)."""
-    return full_name(cls) == _CONV1D
+    return full_name(cls) == CONV1D
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:

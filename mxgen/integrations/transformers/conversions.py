@@ -13,7 +13,7 @@ import torch
 from transformers.core_model_loading import Concatenate, Interleave, MergeModulelist, Transpose, WeightConverter
 
 from mxgen.nn.experts import Experts, is_batched, is_experts
-from mxgen.nn.packing import is_transposed
+from mxgen.nn.orientation import is_transposed
 
 _COLUMNS = 4  # enough to show any change along K
 

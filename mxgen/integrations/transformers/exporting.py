@@ -19,8 +19,8 @@ from mxgen.checkpoint.rows import Rows
 from mxgen.errors import MxgenWarning
 from mxgen.integrations.transformers.conversions import extra_converters, probes, row_numbers
 from mxgen.nn.experts import Experts
+from mxgen.nn.orientation import rows_first
 from mxgen.nn.packed import PARTS, PackedModule
-from mxgen.nn.packing import rows_first
 from mxgen.ops.qtensor import FORMATS, QTensor
 
 State = dict[str, torch.Tensor]

@@ -15,8 +15,9 @@ from mxgen.integrations.transformers.arrivals import bytes_per_value, hand_over
 from mxgen.integrations.transformers.config import AUTO, MxgenConfig
 from mxgen.nn.conversion import layers_to_pack, pack_layers
 from mxgen.nn.offloading import offloaded_values
+from mxgen.nn.orientation import rows_first
 from mxgen.nn.packed import PackedModule, quantize_weight
-from mxgen.nn.packing import rows_first, weight_names
+from mxgen.nn.packing import weight_names
 from mxgen.ops.cast import quantize
 from mxgen.ops.qtensor import FORMATS
 

@@ -20,7 +20,8 @@ from mxgen.integrations.transformers.config import AUTO, MxgenConfig
 from mxgen.integrations.transformers.conversions import only_transposes, probes, row_numbers
 from mxgen.nn.conversion import layers_to_pack
 from mxgen.nn.direct_use import kept_in_fp32
-from mxgen.nn.packing import can_pack, rows_first, weight_names
+from mxgen.nn.orientation import rows_first
+from mxgen.nn.packing import can_pack, weight_names
 from mxgen.ops.cast import dequantize
 from mxgen.ops.qtensor import FORMATS, QTensor
 
