@@ -4,5 +4,6 @@ from mxgen.nn.conversion import convert, convert_for_training
 from mxgen.nn.dense import to_dense
 from mxgen.nn.linear import Linear
 from mxgen.nn.training import TrainingLinear
+from mxgen.nn.warming import warm
 
-__all__ = ["Linear", "TrainingLinear", "convert", "convert_for_training", "to_dense"]
+__all__ = ["Linear", "TrainingLinear", "convert", "convert_for_training", "to_dense", "warm"]

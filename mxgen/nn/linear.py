@@ -15,9 +15,8 @@ from mxgen.nn.options import activation_format, weight_format
 from mxgen.nn.orientation import rows_first
 from mxgen.nn.packed import PackedModule, PackedWeight, quantize_weight
 from mxgen.nn.patches import change_class
-from mxgen.nn.products import Projection, needs_only_launching, packed_product
+from mxgen.nn.products import Projection, bound_product, needs_only_launching, packed_product
 from mxgen.nn.training import TrainingLinear
-from mxgen.ops.gemm.functions import bound_gemm
 from mxgen.ops.operators import PLAIN_TYPES
 from mxgen.ops.qtensor import FORMATS, QTensor, check_tensor
 
@@ -110,12 +109,19 @@ class Linear(PackedModule, torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         bias, calibrated = self._parameters["bias"], self._parameters["input_global_scale"]
         weight = self._qtensor("weight")
-        if self.activation is None and needs_only_launching(input, bias) and weight in self._views.get("weight", ()):
+        if needs_only_launching(input, bias) and weight in self._views.get("weight", ()):
             # Eager decoding waits for the host. So the call is kept with the cached view, and goes when that does.
-            settings = input.dtype, self.precision, bias is None or (id(bias), bias.data_ptr())
+            settings = (
+                input.dtype,
+                self.activation,
+                self.precision,
+                bias is None or (id(bias), bias.data_ptr()),
+                calibrated is None or (id(calibrated), calibrated.data_ptr()),
+            )
             known = vars(weight).get("_product")
             if known is None or known[0] != settings:
-                known = vars(weight)["_product"] = settings, bound_gemm(weight, bias, input.dtype, self.precision)
+                product = bound_product(self._projection(), self.activation, input.dtype, self.precision)
+                known = vars(weight)["_product"] = settings, product
             return known[1](input)
         input_scale = None if calibrated is None else calibrated.view(torch.float32)
         return packed_product(input, weight, bias, self.activation, self.precision, input_scale)

@@ -13,7 +13,8 @@ from mxgen.nn.joining import joined, lay_end_to_end
 from mxgen.nn.linear import Linear
 from mxgen.nn.packed import layer_weight
 from mxgen.nn.patches import change_class, has_own_forward
-from mxgen.nn.products import Projection, check_features, gated_product, needs_gradient, output_dtype
+from mxgen.nn.products import Projection, gated_product, needs_gradient, output_dtype
+from mxgen.ops.arguments import check_features
 from mxgen.ops.operators import define, is_traced, refuse_tangents
 
 _LAYERS = ("gate_proj", "up_proj", "down_proj")
@@ -28,10 +29,13 @@ class FusedMLP(torch.nn.Module):
     _original_class: type[torch.nn.Module]
 
     @staticmethod
+    def holds_layers(module: Any) -> bool:
+        return all(type(module._modules.get(name)) is Linear for name in _LAYERS)
+
+    @staticmethod
     def can_take_over(module: Any) -> bool:
-        layers = [module._modules.get(name) for name in _LAYERS]
         return (
-            all(type(layer) is Linear for layer in layers)
+            FusedMLP.holds_layers(module)
             and is_gated_mlp(module)
             and has_own_forward(module)
             and gate_epilogue(getattr(module, "act_fn", None)) is not None

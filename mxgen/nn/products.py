@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from mxgen.errors import ArgumentError
 from mxgen.nn.low_rank import AdaptedStack
 from mxgen.nn.packed import layer_weight
+from mxgen.ops.arguments import check_features
 from mxgen.ops.cast import dequantize, quantize
 from mxgen.ops.gemm import gemm, grouped_gemm
+from mxgen.ops.gemm.after_cast import bound_after_cast
+from mxgen.ops.gemm.functions import bound_gemm
 from mxgen.ops.operators import PLAIN_TYPES, is_traced
 from mxgen.ops.qtensor import FORMATS, QTensor
 
@@ -28,11 +31,6 @@ def output_dtype(x: torch.Tensor) -> torch.dtype:
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
-
-
-def check_features(x: torch.Tensor, k: int) -> None:
-    if x.shape[-1:] != (k,):
-        raise ArgumentError(f"input: got shape {tuple(x.shape)}, expected (..., {k})")
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:
@@ -75,6 +73,15 @@ def packed_product(
         parts = (w.data, w.scale, w.global_scale, w.zero_point, w.format, w.k)
         return _PackedProduct.apply(x, bias, activation, precision, input_scale, offs, *parts)
     return _multiply(x, w, bias, activation, precision, input_scale, offs)
+
+
+def bound_product(
+    by: Projection, activation: str | None, dtype: torch.dtype, precision: str
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """`packed_product` as a function of an `x` that `needs_only_launching`, while the others keep their memory."""
+    if activation is None:
+        return bound_gemm(by.weight, by.bias, dtype, precision)
+    return bound_after_cast(activation, by.input_scale, by.weight, by.bias, dtype, precision)
 
 
 def _multiply(

@@ -9,7 +9,8 @@ import torch
 
 from mxgen.errors import ArgumentError, checked_flag
 from mxgen.formats import E4M3, checked_precision
-from mxgen.nn.products import check_features, output_dtype, sum_by_group
+from mxgen.nn.products import output_dtype, sum_by_group
+from mxgen.ops.arguments import check_features
 from mxgen.ops.cast import quantize, quantize_both
 from mxgen.ops.gemm import gemm, grouped_gemm
 from mxgen.ops.operators import NoDerivativeError, define

@@ -80,3 +80,8 @@ def checked_zero_point(
     if [n for n in value.shape if n != 1] != [n for n in scale.shape if n != 1]:
         raise ArgumentError(f"{argument}: got shape {tuple(value.shape)}, expected {tuple(scale.shape)}, as the scales")
     return value.view(scale.shape)
+
+
+def check_features(x: torch.Tensor, k: int) -> None:
+    if x.shape[-1:] != (k,):
+        raise ArgumentError(f"input: got shape {tuple(x.shape)}, expected (..., {k})")

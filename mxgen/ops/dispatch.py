@@ -4,33 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from mxgen.errors import ArgumentError
-from mxgen.forking import delaying_forks
 from mxgen.plan.program import NULL, WORKSPACE, Buffer, Pointer, Program
 from mxgen.runtime.device import Device, Launcher, OtherSms
 
 MAX_PREPARED = 4096
 
-PREPARED: dict[Hashable, Any] = {}
+Tensors = tuple[Any, ...]
+"""A call's tensor arguments in the order of its operator's schema, with None for those left out."""
+
+Prepared = Callable[[Tensors, list[int]], Any]
+"""Makes a call's result from its tensors and the addresses of those that are not None. It keeps no tensor."""
+
+
+class _PreparedCalls(OrderedDict[Hashable, Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.any_rows: OrderedDict[Hashable, Any] = OrderedDict()  # by keys without M, which no new M pushes out
+
+    def forget_sizes(self) -> None:
+        super().clear()
+
+    def clear(self) -> None:
+        self.forget_sizes()
+        self.any_rows.clear()
+
+
+PREPARED = _PreparedCalls()
 """Warm calls by key: whatever decides the checks and the plan, and no addresses. `Operator.call` fills it."""
 
 _substitutes: dict[torch.device, Device] = {}
-_lock = threading.Lock()
 
 
-def remember(key: Hashable, call: Any) -> None:
-    """Adds to `PREPARED`, dropping the oldest entry when it is full."""
-    with delaying_forks(), _lock:
-        if len(PREPARED) >= MAX_PREPARED:
-            del PREPARED[next(iter(PREPARED))]
-        PREPARED[key] = call
+def signature(tensor: torch.Tensor | None) -> tuple[object, ...] | None:
+    """A tensor's part of a key. Warm calls spell it out, to save the time of a call."""
+    if tensor is None:
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 31
+
+
+def remember(key: Hashable, call: Any, table: OrderedDict[Hashable, Any] = PREPARED) -> None:
+    """Drops the oldest entry when the table is full. Each step is atomic, so threads need no lock."""
+    table[key] = call
+    if len(table) > MAX_PREPARED:
+        table.popitem(last=False)
 
 
 def device_for(place: torch.device) -> Device | None:
@@ -75,7 +98,11 @@ def pointer_to(name: str, tensor: torch.Tensor | None) -> Pointer:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size or 1
+    return tuple(reversed(strides))
 
 
 def allocator(place: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
@@ -108,7 +135,7 @@ class Runner:
     A program that depends on the number of SMs needs `replan`, for streams that have another number.
     """
 
-    __slots__ = ("_buffers", "_by_device", "_index", "_last", "_place", "_replan", "_stream")
+    __slots__ = ("_by_device", "_index", "_last", "_place", "_replan", "_stream", "buffers", "device")
 
     def __init__(
         self,
@@ -118,16 +145,25 @@ class Runner:
         buffers: Sequence[str],
         replan: Callable[[Device], Program] | None = None,
     ) -> None:
-        self._place, self._index, self._buffers = place, place.index, (*buffers, WORKSPACE)
+        self._place, self._index, self.buffers, self.device = place, place.index, (*buffers, WORKSPACE), device
         self._stream = torch._C._cuda_getCurrentRawStream if place.type == "cuda" else lambda _: 0
         self._replan = replan or (lambda _: program)
         self._last = self._load(device, program)
         self._by_device = {device: self._last}
 
+    def sibling(self, launcher: Launcher, workspace_bytes: int, replan: Callable[[Device], Program]) -> Runner:
+        """For another program with the same buffers, which the same device has already prepared."""
+        new = Runner.__new__(Runner)
+        new._place, new._index, new.buffers, new.device = self._place, self._index, self.buffers, self.device
+        new._stream, new._replan, new._last = self._stream, replan, (launcher, self._workspace(workspace_bytes))
+        new._by_device = {self.device: new._last}
+        return new
+
     def _load(self, device: Device, program: Program) -> _Loaded:
-        size = program.workspace_bytes
-        workspace = allocator(self._place, (size,), torch.uint8) if size else None
-        return device.prepare(program, self._buffers), workspace
+        return device.prepare(program, self.buffers), self._workspace(program.workspace_bytes)
+
+    def _workspace(self, nbytes: int) -> Callable[[], torch.Tensor] | None:
+        return allocator(self._place, (nbytes,), torch.uint8) if nbytes else None
 
     def __call__(self, *addresses: int) -> None:
         self.run(addresses)
@@ -150,3 +186,29 @@ class Runner:
                 self._by_device[device] = self._load(device, self._replan(device))
             self._last = loaded = self._by_device[device]
             self.run(addresses, loaded)
+
+
+def launching(runner: Runner, allocate: Callable[[], torch.Tensor]) -> Prepared:
+    """Allocates the result and launches. `runner` takes the addresses of the call's tensors, and then the result's."""
+
+    def run(_: Tensors, addresses: list[int]) -> torch.Tensor:
+        result = allocate()
+        addresses.append(result.data_ptr())
+        runner.run(addresses)
+        return result
+
+    return run
+
+
+def launching_several(runner: Runner, allocators: list[Callable[[], torch.Tensor]]) -> Prepared:
+    """`launching` for a list of results."""
+
+    def run(_: Tensors, addresses: list[int]) -> list[torch.Tensor]:
+        results = []
+        for allocate in allocators:
+            results.append(result := allocate())
+            addresses.append(result.data_ptr())
+        runner.run(addresses)
+        return results
+
+    return run

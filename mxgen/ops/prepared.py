@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, is_grad_enabled
 
-from mxgen.ops.dispatch import PREPARED, Runner, remember
+from mxgen.ops.bound import bind
+from mxgen.ops.dispatch import PREPARED, Prepared, Tensors, remember, signature
 from mxgen.ops.operators import PLAIN_TYPES, define, is_traced, refuse_tangents
-
-Tensors = tuple[Any, ...]
-"""A call's tensor arguments in the order of its operator's schema, with None for those left out."""
+from mxgen.ops.resizing import AnyRows, Template
 
 Options = tuple[Any, ...]
-"""Its other arguments, in the same order. Both are plain tuples, since a warm call has no time to build records."""
+"""A call's arguments after its `Tensors`. Both are plain tuples, since a warm call has no time to build records."""
 
-Prepared = Callable[[Tensors, list[int]], Any]
-"""Makes a call's result from its tensors and the addresses of those that are not None. It keeps no tensor."""
+Key = tuple[Any, ...]
 
-_KINDS: dict[Hashable, object] = {}
-"""For bound calls that are alike, such as one layer's in each block of a model: a token that is quick to hash."""
+
+class _Rows(NamedTuple):
+    """In a key, a contiguous tensor of any number of rows."""
+
+    columns: int
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int
 
 
 class Operator:
@@ -28,13 +33,19 @@ class Operator:
 
     A subclass says how to check and prepare a call. Calls with the same options, and tensors of the same shapes,
     strides, dtypes, devices and alignments, share what was prepared.
+
+    `by_row` names the tensors besides the first that may have a row for each of its rows, or that limit its axes.
+    With it, a call that settles as a `Template` also serves those in which these have other leading axes, and are
+    contiguous. The number of axes may differ too, with `any_axes`, if the first is the only one of them.
     """
 
-    def __init__(self, schema: str) -> None:
+    def __init__(self, schema: str, by_row: Iterable[str] | None = None, any_axes: bool = False) -> None:
         self._operator = define(schema, self._real, self._fake)
         arguments = self._operator._schema.arguments
         self.tensor_names = tuple(each.name for each in arguments if "Tensor" in str(each.type))
         self.option_names = tuple(each.name for each in arguments if each.name not in self.tensor_names)
+        self._resizes, self._any_axes, names = by_row is not None, any_axes, set(by_row or ())
+        self._by_row = tuple(index for index, name in enumerate(self.tensor_names) if name in names)
 
     def check(self, tensors: Tensors, options: Options) -> None:
         """Raises for what the dispatcher would refuse without saying what was expected. Dynamo traces this."""
@@ -83,37 +94,65 @@ class Operator:
         try:
             prepared = PREPARED.get(key)
         except TypeError:  # an option that cannot be hashed, which the checks will name
-            prepared = None
+            return self._first_call(tensors, options, addresses, dispatched, key, None)
         if prepared is not None:
             return prepared(tensors, addresses)
+        without_rows = self._without_rows(tensors, parts)
+        if (any_rows := PREPARED.any_rows.get(without_rows)) is None:
+            return self._first_call(tensors, options, addresses, dispatched, key, without_rows)
+        remember(key, prepared := any_rows.prepared(tensors[0].shape[:-1]))
+        return prepared(tensors, addresses)
 
+    def _first_call(
+        self,
+        tensors: Tensors,
+        options: Options,
+        addresses: list[int],
+        dispatched: bool,
+        key: Key,
+        without_rows: Key | None,
+    ) -> Any:
         if not dispatched and any(tensor is not None and tensor.is_meta for tensor in tensors):
             return self.dispatch(tensors, options)
         prepared = self.prepare(tensors, options)
         result = prepared(tensors, addresses)
-        remember(key, self.settled(prepared, tensors))
+        settled = self.settled(prepared, tensors)
+        if isinstance(settled, Template):
+            leading = tensors[0].shape[:-1]
+            # One row says too little: it may as well be a value that all rows share.
+            if without_rows is not None and leading.numel() > 1 and settled.growing == self._growing(without_rows):
+                remember(without_rows, AnyRows(settled, leading, result), PREPARED.any_rows)
+            settled = settled.run
+        remember(key, settled)
         return result
 
+    def _without_rows(self, tensors: Tensors, parts: list[Any]) -> Key | None:
+        """The `parts` of a call's key, less the leading axes of each tensor that has those of the first."""
+        first, parts = tensors[0], parts.copy()
+        if not (self._resizes and first is not None and first.dim() > 1 and first.numel() and first.is_contiguous()):
+            return None
+        leading, axes = first.shape[:-1], None if self._any_axes else first.dim()
+        parts[2] = _Rows(first.shape[-1], *parts[2][2:])
+        for index in self._by_row:
+            if (tensor := tensors[index]) is not None:
+                if not tensor.is_contiguous():
+                    return None
+                axes = first.dim()
+                if tensor.shape[:-1] == leading:
+                    parts[2 + index] = _Rows(tensor.shape[-1], *parts[2 + index][2:])
+        return *parts, axes
+
+    def _growing(self, without_rows: Key) -> set[str]:
+        return {name for name, part in zip(self.tensor_names, without_rows[2:], strict=False) if type(part) is _Rows}
+
     def bound(self, constants: Tensors, options: Options) -> Callable[[Tensor], Any]:
-        """`call` as a function of its first tensor, with the part of the key that the others give worked out once.
+        """`call` as a function of its first tensor, on the terms of `bind`. No other may have a row for each."""
 
-        The caller knows that they keep their memory, and that neither they nor the first need the dispatcher.
-        """
-        addresses = [each.data_ptr() for each in constants if each is not None]
-        signatures = tuple(None if each is None else _signature(each) for each in constants)
-        kind = _KINDS.setdefault((self, options, *signatures), object())
+        def first_call(tensors: Tensors) -> tuple[Any, Prepared | None, AnyRows | None]:
+            result, parts = self.call(tensors, options), [self, options, *map(signature, tensors)]
+            return result, PREPARED.get(tuple(parts)), PREPARED.any_rows.get(self._without_rows(tensors, parts))
 
-        def call(first: Tensor) -> Any:
-            tensors, address = (first, *constants), first.data_ptr()
-            key = kind, first.shape, first.stride(), first.dtype, first.device, address & 31
-            if (prepared := PREPARED.get(key)) is not None:
-                return prepared(tensors, [address, *addresses])
-            result = self.call(tensors, options)
-            if (prepared := PREPARED.get((self, options, _signature(first), *signatures))) is not None:
-                remember(key, prepared)
-            return result
-
-        return call
+        return bind((self, options), constants, first_call)
 
     def dispatch(self, tensors: Tensors, options: Options) -> Any:
         """Calls the torch operator, which compilers, modes and autograd see."""
@@ -151,34 +190,3 @@ class Operator:
         """The dispatcher passes lists, which cannot be part of a key."""
         count = len(self.tensor_names)
         return arguments[:count], tuple([tuple(each) if type(each) is list else each for each in arguments[count:]])
-
-
-def _signature(tensor: Tensor) -> tuple[object, ...]:
-    """A tensor's part of a key. `Operator.call` spells it out, to save the time of a call."""
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 31
-
-
-def launching(runner: Runner, allocate: Callable[[], Tensor]) -> Prepared:
-    """Allocates the result and launches. `runner` takes the addresses of the call's tensors, and then the result's."""
-
-    def run(_: Tensors, addresses: list[int]) -> Tensor:
-        result = allocate()
-        addresses.append(result.data_ptr())
-        runner.run(addresses)
-        return result
-
-    return run
-
-
-def launching_several(runner: Runner, allocators: list[Callable[[], Tensor]]) -> Prepared:
-    """`launching` for a list of results."""
-
-    def run(_: Tensors, addresses: list[int]) -> list[Tensor]:
-        results = []
-        for allocate in allocators:
-            results.append(result := allocate())
-            addresses.append(result.data_ptr())
-        runner.run(addresses)
-        return results
-
-    return run

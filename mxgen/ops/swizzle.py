@@ -11,9 +11,9 @@ from mxgen import reference
 from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.formats import repacked_size, swizzled_size
 from mxgen.ops.arguments import check_tensor
-from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
+from mxgen.ops.dispatch import Prepared, Runner, Tensors, allocator, device_for, launching, pointer_to
 from mxgen.ops.planes import stack, stack_axes, steps
-from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
+from mxgen.ops.prepared import Operator, Options
 from mxgen.ops.storage import to_numpy
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.placement import View

@@ -25,6 +25,13 @@ class View:
     def __add__(self, offset: int) -> View:
         return replace(self, pointer=self.pointer + offset)
 
+    def resized(self, old: int, new: int, entry_bytes: int) -> View:
+        """Of a single matrix, with `new` rows for its `old`."""
+        if not self.row_stride:
+            return self
+        pointer = self.pointer.grown((new - old) * self.row_stride * entry_bytes)
+        return View(pointer, 0, self.row_stride, self.column_stride)
+
 
 ABSENT = View()
 DATA_ALIGN = 32  # the most that any kernel asks of an operand, and what every new tensor has
@@ -65,6 +72,31 @@ class PlacedOperand(Operand[View]):
             return self
         tops = View(self.scale.pointer + swizzled_size(self.rows, self.scale_columns), self.scale.batch_stride, 1)
         return replace(self, scale_layout="swizzled", tops=tops)
+
+    @property
+    def resizable(self) -> bool:
+        """Whether it is one matrix, and nothing but the number of its rows would differ in a taller one."""
+        planes = (self.scale, self.global_scale, self.zero_point)
+        by_row = [view for view in planes if view.row_stride]
+        row_major = all(view.column_stride <= view.row_stride and not view.batch_stride for view in by_row)
+        return self.batch == 1 and self.format.group_rows <= 1 and row_major and not self.tops.pointer
+
+    def with_rows(self, rows: int) -> PlacedOperand:
+        """For one that is `resizable`."""
+        old, number, scale = self.rows, self.format.scale, self.scale
+        if self.swizzled:
+            more = swizzled_size(rows, self.scale_columns) - swizzled_size(old, self.scale_columns)
+            scale = replace(scale, pointer=scale.pointer.grown(more))
+        elif number and self.format.group_rows:
+            scale = scale.resized(old, rows, number.bytes_for(1))
+        return replace(
+            self,
+            shape=(1, rows, self.k),
+            data=self.data.resized(old, rows, 1),
+            scale=scale,
+            global_scale=self.global_scale.resized(old, rows, 4),
+            zero_point=self.zero_point.resized(old, rows, 1),
+        )
 
     def zero_point_args(self) -> dict[str, Argument]:
         """For a kernel that reads them. Empty if the format has none."""

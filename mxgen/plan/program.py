@@ -49,6 +49,14 @@ class Pointer:
         """The bytes from here to the end of the buffer."""
         return self.buffer.nbytes - self.offset if self.buffer else 0
 
+    def grown(self, nbytes: int) -> Pointer:
+        """The same place in a buffer that is so much longer."""
+        if self.buffer is None:
+            return self
+        return Pointer(
+            Buffer(self.buffer.name, self.buffer.nbytes + nbytes, self.buffer.align), self.offset, self.ctype
+        )
+
     def to(self, ctype: str) -> Pointer:
         return replace(self, ctype=ctype)
 
@@ -205,7 +213,7 @@ class Program:
         early = target.dependent_launch and self.machine.dependent_launch
         fixed = tuple((key, int(value)) for key, value in constants.items())
         kernel = Kernel(name, template, target, plan, tuple(params), nbytes, threads, shared, cluster, early, fixed)
-        blocks = (grid, 1, 1) if isinstance(grid, int) else grid
+        blocks = grid if isinstance(grid, tuple) else (grid, 1, 1)
         self.launches.append(Launch(kernel, blocks, tuple(value for _, value in ordered)))
 
     @property

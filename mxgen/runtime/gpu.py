@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from cuda.bindings import driver as cuda
@@ -15,6 +16,7 @@ from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.errors import MxgenWarning
 from mxgen.plan.program import Kernel, Program
+from mxgen.plan.varying import RangePlan
 from mxgen.runtime import driver
 from mxgen.runtime.context import WHOLE_GPU, Contexts
 from mxgen.runtime.device import Launcher
@@ -73,10 +75,11 @@ class Gpu:
         checked(cuda.cuKernelSetAttribute(limit, kernel.shared_bytes, handle, self._contexts.device), doing)
         return Handles(int(checked(cuda.cuKernelGetFunction(handle), doing)), int(handle))
 
-    def prepare(self, program: Program, buffers: Sequence[str]) -> Launcher:
-        missing = [kernel for kernel in program.kernels if kernel not in self._handles]
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Compiles, on all cores, those that are not loaded yet."""
+        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._handles]
         if missing:
-            with ThreadPoolExecutor(len(missing)) as pool:
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
                 # Pools refuse work once the main thread has ended, which a server's threads may outlive.
                 each = pool.map if threading.main_thread().is_alive() else map
                 cubins = list(each(self._compile, missing))
@@ -84,8 +87,18 @@ class Gpu:
                 for kernel, cubin in zip(missing, cubins, strict=True):
                     if kernel not in self._handles:
                         self._handles[kernel] = self._load(kernel, cubin)
+
+    def prepare(self, program: Program, buffers: Sequence[str]) -> Launcher:
+        return self._launcher(program, buffers).launch
+
+    def prepare_range(self, plan: RangePlan, buffers: Sequence[str]) -> Callable[[int], Launcher]:
+        """`prepare` as a function of M, which takes microseconds."""
+        return self._launcher(plan.at(plan.served[0]), buffers).resizing(plan)
+
+    def _launcher(self, program: Program, buffers: Sequence[str]) -> ProgramLauncher:
+        self.load(program.kernels)
         launches = [(launch, self._handles[launch.kernel]) for launch in program.launches]
-        return ProgramLauncher(self._contexts, self._green_sms, launches, buffers).launch
+        return ProgramLauncher(self._contexts, self._green_sms, launches, buffers)
 
 
 @functools.cache

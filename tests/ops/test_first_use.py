@@ -14,7 +14,7 @@ from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.ops.cast import quantize
 from mxgen.ops.dispatch import PREPARED, device_for
 from mxgen.ops.gemm import gemm
-from mxgen.ops.gemm.call import _plan
+from mxgen.ops.gemm.call import _planner
 from mxgen.ops.qtensor import to_reference
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.select import candidates, plan_gemm
@@ -68,7 +68,7 @@ def multiply(place, name="mxfp8", m=9):
 
 def family_used(place):
     problem = example_problem(get_format("mxfp8"), get_format("mxfp8"), 9, 40, 128, out=FP32)
-    templates = [kernel.template for kernel in _plan(device_for(place), problem).kernels]
+    templates = [kernel.template for kernel in _planner(device_for(place), problem)(problem).kernels]
     return next(template for template in templates if template != "gemm/passes/convert.cu.j2")
 
 

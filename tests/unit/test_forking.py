@@ -109,11 +109,6 @@ HOLDING = {
         "op.kernels('sm_90')",
         "frame.f_back.f_code is functools.cached_property.__get__.__code__",
     ),
-    "that of the prepared calls": (
-        "import torch; from mxgen.ops import dispatch",
-        "mxgen.quantize(torch.ones(1, 32), 'mxfp8')",
-        "dispatch._lock.locked()",
-    ),
     "the store's own": (
         "from mxgen.compiler import store; os.environ['MXGEN_CACHE_DIR'] = os.devnull\n"
         "import warnings; warnings.simplefilter('ignore')",

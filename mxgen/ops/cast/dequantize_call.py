@@ -13,9 +13,9 @@ from mxgen.errors import ArgumentError, ArgumentTypeError
 from mxgen.operand import PLANES, Operand
 from mxgen.ops.arguments import check_device, check_wide_dtype
 from mxgen.ops.chunks import chunks, part_of
-from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
+from mxgen.ops.dispatch import Prepared, Runner, Tensors, allocator, device_for, launching, pointer_to
 from mxgen.ops.planes import global_scale_plane, has_contiguous_rows, operand_of, placed, stack_axes, stacked
-from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
+from mxgen.ops.prepared import Operator, Options
 from mxgen.ops.qtensor import QTensor, to_reference
 from mxgen.ops.storage import FORMATS, NUMBERS, format_name
 from mxgen.plan.cast.dequantize import plan_dequantize

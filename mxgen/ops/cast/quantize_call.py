@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +15,10 @@ from mxgen import reference
 from mxgen.operand import PLANES, Operand
 from mxgen.ops.cast.quantize_arguments import Allocation, QuantizeInputs, QuantizeOptions, Results, check, results_of
 from mxgen.ops.cast.quantize_cpu import run_reference
-from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
+from mxgen.ops.dispatch import Prepared, Runner, Tensors, allocator, device_for, launching_several, pointer_to
 from mxgen.ops.planes import StackAxis, stack_axes
-from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching_several
+from mxgen.ops.prepared import Operator, Options
+from mxgen.ops.resizing import Template
 from mxgen.ops.storage import NUMBERS
 from mxgen.plan.cast.problem import Cast, Groups, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
@@ -55,9 +58,18 @@ class QuantizeOperator(Operator):
         if len(stack_axes(*_matrices(inputs).values())) > 2:
             return self.on_copies(("x", "other"), options)
 
-        program, outputs = _plan(device, _describe(settings, inputs, results)), _buffers(results)
-        runner = Runner(device, place, program, (*self.given(tensors), *outputs))
-        return launching_several(runner, [allocator(place, output.shape, output.dtype) for output in outputs.values()])
+        cast, outputs = describe(settings, inputs, results), _buffers(results)
+        runner = Runner(device, place, _planner(device, cast)(cast), (*self.given(tensors), *outputs))
+        run = launching_several(runner, [allocator(place, output.shape, output.dtype) for output in outputs.values()])
+        matrix = cast.result.matrix
+        if not cast.resizable or inputs.x.dim() != 2 or matrix.swizzled:
+            return run
+        strides = {
+            "x": 1,
+            "other": cast.other and cast.other.row_stride,
+            "global_scale": matrix.global_scale.row_stride,
+        }
+        return Template(run, runner, cast, _planner, frozenset(filter(strides.get, strides)), allocator)
 
 
 class SearchOperator(QuantizeOperator):
@@ -72,7 +84,8 @@ class SearchOperator(QuantizeOperator):
 QUANTIZE = QuantizeOperator(
     "quantize(Tensor x, Tensor? other, Tensor? global_scale, Tensor? seed, Tensor? offs, str format, "
     "str? scale_rounding, str scale_layout, bool both, int? hadamard, bool square_blocks, str? prologue, float eps, "
-    "int offs_axis, bool per_matrix) -> Tensor[]"
+    "int offs_axis, bool per_matrix) -> Tensor[]",
+    by_row=("other", "global_scale"),
 )
 QUANTIZE_WITH_SEARCH = SearchOperator(
     "quantize_with_search(Tensor x, Tensor? global_scale, Tensor? offs, Tensor? importance, str format, "
@@ -84,10 +97,9 @@ def _buffers(results: Results) -> dict[str, Allocation]:
     return {buffer: plane for name, result in results.items() for buffer, plane in result.buffers(name).items()}
 
 
-def _plan(device: Device, cast: Cast) -> Program:
-    program = plan_quantize(cast, device.machine)  # first, so that a cast which cannot be planned starts no trial
-    machine = first_use.quantize_machine(device, cast)
-    return program if machine is device.machine else plan_quantize(cast, machine)
+def _planner(device: Device, cast: Cast) -> Callable[[Cast], Program]:
+    plan_quantize(cast, device.machine)  # first, so that a cast which cannot be planned starts no trial
+    return functools.partial(plan_quantize, machine=first_use.quantize_machine(device, cast))
 
 
 def _matrices(inputs: QuantizeInputs) -> dict[str, Tensor]:
@@ -129,7 +141,7 @@ def _importance(importance: Tensor | None) -> View:
     return View(pointer) if importance is None or importance.dim() == 1 else View(pointer, importance.shape[-1])
 
 
-def _describe(options: QuantizeOptions, inputs: QuantizeInputs, results: Results) -> Cast:
+def describe(options: QuantizeOptions, inputs: QuantizeInputs, results: Results) -> Cast:
     sources, offs = _sources(inputs), inputs.offs
 
     def result(name: str, x: Source, hadamard: int | None) -> Result:

@@ -15,23 +15,37 @@ from torch.compiler import is_dynamo_compiling
 
 from mxgen.errors import ArgumentError
 from mxgen.ops.arguments import check_tensor
-from mxgen.ops.dispatch import PREPARED, Runner, allocator, contiguous_strides, device_for, span_of
+from mxgen.ops.dispatch import (
+    PREPARED,
+    Prepared,
+    Runner,
+    Tensors,
+    allocator,
+    contiguous_strides,
+    device_for,
+    launching,
+    span_of,
+)
 from mxgen.ops.gemm.checks import Matmul, check_out
 from mxgen.ops.gemm.cpu import run_reference
 from mxgen.ops.gemm.fusion import INPUT_SLOTS, InputTensor
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for, writable_view
 from mxgen.ops.operators import is_traced
 from mxgen.ops.planes import steps
-from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
+from mxgen.ops.prepared import Operator, Options
+from mxgen.ops.resizing import Allocate, Template, planned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import choose, plan_gemm
 from mxgen.plan.program import Program
 from mxgen.runtime.device import Device
+from mxgen.targets import Machine
 from mxgen.verify import first_use
 
 Arguments = Mapping[str, Any]
 """A call's arguments by their names in the operator's schema, and the caller's output or None as "out"."""
+
+_BY_ROW = ("a_scale", "a_global", "a_zero", "offs", *INPUT_SLOTS)
 
 _forced: Config | None = None
 
@@ -49,15 +63,37 @@ def forced(config: Config | None) -> Iterator[None]:
         PREPARED.clear()
 
 
-def _plan(device: Device, problem: Problem, config: Config | None = None) -> Program:
-    config = config or choose(problem, device.machine)
+def decided(device: Device, problem: Problem) -> tuple[Machine, Config]:
+    """What to plan the call for, and with."""
+    config = _forced or choose(problem, device.machine)
     machine = first_use.gemm_machine(device, problem, config)
-    return plan_gemm(problem, machine, config if machine is device.machine else None)
+    return machine, config if machine is device.machine else choose(problem, machine)
+
+
+def _planner(device: Device, problem: Problem) -> Callable[[Problem], Program]:
+    machine, config = decided(device, problem)
+    return functools.partial(plan_gemm, machine=machine, config=config)
 
 
 def load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str]) -> Runner:
-    plan = functools.partial(_plan, problem=problem, config=_forced)
-    return Runner(device, place, plan(device), buffers, plan)
+    return planned(_planner, device, place, problem, buffers)
+
+
+def for_any_rows(run: Prepared, runner: Runner, problem: Problem, call: Matmul) -> Prepared:
+    """`run`, as a `Template` if the checks of `call` and its problem hold for any other number of rows."""
+    a = call.a
+    one_scale_each = a.scale is not None and not a.format.group_rows and a.leading
+    if (
+        not problem.resizable
+        or problem.steered
+        or a.swizzled
+        or one_scale_each
+        or (call.w.leading and call.offs is None)
+    ):
+        return run
+    views = problem.a.buffers("a") | {slot: x.view for slot, x in zip(call.fusion.inputs, problem.inputs, strict=True)}
+    growing = frozenset(name for name, view in views.items() if view.row_stride)
+    return Template(run, runner, problem, _planner, growing, _result_allocator(call))
 
 
 class CheckedOperator(Operator):
@@ -65,7 +101,8 @@ class CheckedOperator(Operator):
 
     `inputs` maps each tensor to its buffer (see `lowering.inputs`); a name that ends in "?" is optional. `options` is
     the schema of the other arguments. `describe` does all the checks. With `out`, there is one more tensor: the
-    caller's output or None, which messages call by that name.
+    caller's output or None, which messages call by that name. `any_rows` says that the checks are those of `gemm`
+    and `grouped_gemm`, which `for_any_rows` knows.
     """
 
     def __init__(
@@ -76,10 +113,13 @@ class CheckedOperator(Operator):
         describe: Callable[[Arguments], Matmul],
         returns: str,
         out: str | None = None,
+        *,
+        any_rows: bool = False,
     ) -> None:
         keys = (*inputs, "initial?") if out else tuple(inputs)
         arguments = [f"Tensor? {key[:-1]}" if key.endswith("?") else f"Tensor {key}" for key in keys]
-        super().__init__(f"{name}({', '.join(filter(None, (*arguments, options)))}) -> {returns}")
+        schema = f"{name}({', '.join(filter(None, (*arguments, options)))}) -> {returns}"
+        super().__init__(schema, _BY_ROW if any_rows else None, any_axes=True)
         self.buffers = {key.rstrip("?"): buffer for key, buffer in inputs.items()}
         self._keys = (*self.buffers, "out") if out else tuple(self.buffers)
         self._names, self._out_name = (*self.buffers, out) if out else tuple(self.buffers), out
@@ -141,8 +181,10 @@ class MatmulOperator(CheckedOperator):
         options: str,
         describe: Callable[[Arguments], Matmul],
         out: str = "out",
+        *,
+        any_rows: bool = False,
     ) -> None:
-        super().__init__(name, inputs, options, describe, "Tensor", out)
+        super().__init__(name, inputs, options, describe, "Tensor", out, any_rows=any_rows)
 
     def prepare(self, tensors: Tensors, options: Options) -> Prepared:
         return PreparedMatmul(self, options).run
@@ -235,8 +277,8 @@ class PreparedMatmul:
             read_addresses = [read[name].data_ptr() for name in given]
             runner(*read_addresses, target.data_ptr())
             if read_addresses == addresses and not staged:
-                into_new = launching(runner, _result_allocator(described, place))
-                in_place = InPlace(runner, into_new, spans, span_of(result))
+                into_new = launching(runner, _result_allocator(described)(place, described.shape, described.dtype))
+                in_place = InPlace(runner, for_any_rows(into_new, runner, problem, described), spans, span_of(result))
                 if accumulated:
                     same = [address == result.data_ptr() for address in addresses]
                     self._accumulating[(*same, True)] = in_place
@@ -256,12 +298,13 @@ def _is_the_output(given: InputTensor, out: Tensor | None) -> bool:
     return (tensor.data_ptr(), tensor.dtype, steps(tensor)) == (out.data_ptr(), out.dtype, steps(out))
 
 
-def _result_allocator(call: Matmul, place: torch.device) -> Callable[[], Tensor]:
-    if call.offs is None:
-        return allocator(place, call.shape, call.dtype)
-    # Groups may leave outputs unwritten, which torch fills in deterministic mode.
-    strides = contiguous_strides(call.shape)
-    return functools.partial(torch.empty_strided, call.shape, strides, dtype=call.dtype, device=place)
+def _result_allocator(call: Matmul) -> Allocate:
+    """Groups may leave outputs unwritten, which torch fills in deterministic mode."""
+    return allocator if call.offs is None else _through_torch
+
+
+def _through_torch(place: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+    return functools.partial(torch.empty_strided, shape, contiguous_strides(shape), dtype=dtype, device=place)
 
 
 def _overlaps(start: int, nbytes: int, addresses: Sequence[int], spans: Sequence[int]) -> bool:

@@ -170,5 +170,7 @@ def _cuttable(x: QTensor) -> QTensor:
     return QTensor._wrap(x.data, scale, x.format, x.global_scale, "plain", x.k)
 
 
-_GEMM = MatmulOperator("gemm", OPERANDS | BIAS_AND_SCALE, OPTIONS, describe_gemm)
-_GROUPED = MatmulOperator("grouped_gemm", OPERANDS | {"offs": "offs"} | BIAS_AND_SCALE, OPTIONS, describe_grouped)
+_GEMM = MatmulOperator("gemm", OPERANDS | BIAS_AND_SCALE, OPTIONS, describe_gemm, any_rows=True)
+_GROUPED = MatmulOperator(
+    "grouped_gemm", OPERANDS | {"offs": "offs"} | BIAS_AND_SCALE, OPTIONS, describe_grouped, any_rows=True
+)

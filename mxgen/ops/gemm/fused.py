@@ -14,12 +14,13 @@ from mxgen.epilogue import INPUT_KINDS, MAX_INPUTS, InputKind, parse
 from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
 from mxgen.formats import E4M3, FormatLike, get_format
 from mxgen.ops.arguments import check_scale_layout, check_tensor
+from mxgen.ops.dispatch import Tensors
 from mxgen.ops.gemm.arguments import BIAS_AND_SCALE, OPERANDS, OPTIONS, ZERO_POINTS, describe_gemm, describe_grouped
 from mxgen.ops.gemm.call import Arguments, MatmulOperator
 from mxgen.ops.gemm.checks import Matmul, check_dtype, has_shape
 from mxgen.ops.gemm.fusion import INPUT_SLOTS, CastRequest, Fusion, InputTensor
 from mxgen.ops.gemm.quantizing import QuantizingMatmulOperator
-from mxgen.ops.prepared import Options, Tensors
+from mxgen.ops.prepared import Options
 from mxgen.ops.qtensor import QTensor
 from mxgen.ops.storage import FORMATS, WIDE_DTYPES, format_name
 
@@ -198,7 +199,9 @@ def fused_operators(suffix: str, own_options: str, finish: Callable[[Matmul, Arg
 
     def pair(name: str, zeros: dict[str, str]) -> tuple[MatmulOperator, QuantizingMatmulOperator]:
         tensors = OPERANDS | {"offs?": "offs"} | BIAS_AND_SCALE | zeros | {f"{slot}?": slot for slot in INPUT_SLOTS}
-        dense = MatmulOperator(f"gemm_epilogue{name}", tensors, options, lambda given: finish(_describe(given), given))
+        dense = MatmulOperator(
+            f"gemm_epilogue{name}", tensors, options, lambda given: finish(_describe(given), given), any_rows=True
+        )
         return dense, QuantizingMatmulOperator(
             f"gemm_quantize{name}",
             tensors | {"out_global_scale?": "out_global"},

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +14,13 @@ from mxgen.operand import PLANES, Operand
 from mxgen.ops.cast.quantize_arguments import Allocation, QuantizeInputs, QuantizeOptions, allocation_for
 from mxgen.ops.cast.quantize_call import QUANTIZE
 from mxgen.ops.cast.quantize_cpu import cast_from
-from mxgen.ops.dispatch import Runner, allocator, device_for, pointer_to
-from mxgen.ops.gemm.call import Arguments, CheckedOperator, load
+from mxgen.ops.dispatch import Prepared, Runner, Tensors, allocator, device_for, launching_several, pointer_to
+from mxgen.ops.gemm.call import Arguments, CheckedOperator, for_any_rows, load
 from mxgen.ops.gemm.checks import Matmul
 from mxgen.ops.gemm.cpu import ResultReader
 from mxgen.ops.gemm.fusion import CastRequest
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for
-from mxgen.ops.prepared import Options, Prepared, Tensors, launching_several
+from mxgen.ops.prepared import Options
 from mxgen.plan.cast.problem import Result
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.placement import PlacedOperand, View
@@ -32,10 +33,13 @@ class QuantizingMatmulOperator(CheckedOperator):
     def __init__(
         self, name: str, inputs: Mapping[str, str], options: str, describe: Callable[[Arguments], Matmul]
     ) -> None:
-        super().__init__(name, inputs, options, describe, "Tensor[]")
+        super().__init__(name, inputs, options, describe, "Tensor[]", any_rows=True)
 
     def prepare(self, tensors: Tensors, options: Options) -> Prepared:
         return PreparedQuantizingMatmul(self, options).run
+
+    def settled(self, prepared: Any, tensors: Tensors) -> Prepared:
+        return prepared.__self__.in_place or prepared
 
     def fake(self, tensors: Tensors, options: Options) -> list[Tensor]:
         call = self.described(tensors, options)
@@ -45,16 +49,14 @@ class QuantizingMatmulOperator(CheckedOperator):
 class PreparedQuantizingMatmul:
     """As `PreparedMatmul`, with results that are always new."""
 
-    __slots__ = ("_in_place", "_operator", "_options", "_runners")
+    __slots__ = ("_operator", "_options", "_runners", "in_place")
 
     def __init__(self, operator: QuantizingMatmulOperator, options: Options) -> None:
         self._operator, self._options = operator, options
-        self._in_place: Prepared | None = None
+        self.in_place: Prepared | None = None
         self._runners: dict[Problem, Runner] = {}
 
     def run(self, tensors: Tensors, addresses: list[int]) -> list[Tensor]:
-        if self._in_place is not None:
-            return self._in_place(tensors, addresses)
         described = self._operator.described(tensors, self._options)
         place, made = described.a.data.device, _allocation(described)
         device = device_for(place)
@@ -63,14 +65,15 @@ class PreparedQuantizingMatmul:
 
         call = arranged(described, for_kernels=True)
         given, outputs = self._operator.given_buffers(tensors), made.buffers("out")
-        problem = replace(problem_for(call, None), quantized=_result(made, _request(call)))
+        problem = replace(problem_for(call, None), quantized=_result(made, call))
         if (runner := self._runners.get(problem)) is None:
             runner = self._runners[problem] = load(device, place, problem, (*given, *outputs))
         run = launching_several(runner, [allocator(place, shape, dtype) for shape, dtype in outputs.values()])
         read = inputs(call)
         read_addresses = [read[name].data_ptr() for name in given]
         if read_addresses == addresses:
-            self._in_place = run
+            by_row = made.format.group_rows == 1 and not made.swizzled
+            self.in_place = for_any_rows(run, runner, problem, described) if by_row else run
         return run(tensors, read_addresses)
 
 
@@ -84,9 +87,12 @@ def _allocation(call: Matmul) -> Operand[Allocation]:
     return allocation_for(cast.format.name, call.shape, cast.scale_layout, cast.global_scale)
 
 
-def _result(made: Operand[Allocation], cast: CastRequest) -> Result:
-    batch = math.prod(made.leading)
-    placed = PlacedOperand.dense("out", made.format, made.rows, made.k, batch=batch, scale_layout=made.scale_layout)
+def _result(made: Operand[Allocation], call: Matmul) -> Result:
+    """`call` is arranged. Where it has folded a stack, so does the result, if nothing tells the two apart."""
+    cast, batch, rows = _request(call), math.prod(made.leading), made.rows
+    if made.format.group_rows == 1 and not made.swizzled:
+        batch, rows, _ = call.shape
+    placed = PlacedOperand.dense("out", made.format, rows, made.k, batch=batch, scale_layout=made.scale_layout)
     derive, buffer = made.global_scale is not None, "out" + PLANES["global_scale"]
     global_scale = Pointer(Buffer(buffer, 4)) if derive else pointer_to(buffer, cast.global_scale)
     return Result(replace(placed, global_scale=View(global_scale)), derive)

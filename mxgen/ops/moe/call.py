@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,20 +13,22 @@ from torch.compiler import is_dynamo_compiling
 from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
 from mxgen.formats import checked_precision
 from mxgen.ops.arguments import check_tensor
-from mxgen.ops.dispatch import PREPARED, Runner, allocator, device_for
+from mxgen.ops.dispatch import PREPARED, Prepared, Runner, Tensors, allocator, device_for, launching
 from mxgen.ops.moe.checks import Moe, checked_moe
 from mxgen.ops.moe.cpu import run_on_cpu
 from mxgen.ops.moe.lowering import lowered
 from mxgen.ops.operators import is_traced
-from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
+from mxgen.ops.prepared import Operator, Options
+from mxgen.ops.resizing import Template, planned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.moe.layer import Layer
-from mxgen.plan.moe.select import Configs, choose_ways, plan_moe, plan_ways
+from mxgen.plan.moe.select import Configs, choose_ways, plan_ways
 from mxgen.plan.program import Program
 from mxgen.runtime.device import Device
 from mxgen.verify import first_use
 
-_REQUIRED = ("x", "w_in", "w_out", "expert_ids", "expert_weights")
+_ROUTING = ("expert_ids", "expert_weights")
+_REQUIRED = ("x", "w_in", "w_out", *_ROUTING)
 
 _forced: Configs = (None, None)
 
@@ -44,13 +46,17 @@ def forced(first: Config | None, second: Config | None) -> Iterator[None]:
         PREPARED.clear()
 
 
-def _plan(device: Device, layer: Layer, configs: Configs) -> Program:
-    ways = choose_ways(layer, device.machine, configs)
+def _planner(device: Device, layer: Layer) -> Callable[[Layer], Program]:
+    ways = choose_ways(layer, device.machine, _forced)
     machine = first_use.moe_machine(device, layer, ways)
-    return plan_ways(layer, machine, *ways) if machine is device.machine else plan_moe(layer, machine)
+    first, second = ways if machine is device.machine else choose_ways(layer, machine)
+    return functools.partial(plan_ways, machine=machine, first=first, second=second)
 
 
 class MoeOperator(Operator):
+    def __init__(self, schema: str) -> None:
+        super().__init__(schema, _ROUTING)
+
     def described(self, tensors: Tensors, options: Options) -> Moe:
         """The call, after all its checks."""
         self._check_types(tensors, options)
@@ -109,13 +115,13 @@ class PreparedMoe:
         call, names = self._operator.described(tensors, self._options), self._operator.given(tensors)
         place, (layer, read) = call.x.device, lowered(call)
         if (runner := self._runners.get(layer)) is None:
-            device, plan = device_for(place), functools.partial(_plan, layer=layer, configs=_forced)
+            device = device_for(place)
             assert device is not None
-            runner = self._runners[layer] = Runner(device, place, plan(device), (*names, "out"), plan)
+            runner = self._runners[layer] = planned(_planner, device, place, layer, (*names, "out"))
         run = launching(runner, allocator(place, call.x.shape, call.x.dtype))
         read_addresses = [read[name].data_ptr() for name in names]
         if read_addresses == addresses:
-            self.in_place = run
+            self.in_place = Template(run, runner, layer, _planner, frozenset(("x", *_ROUTING)))
         return run(tensors, read_addresses)
 
 

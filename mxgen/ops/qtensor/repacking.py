@@ -14,9 +14,9 @@ from mxgen.formats import repacked_size, swizzled_size
 from mxgen.operand import Operand
 from mxgen.ops.arguments import check_device, check_scale_layout
 from mxgen.ops.chunks import chunks, part_of
-from mxgen.ops.dispatch import Runner, allocator, device_for
+from mxgen.ops.dispatch import Prepared, Runner, Tensors, allocator, device_for, launching
 from mxgen.ops.planes import has_contiguous_rows, operand_of, placed, stack_axes, stacked
-from mxgen.ops.prepared import Operator, Options, Prepared, Tensors, launching
+from mxgen.ops.prepared import Operator, Options
 from mxgen.ops.storage import FORMATS, format_name, scale_shape, to_numpy
 from mxgen.plan.cast.repack import plan_repack
 from mxgen.plan.program import Buffer, Pointer

@@ -39,6 +39,11 @@ class Source:
     def column_major(self) -> bool:
         return self.rows > 1 and self.k > 1 and 0 < self.row_stride < self.k_stride
 
+    def with_rows(self, rows: int) -> Source:
+        """For a single matrix."""
+        more = (rows - self.rows) * self.number.bytes_for(self.row_stride)
+        return replace(self, data=self.data.grown(more), rows=rows)
+
     def transposed(self) -> Source:
         return replace(self, rows=self.k, k=self.rows, row_stride=self.k_stride, k_stride=self.row_stride)
 
@@ -77,3 +82,12 @@ class Cast:
     eps: float = 0.0
     groups: Groups | None = None  # swizzles each group's scales alone
     scale_search: bool = False
+
+    @property
+    def resizable(self) -> bool:
+        """Whether `with_rows` describes the same cast of a taller or shorter matrix."""
+        return self.result.matrix.resizable and not (self.transposed or self.groups or self.x.column_major)
+
+    def with_rows(self, rows: int) -> Cast:
+        result = replace(self.result, matrix=self.result.matrix.with_rows(rows))
+        return replace(self, x=self.x.with_rows(rows), other=self.other and self.other.with_rows(rows), result=result)

@@ -49,11 +49,16 @@ def plan_quantize(cast: Cast, machine: Machine) -> Program:
     return program
 
 
+def add_quantize(program: Program, cast: Cast, machine: Machine) -> None:
+    """Appends a cast, planned for `machine`, to another op's launches."""
+    own = replace(program, machine=machine)  # the list of launches is shared
+    _add_cast(own, _as_one_matrix(cast))
+    program.workspace_bytes = own.workspace_bytes
+
+
 def add_portable_quantize(program: Program, cast: Cast) -> None:
-    """Appends a cast to another op's launches. It uses no instruction that must pass a check on first use."""
-    portable = replace(program, machine=replace(program.machine, portable=True))  # the list of launches is shared
-    _add_cast(portable, _as_one_matrix(cast))
-    program.workspace_bytes = portable.workspace_bytes
+    """It uses no instruction that must pass a check on first use."""
+    add_quantize(program, cast, replace(program.machine, portable=True))
 
 
 def _as_one_matrix(cast: Cast) -> Cast:

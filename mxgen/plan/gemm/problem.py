@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from mxgen.epilogue import Expression, InputKind
@@ -94,6 +94,25 @@ class Problem:
         """Whether the caller has a say in the config."""
         return self.tile is not None or bool(self.schedule)
 
+    @property
+    def resizable(self) -> bool:
+        """Whether `with_rows` describes the same call on taller or shorter tensors."""
+        one_matrix = self.grouping == "m" or (self.grouping == "batch" and self.groups == 1)
+        results = self.quantized is None or self.quantized.matrix.resizable
+        return one_matrix and self.a.resizable and results and not (self.a.swizzled and self.grouping == "m")
+
+    def with_rows(self, m: int) -> Problem:
+        old, out, result = self.m, self.out, self.quantized
+        data = out.data.grown((m - old) * out.number.bytes_for(out.row_stride))
+        inputs = (replace(each, view=each.view.resized(old, m, each.number.bytes_for(1))) for each in self.inputs)
+        return replace(
+            self,
+            a=self.a.with_rows(m),
+            out=replace(out, data=data, batch_stride=0),
+            inputs=tuple(inputs),
+            quantized=result and replace(result, matrix=result.matrix.with_rows(m)),
+        )
+
     def pinned(self, name: str) -> Any:
         """None if it is left to the planner."""
         return dict(self.schedule).get(name)
@@ -116,13 +135,15 @@ class Problem:
 
     @property
     def busy_groups(self) -> float:
-        """How many groups have any rows, if offsets that cut M send each row to one at random."""
-        return max(1.0, -self.groups * math.expm1(-self.m / self.groups)) if self.grouping == "m" else self.groups
+        return _busy_groups(self.m, self.groups) if self.grouping == "m" else self.groups
 
     @property
     def typical_rows(self) -> float:
         """Of A, for each matrix of W that is read."""
-        return self.m / self.busy_groups if self.grouping == "m" else self.m
+        return self.typical_rows_at(self.m)
+
+    def typical_rows_at(self, m: int) -> float:
+        return m / _busy_groups(m, self.groups) if self.grouping == "m" else m
 
     @property
     def gated(self) -> bool:
@@ -139,3 +160,8 @@ class Problem:
     @property
     def out_matrices(self) -> int:
         return self.groups if self.grouping in ("batch", "k") else 1
+
+
+def _busy_groups(rows: int, groups: int) -> float:
+    """How many groups have any rows, if offsets send each row to one at random."""
+    return max(1.0, -groups * math.expm1(-rows / groups))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from mxgen.plan.gemm.pins import Offers, steering
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.program import Program
+from mxgen.plan.ranges import range_end
 from mxgen.targets import Machine
 
 SMALL_M = 256
@@ -182,7 +183,8 @@ def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> lis
     return sorted(timed, key=timed.__getitem__)
 
 
-def ranking(problem: Problem, machine: Machine, *, wide: bool = False) -> dict[Config, float]:
+@functools.lru_cache(maxsize=1024)
+def ranking(problem: Problem, machine: Machine, *, wide: bool = False) -> Mapping[Config, float]:
     """The `candidates`, in no order, with their estimated cycles."""
     small = problem.m <= few_rows(problem, machine)
     keep_packed = small and problem.tile is None and not problem.batch_invariant
@@ -225,8 +227,14 @@ def _warn_of_a_copy(problem: Problem, machine: Machine, config: Config) -> None:
             )
 
 
+def as_weighed(problem: Problem) -> Problem:
+    """The call whose choice serves this one: the largest of its range of M, unless the caller has a say."""
+    return problem.with_rows(range_end(problem.m)) if problem.resizable and not problem.steered else problem
+
+
 def choose(problem: Problem, machine: Machine) -> Config:
     """A measured choice if there is one that still applies, else the cost model's."""
+    problem = as_weighed(problem)
     ranked = candidates(problem, machine)
     if problem.steered:
         _warn_of_a_copy(problem, machine, ranked[0])

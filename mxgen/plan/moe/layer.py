@@ -54,6 +54,19 @@ class Layer:
     precision: str = "exact"
 
     @property
+    def resizable(self) -> bool:
+        """Whether `with_rows` describes the same call with more or fewer tokens."""
+        views = self.routing.ids, self.routing.weights
+        return not self.x.column_major and all(view.column_stride <= view.row_stride for view in views)
+
+    def with_rows(self, tokens: int) -> Layer:
+        old, routing = self.x.rows, self.routing
+        ids = routing.ids.resized(old, tokens, routing.id_bits // 8)
+        weights = routing.weights.resized(old, tokens, routing.weight_number.bytes_for(1))
+        out = self.out.grown(2 * (tokens - old) * self.x.k)
+        return replace(self, x=self.x.with_rows(tokens), routing=replace(routing, ids=ids, weights=weights), out=out)
+
+    @property
     def experts(self) -> int:
         return self.w_in.batch
 

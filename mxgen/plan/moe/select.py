@@ -21,6 +21,7 @@ from mxgen.plan.moe.kernels import add_combine, add_dispatch, add_hidden_pass
 from mxgen.plan.moe.layer import Layer
 from mxgen.plan.moe.steps import Handover, Steps, can_hand_over
 from mxgen.plan.program import Program
+from mxgen.plan.ranges import range_end
 from mxgen.targets import Machine
 
 Configs = tuple[Config | None, Config | None]
@@ -160,8 +161,14 @@ def stored_problems(layer: Layer, machine: Machine) -> tuple[Problem, Problem]:
     return steps.first, steps.second
 
 
+def _as_weighed(layer: Layer) -> Layer:
+    """The call whose choices serve this one: the largest of its range of tokens."""
+    return layer.with_rows(range_end(layer.x.rows)) if layer.resizable else layer
+
+
 def choose_ways(layer: Layer, machine: Machine, configs: Configs = (None, None)) -> tuple[Way, Way]:
     """For the first matmul and the second. The second decides the form of the hidden rows, so it is chosen first."""
+    layer = _as_weighed(layer)
     stored = stored_problems(layer, machine)
     second = _best(layer, machine, _second_candidates(layer, machine, configs[1]), stored[1], first=False)
     firsts = _first_candidates(layer, machine, second.form, configs[0])
@@ -169,6 +176,7 @@ def choose_ways(layer: Layer, machine: Machine, configs: Configs = (None, None))
 
 
 def explain_moe(layer: Layer, machine: Machine) -> list[Choice]:
+    layer = _as_weighed(layer)
     chosen, choices = choose_ways(layer, machine), []
     rivals = _first_candidates(layer, machine, chosen[1].form, None), _second_candidates(layer, machine, None)
     for which, way, ways, stored in zip(

@@ -22,6 +22,7 @@ from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.gemm.tensor_maps import operand_map, output_map
 from mxgen.plan.placement import ABSENT, PlacedOperand
 from mxgen.plan.program import Argument, Long, Program
+from mxgen.plan.ranges import range_end
 from mxgen.targets import Machine
 
 STRADDLING_TRAFFIC = 1.6  # rows that do not start on a line of L2 touch two for each box
@@ -176,7 +177,8 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
             args[f"{name}_edge_map"] = operand_map(placed, staged.span, placed.rows % staged.box_rows)
     args |= _scale_args(problem, kernel)
     if kernel.stage.w.may_stream:  # a line that rows straddle is needed again, by the next stage
-        args["w_read_once"] = int(problem.w.data.row_stride % 128 == 0 and problem.typical_rows <= 2 * config.m)
+        few_rows = problem.typical_rows_at(range_end(problem.m)) <= 2 * config.m
+        args["w_read_once"] = int(problem.w.data.row_stride % 128 == 0 and few_rows)
     if isinstance(kernel.output, OutputChunks):
         box = kernel.output.span * 8 // problem.out.number.bits, kernel.output.m
         args["out_map"] = out_map = output_map(problem, problem.out, config.split_k, *box)
