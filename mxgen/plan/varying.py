@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
-from mxgen.plan.program import Kernel, Program
+from mxgen.plan.program import Buffer, Launch, Long, Pointer, Program, TensorMap
 
 
 @dataclass
@@ -119,8 +119,8 @@ class RangePlan:
 def _resolved(value: Any, index: int) -> Any:
     if isinstance(value, Varying):
         return value.values[index].item()
-    if isinstance(value, tuple | list):
-        return type(value)(_resolved(each, index) for each in value)
-    if is_dataclass(value) and not isinstance(value, Kernel | type):
-        return type(value)(*(_resolved(getattr(value, each.name), index) for each in fields(value)))
+    if isinstance(value, (tuple, list)):
+        return type(value)([_resolved(each, index) for each in value])
+    if isinstance(value, (Launch, Long, Pointer, Buffer, TensorMap)):
+        return type(value)(*[_resolved(each, index) for each in vars(value).values()])
     return value

@@ -212,8 +212,8 @@ def test_mxgen_imports_without_transformers_or_vllm():
 @pytest.mark.gpu
 def test_a_model_loads_straight_onto_the_gpu(mixtral, tmp_path):
     pytest.importorskip("accelerate")
-    model = mxgen.from_pretrained(mixtral, weight="mxfp4", device_map="cuda")
+    model = mxgen.from_pretrained(mixtral, weight="mxfp4", device_map="cuda", warm=False)
     model.save_pretrained(tmp_path)
-    again = mxgen.from_pretrained(tmp_path, device_map="cuda")
+    again = mxgen.from_pretrained(tmp_path, device_map="cuda", warm=False)
     assert all(each.is_cuda for each in again.parameters()) and torch.equal(logits(again), logits(model))
     assert distance(logits(model).cpu(), logits(mxgen.from_pretrained(mixtral, weight="mxfp4"))) < 2**-5

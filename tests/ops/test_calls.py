@@ -10,23 +10,12 @@ from mxgen.ops.dispatch import substituted
 from mxgen.plan.calls import call_sizes, matmul_call
 from mxgen.plan.gemm import select, tuned
 from mxgen.plan.gemm.families import FAMILIES
-from mxgen.plan.program import Pointer, TensorMap
 from mxgen.plan.variants import spec_kernels
 from mxgen.targets import TARGETS
 from mxgen.tune.saving import add_choices
+from tests.support.recording import Recorder, outline
 
 CPU = torch.device("cpu")
-
-
-class Recorder:
-    """A device that keeps its programs and runs none."""
-
-    def __init__(self, machine):
-        self.machine, self.programs = machine, []
-
-    def prepare(self, program, buffers):
-        self.programs.append(program)
-        return lambda *_: None
 
 
 def launched(op, *arguments, target="sm_90"):
@@ -35,20 +24,6 @@ def launched(op, *arguments, target="sm_90"):
         op(*arguments)
     (program,) = recorder.programs
     return program
-
-
-def outline(program):
-    """All but the buffers' sizes and alignments."""
-
-    def plain(value):
-        if isinstance(value, TensorMap):
-            return plain(value.base), value.shape, value.strides, value.box
-        return (value.buffer and value.buffer.name, value.offset) if isinstance(value, Pointer) else value
-
-    return program.workspace_bytes, [
-        (each.kernel, each.grid, {param.name: plain(value) for param, value in each.bound()})
-        for each in program.launches
-    ]
 
 
 def wide(*shape):

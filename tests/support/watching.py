@@ -27,7 +27,13 @@ def watching():
 
         return prepare_and_watch
 
+    def one_by_one(device, plan, buffers):
+        launcher_at = prepare_range(device, plan, buffers)
+        return lambda m: watched(lambda *_: launcher_at(m))(device, plan.at(m))
+
+    prepare_range = Gpu.prepare_range
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Gpu, "prepare_range", one_by_one))
         for kind in (Gpu, Emulator):
             stack.enter_context(mock.patch.object(kind, "prepare", watched(kind.prepare)))
         PREPARED.clear()

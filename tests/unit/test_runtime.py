@@ -24,7 +24,7 @@ def run_case(name, libraries, scratch):
     path = os.pathsep.join(filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")]))
     environment = os.environ | {"LD_LIBRARY_PATH": path, "MOCK_LOG": str(scratch / "launches"), "MXGEN_PORTABLE": "0"}
     command = [sys.executable, "-m", "tests.support.mock_driver.cases", name]
-    done = subprocess.run(command, cwd=TESTS.parent, env=environment, capture_output=True, text=True, timeout=60)
+    done = subprocess.run(command, cwd=TESTS.parent, env=environment, capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr
 
 

@@ -8,22 +8,27 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-def from_pretrained(id_or_folder: str | os.PathLike[str], *, model_class: Any = None, **kwargs: Any) -> Any:
+def from_pretrained(
+    id_or_folder: str | os.PathLike[str], *, model_class: Any = None, warm: bool = True, **kwargs: Any
+) -> Any:
     """A model of transformers with packed weights, from a folder or the hub.
 
     A quantised checkpoint loads as its config says. A dense one needs `weight=`, and is packed layer by layer. The
     options of `MxgenConfig` go there, and other keywords to transformers. An absent weight is an error.
-    `model_class` takes the place of the one that the config names, and may have a new head.
+    `model_class` takes the place of the one that the config names, and may have a new head. With `warm`, the
+    model goes through `mxgen.nn.warm`.
     """
     import transformers
 
+    from mxgen import nn
     from mxgen.integrations.transformers.quantizer import MxgenConfig
 
+    checked_flag("warm", warm)
     if not isinstance(id_or_folder, str | os.PathLike):
         raise ArgumentTypeError(f"id_or_folder: got {type(id_or_folder).__name__}, expected a model's id or a folder")
     name = os.path.expanduser(id_or_folder)
@@ -43,7 +48,10 @@ def from_pretrained(id_or_folder: str | os.PathLike[str], *, model_class: Any = 
     # ModelOpt's older checkpoints describe themselves in this file, which transformers does not download.
     transformers.utils.cached_file(name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub)
     kwargs |= hub | kept | {"trust_remote_code": trust, "quantization_config": quantization}
-    return (model_class or _model_class(config)).from_pretrained(name, config=config, **kwargs)
+    loaded = (model_class or _model_class(config)).from_pretrained(name, config=config, **kwargs)
+    if warm:
+        nn.warm(loaded[0] if kwargs.get("output_loading_info") else loaded)
+    return loaded
 
 
 def _taken(kwargs: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:

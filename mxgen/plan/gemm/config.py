@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from typing import Self
 
 from mxgen.formats import ceil_div
 from mxgen.plan.gemm.problem import Problem
@@ -35,6 +36,10 @@ class Config:
     @property
     def tile(self) -> tuple[int, int, int]:
         return self.m, self.n, self.k
+
+    @property
+    def unsplit(self) -> Self:
+        return self if self.split_k == 1 else replace(self, split_k=1)
 
     @property
     def cluster(self) -> int:

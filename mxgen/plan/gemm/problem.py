@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
 
 from mxgen.epilogue import Expression, InputKind
 from mxgen.formats import BF16, FP32, Number
@@ -27,6 +28,8 @@ batch axis. Its plain scales are indexed by the row and column in the whole oper
 group by group and laid end to end. Along K, groups end on multiples of 16 and of both formats' `group_k`.
 Outputs that no group covers are left unwritten; an empty K group gives zeros plus the bias.
 """
+
+Answer = TypeVar("Answer")
 
 Pins = tuple[tuple[str, Any], ...]
 """The keys of a spec's `schedule`, with their values."""
@@ -88,6 +91,13 @@ class Problem:
     quantized: Result | None = None  # its rows are those of all output matrices, though its stack may be cut otherwise
     constants: str = ""  # the sizes that are compiled in: "n", "k" or "nk"
     schedule: Pins = ()
+    _known: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def once(self, question: Hashable, answer: Callable[[], Answer]) -> Answer:
+        """Weighing some forty configs asks the same of a call many times."""
+        if question not in self._known:
+            self._known[question] = answer()
+        return self._known[question]
 
     @property
     def steered(self) -> bool:

@@ -53,6 +53,10 @@ def measured_reason(problem: Problem, machine: Machine) -> str:
     return f"It was measured to be the fastest: '{key}' in {tuned.file_with(key)}."
 
 
+def range_note(rows: int, weighed: int) -> str:
+    return f" The choice and the estimates are those for M = {weighed}, the end of this range." * (rows != weighed)
+
+
 def _reason(problem: Problem, machine: Machine, config: Config, ranked: Mapping[Config, float]) -> str:
     measured = tuned.lookup(problem, machine)
     if config == measured:
@@ -91,7 +95,9 @@ def _why_left_out(family: Family[Any], problem: Problem, machine: Machine) -> st
 
 
 def explain_gemm(problem: Problem, machine: Machine) -> Choice:
+    rows, problem = problem.m, select.as_weighed(problem)
     ranked, config = select.ranking(problem, machine), select.choose(problem, machine)
     weighed = {each.family for each in (*ranked, config)}
     left_out = {name: _why_left_out(each, problem, machine) for name, each in FAMILIES.items() if name not in weighed}
-    return Choice.of("matmul", problem, machine, config, _reason(problem, machine, config, ranked), ranked, left_out)
+    reason = _reason(problem, machine, config, ranked) + range_note(rows, problem.m)
+    return Choice.of("matmul", problem, machine, config, reason, ranked, left_out)

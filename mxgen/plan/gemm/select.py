@@ -58,6 +58,10 @@ def _tiers(problem: Problem, machine: Machine) -> list[Tier]:
 
 def fusion(problem: Problem, machine: Machine, config: Config) -> tuple[Fused, Problem] | None:
     """The most of the epilogue that fits in this config's kernel, and what it then computes. None if nothing fits."""
+    return problem.once((machine, config), lambda: _fusion(problem, machine, config))
+
+
+def _fusion(problem: Problem, machine: Machine, config: Config) -> tuple[Fused, Problem] | None:
     family = FAMILIES[config.family]
     if problem.a.k_order and problem.a.k_order != family.decodes(problem, machine, config)["a"].k_order:
         return None
@@ -95,7 +99,7 @@ def _misfit(problem: Problem, machine: Machine, config: Config) -> str | None:
 def _fitting(problem: Problem, machine: Machine, tier: Tier, wide: bool, *, required: bool) -> list[Config]:
     if not problem.steered:
         configs = (config for family in tier for config in family.configs(problem, machine, wide))
-        return [config for config in configs if fusion(problem, machine, replace(config, split_k=1))]
+        return [config for config in configs if fusion(problem, machine, config.unsplit)]
     offers, pins = Offers(problem, machine, tier, functools.partial(_misfit, problem, machine)), dict(problem.schedule)
     found = offers.obeying(problem.tile, pins, wide)
     if required and not found:
@@ -114,7 +118,7 @@ def _in_one_order(configs: list[Config]) -> list[Config]:
     """Those that add along K in the same order as the first does, whatever the number of rows."""
     first = next((config for config in configs if config.k_slices == 1), configs[0])
     same = [config for config in configs if (config.family, config.k_slices) == (first.family, first.k_slices)]
-    return [replace(config, split_k=1) for config in same]
+    return [config.unsplit for config in same]
 
 
 def possible_configs(problem: Problem, machine: Machine, *, wide: bool = False) -> Iterator[list[Config]]:
@@ -123,11 +127,11 @@ def possible_configs(problem: Problem, machine: Machine, *, wide: bool = False) 
         configs = _fitting(problem, machine, tier, wide, required=rank == 0)
         if problem.batch_invariant and configs:
             configs = _in_one_order(configs)[: 1 if problem.schedule else None]  # pins reach orders of other kinds
-        yield list(dict.fromkeys(c if _may_split(problem, machine, c) else replace(c, split_k=1) for c in configs))
+        yield list(dict.fromkeys(c if _may_split(problem, machine, c) else c.unsplit for c in configs))
 
 
 def _with_splits(problem: Problem, machine: Machine, config: Config, cost: Cost) -> Iterator[Config]:
-    whole = replace(config, split_k=1)
+    whole = config.unsplit
     room = 2 * (problem.m + problem.n) * problem.k - cost.workspace_bytes  # no more than the operands in bf16
     if config.split_k > 1 and problem.pinned("split_k"):
         splits = config.busy_splits(problem.k)
@@ -173,7 +177,7 @@ def few_rows(problem: Problem, machine: Machine) -> int:
 
 
 def copies_weights(problem: Problem, machine: Machine, config: Config) -> bool:
-    cost = estimate(problem, machine, replace(config, split_k=1))
+    cost = estimate(problem, machine, config.unsplit)
     return cost is not None and cost.copies_weights
 
 
@@ -202,7 +206,7 @@ def _timed(problem: Problem, machine: Machine, wide: bool, keep_packed: bool) ->
     for configs in possible_configs(problem, machine, wide=wide):
         timed = {}
         for config in configs:
-            cost = estimate(problem, machine, replace(config, split_k=1))
+            cost = estimate(problem, machine, config.unsplit)
             if cost and not (keep_packed and cost.copies_weights):
                 for each in _with_splits(problem, machine, config, cost):
                     own = cost if each.split_k == 1 else _with_reduction(problem, machine, config, each.split_k)
@@ -242,7 +246,7 @@ def choose(problem: Problem, machine: Machine) -> Config:
     if measured is None or not (measured in ranked or measured in candidates(problem, machine, wide=True)):
         return ranked[0]
     # Choices are measured with no epilogue. One that would now need a further pass is weighed like any other.
-    whole = (fusion(problem, machine, replace(config, split_k=1)) for config in (measured, ranked[0]))
+    whole = (fusion(problem, machine, config.unsplit) for config in (measured, ranked[0]))
     return measured if len({found and found[0] for found in whole}) == 1 else ranked[0]
 
 

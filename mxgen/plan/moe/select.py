@@ -15,7 +15,7 @@ from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import cycles
 from mxgen.plan.gemm.families import FAMILIES, FEW_ROWS
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.reasons import Choice, measured_reason
+from mxgen.plan.gemm.reasons import Choice, measured_reason, range_note
 from mxgen.plan.moe.form import RowForm, without_pass
 from mxgen.plan.moe.kernels import add_combine, add_dispatch, add_hidden_pass
 from mxgen.plan.moe.layer import Layer
@@ -176,7 +176,7 @@ def choose_ways(layer: Layer, machine: Machine, configs: Configs = (None, None))
 
 
 def explain_moe(layer: Layer, machine: Machine) -> list[Choice]:
-    layer = _as_weighed(layer)
+    tokens, layer = layer.x.rows, _as_weighed(layer)
     chosen, choices = choose_ways(layer, machine), []
     rivals = _first_candidates(layer, machine, chosen[1].form, None), _second_candidates(layer, machine, None)
     for which, way, ways, stored in zip(
@@ -188,6 +188,7 @@ def explain_moe(layer: Layer, machine: Machine) -> list[Choice]:
                 timed[each.config] = time
         reason = f"The cost model ranks it first of the {len(timed)} configs that take one launch and no workspace."
         reason = measured_reason(stored, machine) if way.config == tuned.lookup(stored, machine) else reason
+        reason += range_note(tokens, layer.x.rows)
         choices.append(Choice.of(f"{which} matmul", way.problem, machine, way.config, reason, timed, {}))
     return choices
 

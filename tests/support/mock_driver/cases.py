@@ -1,6 +1,7 @@
 """`python -m tests.support.mock_driver.cases NAME` runs one check. It needs the mock first on the library path."""
 
 import ctypes
+import functools
 import gc
 import itertools
 import json
@@ -22,7 +23,9 @@ from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.plan.program import NULL, WORKSPACE, Buffer, Long, Pointer, Program, TensorMap
+from mxgen.plan.ranges import range_end, range_of
 from mxgen.plan.shared_memory import Region, SharedMemory
+from mxgen.plan.varying import RangePlan
 from mxgen.runtime import driver, gpu, machine
 from mxgen.runtime.device import OtherSms
 from mxgen.targets import TARGETS, Machine
@@ -134,6 +137,82 @@ def matmul_plans_obey_the_rules_of_the_driver():
             program = plan_gemm(problem, device.machine, config)
             device.prepare(program, buffers)(0, [X] * len(buffers))
             assert [launch["name"] for launch in launches()] == [each.kernel.name for each in program.launches]
+
+
+def sent(launch, buffers, stream=0):
+    launch(stream, [X + 2**36 * index for index in range(len(buffers))])
+    return launches()
+
+
+@case
+def a_launcher_for_a_range_sends_what_each_ms_own_would():
+    os.environ["MOCK_VERSION"] = "13010"  # for the maps that are small at only some M
+    buffers = ("a", "a_scale", "w", "w_scale", "out", WORKSPACE)
+    recipes = [("bf16", "mxfp4"), ("fp8_1x128", "fp8_128x128"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp8")]
+    for target, names, m in itertools.product(("sm_80", "sm_90", "sm_100"), recipes, (20, 130, 5000)):
+        device = gpu.Gpu(0, Machine.typical(TARGETS[target]))
+        problem = example_problem(*map(get_format, names), m, 400, 832)
+        for config in candidates(problem.with_rows(range_end(m)), device.machine)[::3]:
+            planner = functools.partial(plan_gemm, machine=device.machine, config=config)
+            plan = RangePlan.of(lambda rows: planner(problem.with_rows(rows)), range_of(m), m)  # noqa: B023
+            launcher_at = device.prepare_range(plan, buffers)
+            for rows in (plan.served[-1], m, m, plan.served[0], plan.served[-1]):
+                own = device.prepare(planner(problem.with_rows(rows)), buffers)
+                assert sent(launcher_at(rows), buffers) == sent(own, buffers), (target, names, config, rows)
+
+
+@case
+def threads_share_a_launcher_for_a_range():
+    def program_at(m):
+        program = Program(device.machine)
+        args = {"m": m, "to": Pointer(Buffer("x", 2**20)) + 16 * m, "size": Long(m * 2**33)}
+        args["map"] = TensorMap(args["to"], "u16", (64, m), (128,), (64, 8))
+        program.launch("probe", "", None, args, grid=(m, 1, 2 * m), threads=32)
+        return program
+
+    device, rows = gpu.open_gpu(0), range(1, 201)
+    expected = [each for m in rows for each in sent(device.prepare(program_at(m), "x"), "x", m)]
+    launcher_at = device.prepare_range(RangePlan.of(program_at, rows, 1), "x")
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda m: launcher_at(m)(m, [X]), rows))
+    assert sorted(launches(), key=lambda each: each["stream"]) == expected
+
+
+def warmed(build, convert):
+    """Tensors are the CPU's, since the mock reads none. Afterwards compiling and planning both fail."""
+    import torch
+
+    import mxgen
+    from mxgen.ops.dispatch import substituted
+    from mxgen.ops.resizing import AnyRows
+
+    model = mxgen.nn.convert(build(), **convert)
+    with substituted(torch.device("cpu"), gpu.Gpu(0)), torch.no_grad():
+        mxgen.nn.warm(model)
+        launches()
+        gpu.compile_source, plan, AnyRows._plan = None, AnyRows._plan, None
+        for shape in [(1, 1), (1, 2), (2, 7), (33, 1), (1, 128), (3, 333), (512, 32)]:
+            model(torch.zeros(shape, dtype=torch.int64))
+            yield [each["name"] for each in launches()]
+        AnyRows._plan = plan
+        model(torch.zeros(999, 20, dtype=torch.int64))
+
+
+@case
+def a_warmed_model_compiles_and_plans_nothing():
+    from tests.support.tiny_models import causal_model
+
+    options = {"activation": "fp8_row", "skip": "lm_head", "fuse_mlp": True}
+    assert all(sum(name.startswith("gem") for name in names) == 6 for names in warmed(causal_model, options))
+
+
+@case
+def warmed_experts_compile_and_plan_nothing():
+    from tests.support.tiny_models import causal_model
+
+    sizes = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+    found = warmed(lambda: causal_model("qwen3_moe", **sizes), {"skip": ["lm_head", "gate", "self_attn"]})
+    assert all(names[-1] == "moe_combine_bf16" for names in found)
 
 
 @case

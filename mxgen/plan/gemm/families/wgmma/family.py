@@ -105,12 +105,15 @@ class WgmmaFamily:
         return self._routes[key]
 
     def _decodes(self, problem: Problem) -> Decodes:
-        decodes = self._route(problem)
+        decodes = problem.once(self.name, lambda: self._route(problem))
         assert decodes is not None, f"{self.name} does not serve these formats"
         return decodes
 
     def _kernel(self, problem: Problem, machine: Machine, config: WgmmaConfig) -> WgmmaKernel:
-        signature = Signature.of(problem, self._decodes(problem))
+        return problem.once((self.name, machine, config), lambda: self._planned_kernel(problem, machine, config))
+
+    def _planned_kernel(self, problem: Problem, machine: Machine, config: WgmmaConfig) -> WgmmaKernel:
+        signature = problem.once((self.name, Signature), lambda: Signature.of(problem, self._decodes(problem)))
         fast_accum = problem.precision != "exact" and signature.a.decode.to.bits == 8
         # Families may arrive at the same kernel, and so may any number of splits.
         shape, staged = replace(config, family="", split_k=1), next(iter(_stageable_inputs(problem, signature)), "")
