@@ -13,7 +13,7 @@ import mxgen
 from mxgen import reference
 from mxgen.bench.operands import Entry, normal, operand, rotation, sample, spread
 from mxgen.bench.suites import CastContender, Shape
-from mxgen.formats import E2M1, E4M3, ceil_div
+from mxgen.formats import E2M1, E4M3, WHOLE
 from mxgen.ops.qtensor import FORMATS, TORCH_DTYPES, QTensor, to_numpy
 
 CHECKED_GROUPS = 4
@@ -23,8 +23,9 @@ EPSILON = 1e-6
 
 def enter(cast: CastContender, shape: Shape, place: torch.device) -> Entry:
     format, sizes = FORMATS[cast.format], (shape.m, shape.k)
+    swizzled = cast.swizzled and format.can_swizzle
     if cast.kind == "to bf16":
-        stored: list[Any] = rotation(operand(cast.format, sizes, place, 0, format.can_swizzle))
+        stored: list[Any] = rotation(operand(cast.format, sizes, place, 0, swizzled))
         return Entry([partial(mxgen.dequantize, q) for (q,) in stored], partial(_check_decoded, stored[0][0]))
 
     inputs: list[Any] = rotation(*(normal(sizes, place, seed) for seed in range(1 + (cast.kind == "after SwiGLU"))))
@@ -34,7 +35,7 @@ def enter(cast: CastContender, shape: Shape, place: torch.device) -> Entry:
     if not cast.ours:
         return Entry([partial(_torchao(cast), x, global_scale) for (x,) in inputs])
 
-    layout = "swizzled" if format.can_swizzle else "plain"
+    layout = "swizzled" if swizzled else "plain"
     options: dict[str, Any] = {"global_scale": global_scale, "scale_layout": layout}
     if cast.kind == "column-wise":
         inputs = [(x.T,) for (x,) in inputs]
@@ -99,9 +100,11 @@ def _check(
 def _check_bytes(q: QTensor, x: torch.Tensor, importance: torch.Tensor | None = None) -> str | None:
     """A few groups of rows must equal the reference's byte for byte. With `importance`, it searches for scales."""
     format = FORMATS[q.format]
-    height = format.group_rows
-    groups = spread(ceil_div(x.shape[0], height), CHECKED_GROUPS) if height == 1 else [(x.shape[0] - 1) // height]
+    height = format.group_rows or x.shape[0]
+    groups = spread(x.shape[0], CHECKED_GROUPS) if height == 1 else [(x.shape[0] - 1) // height]
     rows = [row for group in groups for row in range(group * height, min((group + 1) * height, x.shape[0]))]
+    if format.group_rows == WHOLE:  # the row with the largest magnitude gives a few rows the scale of them all
+        rows = sorted({*spread(height, CHECKED_GROUPS), int(x.abs().amax(-1).argmax())})
     global_scale = None if q.global_scale is None else to_numpy(q.global_scale)
     got = sample(q, rows)
     search: dict[str, Any] = {} if importance is None else {"scale_search": True, "importance": to_numpy(importance)}
@@ -114,8 +117,10 @@ def _check_bytes(q: QTensor, x: torch.Tensor, importance: torch.Tensor | None = 
 
 def _check_close(q: QTensor, rows: list[int], values: np.ndarray) -> str | None:
     """A fused cast works in fp32, so a value next to a rounding boundary may take either code: at most 1 in 100."""
-    expected = reference.dequantize(reference.quantize(values, q.format))
-    wrong = np.count_nonzero(reference.dequantize(sample(q, rows)) != expected)
+    got = sample(q, rows)
+    expected = reference.dequantize(reference.quantize(values, q.format, global_scale=got.global_scale))
+    # An fp32 scale may differ in its last bits, and every value of its group with it.
+    wrong = np.count_nonzero(~np.isclose(reference.dequantize(got), expected, rtol=2.0**-12, atol=0))
     return f"{wrong} of {expected.size} values differ from the reference's" if wrong > expected.size / 100 else None
 
 

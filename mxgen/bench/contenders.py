@@ -8,11 +8,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
-from mxgen.bench import casts, humming_peer, matmuls, mlps, moe_layers, read_rate
+from mxgen.bench import casts, host_calls, humming_peer, matmuls, mlps, moe_layers, read_rate
 from mxgen.bench.operands import Entry
-from mxgen.bench.suites import AnyShape, CastContender, Contender, MlpContender, MoeContender, MoeShape, Read
+from mxgen.bench.suites import (
+    AnyShape,
+    CastContender,
+    Contender,
+    Elsewhere,
+    LinearContender,
+    MatmulContender,
+    MlpContender,
+    MoeContender,
+    MoeShape,
+    NewM,
+    Read,
+)
 from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.errors import DeviceError
@@ -50,6 +63,10 @@ def release_memory(place: torch.device) -> None:
 
 
 def enter(contender: Contender, shape: AnyShape, place: torch.device) -> Entry:
+    if isinstance(contender, Elsewhere):
+        return enter(contender.of, contender.shape, place)
+    if isinstance(contender, NewM):
+        return host_calls.enter_new_m(contender, enter(contender.of, shape, place), shape.m)
     if isinstance(contender, MoeContender):
         assert isinstance(shape, MoeShape)
         return (moe_layers.enter if contender.ours else humming_peer.enter_moe)(contender, shape, place)
@@ -60,6 +77,9 @@ def enter(contender: Contender, shape: AnyShape, place: torch.device) -> Entry:
         return casts.enter(contender, shape, place)
     if isinstance(contender, MlpContender):
         return mlps.enter(contender, shape, place)
+    if isinstance(contender, LinearContender):
+        return host_calls.enter_linear(contender, shape, place)
+    assert isinstance(contender, MatmulContender)
     return (humming_peer if contender.by == "humming" else matmuls).enter(contender, shape, place)
 
 
@@ -111,6 +131,15 @@ def compile_ahead(place: torch.device, rehearsals: Iterable[tuple[Machine, Calla
 
 def call_once(contender: Contender, shape: AnyShape, place: torch.device) -> None:
     enter(contender, shape, place).calls[0]()
+
+
+def call_and_check(contender: Contender, shape: AnyShape, place: torch.device) -> None:
+    """A rehearsal. A check may need kernels of its own, and its verdict on unwritten memory means nothing."""
+    entry = enter(contender, shape, place)
+    entry.calls[0]()
+    if entry.check:
+        with np.errstate(all="ignore"):
+            entry.check()
 
 
 def compile_peer(entries: Sequence[tuple[Contender, AnyShape]], place: torch.device) -> list[BaseException]:

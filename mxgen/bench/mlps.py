@@ -10,12 +10,11 @@ import torch.nn.functional as F
 
 import mxgen
 from mxgen import reference
-from mxgen.bench.checks import rows_differ
+from mxgen.bench.checks import result_differs
 from mxgen.bench.matmuls import CHECKED_COLUMNS, CHECKED_ROWS
 from mxgen.bench.operands import WIDE_DTYPES, Entry, Matrix, layer_weight, normal, operand, rotation, sample, spread
 from mxgen.bench.suites import MlpContender, Shape
 from mxgen.formats import FP32
-from mxgen.ops.qtensor import QTensor
 
 
 class Block(NamedTuple):
@@ -66,11 +65,5 @@ def _check(mlp: MlpContender, block: Block, first: Matrix, second: torch.Tensor)
     if mlp.kind != "bare":
         gate, up = products[0].chunk(2, -1)
         products = [F.silu(gate) * up, products[1] + block.last]
-    return _differs("first", first, products[0]) or _differs("second", second, products[1])
-
-
-def _differs(which: str, got: Matrix, expected: torch.Tensor) -> str | None:
-    what = f"the {which} matmul's result"
-    if isinstance(got, QTensor):
-        return rows_differ(what, mxgen.dequantize(got, dtype=torch.float32), expected, got.format)
-    return rows_differ(what, got, expected)
+    mismatch = result_differs("the first matmul's result", first, products[0])
+    return mismatch or result_differs("the second matmul's result", second, products[1])

@@ -60,9 +60,13 @@ def enter(moe: MoeContender, shape: MoeShape, place: torch.device) -> Entry:
 
 def entry_for(layer: Callable[..., torch.Tensor], moe: MoeContender, shape: MoeShape, place: torch.device) -> Entry:
     """`layer` takes the fields of `Routed`. Every contender gets the same ones, and the same check."""
-    inputs = routings(shape, place)
+    inputs = routings(shape, place, WIDE_DTYPES.get(moe.a, torch.bfloat16))
     calls = [functools.partial(layer, *routed) for routed in inputs]
-    return Entry(calls, lambda: _check(moe, shape.experts, inputs[-1], calls[-1]()))
+    return Entry(
+        calls,
+        lambda: _check(moe, shape.experts, inputs[-1], calls[-1]()),
+        lambda m: functools.partial(layer, *(tensor[:m] for tensor in inputs[0])),
+    )
 
 
 def weights_of(experts: ExpertsShape, format: str, place: torch.device) -> ExpertWeights:
@@ -80,7 +84,7 @@ def _weights(experts: ExpertsShape, format: str, place: torch.device, made_by: o
     return ExpertWeights(w_in, w_out, normal(sizes[0][:2], place, 3) / 4, normal(sizes[1][:2], place, 4) / 4)
 
 
-def routings(shape: MoeShape, place: torch.device) -> list[Routed]:
+def routings(shape: MoeShape, place: torch.device, dtype: torch.dtype = torch.bfloat16) -> list[Routed]:
     """Inputs to use in turn, so that an expert's weights have left L2 by their next use.
 
     The experts are dealt into as many shares as hold one routing each, and successive calls take successive shares.
@@ -93,9 +97,15 @@ def routings(shape: MoeShape, place: torch.device) -> list[Routed]:
     for index in range(len(shares) * ceil_div(ROUTINGS, len(shares))):
         ids = rng.permutation(shares[index % len(shares)])[draws[index % ROUTINGS]]
         weights = rng.uniform(0.5, 1.5, ids.shape) / top
-        x = normal((shape.m, shape.experts.hidden), place, 5 + index)
+        x = normal((shape.m, shape.experts.hidden), place, 5 + index, dtype)
         inputs.append(Routed(x, torch.tensor(ids).to(place, torch.int32), torch.tensor(weights).float().to(place)))
     return inputs
+
+
+def experts_used(shape: MoeShape) -> float:
+    """By one call of `routings`, on average."""
+    rng = np.random.default_rng(0)
+    return sum(1 + int(_draw(shape, rng).max()) for _ in range(ROUTINGS)) / ROUTINGS
 
 
 def _draw(shape: MoeShape, rng: np.random.Generator) -> np.ndarray:
@@ -109,8 +119,6 @@ def _draw(shape: MoeShape, rng: np.random.Generator) -> np.ndarray:
 
 def _check(moe: MoeContender, experts: ExpertsShape, routed: Routed, out: torch.Tensor) -> str | None:
     """Every output must be finite, and a few tokens' within rounding of what torch computes in fp32."""
-    if unwritten := int((~out.isfinite()).sum()):
-        return f"{unwritten} of {out.numel()} outputs are not finite"
     weights, tokens = weights_of(experts, moe.w, out.device), spread(len(out), CHECKED_TOKENS)
     expected = torch.zeros(len(tokens), experts.hidden, device=out.device)
     for row, token in enumerate(tokens):
@@ -118,7 +126,10 @@ def _check(moe: MoeContender, experts: ExpertsShape, routed: Routed, out: torch.
             y = _linear(routed.x[token].float(), moe.a, weights.w_in, weights.bias_in, expert)
             hidden = _GATES[experts.epilogue](*((y[0::2], y[1::2]) if experts.interleaved else y.chunk(2)))
             expected[row] += weight * _linear(hidden, moe.a, weights.w_out, weights.bias_out, expert)
-    return rows_differ("the sample", out[tokens], expected, moe.a)
+    if unwritten := int((~out.isfinite()).sum()):
+        return f"{unwritten} of {out.numel()} outputs are not finite"
+    rounded_weights = ["fp8_row"] * (moe.precision == "fp8")
+    return rows_differ("the sample", out[tokens], expected, moe.a, *rounded_weights)
 
 
 def _linear(x: torch.Tensor, format: str, w: QTensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor:

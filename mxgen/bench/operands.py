@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from mxgen.ops.storage import scales_to_numpy
 Matrix = torch.Tensor | QTensor
 
 WIDE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+FAR_BELOW = 2.0**-24  # further than FP8 reaches, from its largest value to its smallest
 
 
 @dataclass(frozen=True)
@@ -27,17 +29,33 @@ class Entry:
 
     calls: Sequence[Call]
     check: Callable[[], str | None] | None = None
+    first_rows: Callable[[int], Call] | None = None  # the call on only so many rows of its input
+    own_clock: Callable[[], float] | None = None  # gives microseconds, for what cannot be repeated
 
 
 def normal(sizes: Sequence[int], place: torch.device, seed: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(tuple(sizes), generator=torch.Generator(place).manual_seed(seed), device=place, dtype=dtype)
 
 
-def operand(format: str, sizes: Sequence[int], place: torch.device, seed: int, swizzled: bool = False) -> Matrix:
-    """Normal values in `format`. One seed gives every contender the same values."""
+def operand(
+    format: str,
+    sizes: Sequence[int],
+    place: torch.device,
+    seed: int,
+    swizzled: bool = False,
+    wide_rows: int = 0,
+    **options: Any,
+) -> Matrix:
+    """Normal values in `format`. One seed gives every contender the same values. `options` go to the cast.
+
+    In `wide_rows` rows, evenly spaced, the first 32 values are far smaller than the rest.
+    """
+    x = normal(sizes, place, seed, WIDE_DTYPES.get(format, torch.bfloat16))
+    if wide_rows:
+        x[:: len(x) // wide_rows][:wide_rows, :32] *= FAR_BELOW
     if format in WIDE_DTYPES:
-        return normal(sizes, place, seed, WIDE_DTYPES[format])
-    return mxgen.quantize(normal(sizes, place, seed), format, scale_layout="swizzled" if swizzled else "plain")
+        return x
+    return mxgen.quantize(x, format, scale_layout="swizzled" if swizzled else "plain", **options)
 
 
 def layer_weight(format: str, sizes: Sequence[int], place: torch.device, seed: int) -> QTensor:

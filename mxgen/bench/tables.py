@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from mxgen.bench.results import Results, Row, Timing, geometric_mean
-from mxgen.bench.suites import SUITES
+from mxgen.bench.suites import SUITES, Floor
 
 MAX_SHAPE_COLUMNS = 4
 RATE_FROM_M = 512  # below this a matmul is bound by memory, and its time says more than its TFLOP/s
@@ -20,18 +21,39 @@ def report(results: Results) -> str:
 
 def suite_report(results: Results, suite: str) -> str:
     """A heading, and the suite's tables."""
+    parts = [f"### {SUITES[suite].title if suite in SUITES else suite}"]
+    for caption, table in by_table(results, suite).items():
+        listed = suite in SUITES and caption in SUITES[suite].listed
+        legend, cells = _list(table.rows) if listed else _grid(table, suite)
+        lines = [f"#### {caption}", ""] if caption else []
+        lines += [f"`mxgen bench {suite}`: {legend}.", "", *_lines(cells), "", *_notes(table.rows)]
+        parts.append("\n".join(lines).rstrip())
+    return "\n\n".join(parts)
+
+
+def by_table(results: Results, suite: str) -> dict[str, Results]:
+    """A suite's results under the captions of their tables."""
     pairs = SUITES[suite].comparisons if suite in SUITES else ()
-    captions = {(pair.ours.name, str(shape)): pair.table for pair in pairs for shape in pair.shapes}
+    captions = {(pair.work, str(shape)): pair.table for pair in pairs for shape in pair.shapes}
     tables: dict[str, list[Row]] = {}
     for row in results.rows:
         if row.suite == suite:
             tables.setdefault(captions.get((row.work, row.shape), ""), []).append(row)
-    reports = (_table_report(replace(results, rows=rows), suite, caption) for caption, rows in tables.items())
-    return "\n\n".join([f"### {SUITES[suite].title if suite in SUITES else suite}", *reports])
+    return {caption: replace(results, rows=rows) for caption, rows in tables.items()}
 
 
-def _table_report(results: Results, suite: str, caption: str) -> str:
-    """A legend, a table, and the reason for each gap in it."""
+def _list(rows: Sequence[Row]) -> tuple[str, list[list[str]]]:
+    """A legend, and a line for each row. Failures of mxgen's come first, and rows with no peer's time last."""
+    table = [["ratio", "times", "mxgen", "shape", "beside"]]
+    for row in sorted(rows, key=lambda row: (row.ratio or math.inf) if row.ours.rate else 0):
+        times = f"{_figure(row.ours, False)} / {_figure(row.theirs, False)}"
+        rate = f", at {_figure(row.theirs, True)} {row.unit}" if row.peer == Floor.name and row.theirs.rate else ""
+        table.append([_times(row.ratio and 1 / row.ratio), times, row.work, row.shape, row.peer + rate])
+    return "mxgen's time over the one beside it, worst first, and both in microseconds", table
+
+
+def _grid(results: Results, suite: str) -> tuple[str, list[list[str]]]:
+    """A legend, and a cell for each recipe at each shape."""
     series = results.series(suite)
     rows = [row for found in series.values() for row in found]
     shapes = list(dict.fromkeys(row.shape for row in rows))
@@ -49,11 +71,9 @@ def _table_report(results: Results, suite: str, caption: str) -> str:
         table = [list(line) for line in zip(*table, strict=True)]
 
     unit = rows[0].unit if as_rate else "microseconds"
-    lines = [f"#### {caption}", ""] if caption else []
     measure = "time" if overhead else "speed"
     legend = f"mxgen / peer in {unit}, and mxgen's {measure} over the peer's" if has_peers else f"in {unit}"
-    lines += [f"`mxgen bench {suite}`: {legend}.", "", *_lines(table)]
-    return "\n".join([*lines, "", *_notes(rows)]).rstrip()
+    return legend, table
 
 
 def _cell(row: Row, as_rate: bool, overhead: bool) -> str:

@@ -91,6 +91,16 @@ def time_host(contenders: Mapping[Key, Call], seconds: float = 0.1) -> dict[Key,
     return {key: statistics.median(times) * 1e6 / HOST_BATCH for key, times in batches.items()}
 
 
+def time_each(calls: Sequence[Call]) -> list[float]:
+    """Host microseconds of each call, made once."""
+    times = []
+    for call in calls:
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    return times
+
+
 def turns(keys: Sequence[Key], rounds: int) -> Iterator[Key]:
     """Every key once in each round. Each round starts one key later, so that none always runs first."""
     for index in range(rounds):

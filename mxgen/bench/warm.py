@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 
-from mxgen.bench.suites import AnyShape, CastContender, Contender, Suite, humming_entries
+from mxgen.bench.suites import AnyShape, CastContender, Contender, Suite, peer_entries
 from mxgen.bench.supervisor import Failure
 from mxgen.errors import MxgenError
 
@@ -22,7 +22,9 @@ def warm(suites: Sequence[Suite]) -> Iterator[str]:
     for contender, shape in entries:
         if isinstance(contender, CastContender) and not contender.ours:
             jobs[f"torchao {contender.format} {contender.kind}"] = partial(_warm_peer, [(contender, shape)])
-    if humming := humming_entries(suites):
+    for entry in peer_entries(suites, "DeepGEMM"):  # it makes no promise about threads
+        jobs[f"DeepGEMM {entry[1]}"] = partial(_warm_peer, [entry])
+    if humming := peer_entries(suites, "Humming"):
         jobs["Humming"] = partial(_warm_peer, humming)
 
     start = time.monotonic()

@@ -13,6 +13,7 @@ import typer
 
 from mxgen.bench import plots, results, tables
 from mxgen.bench.suites import SUITES, Suite, choose
+from mxgen.bench.suites.cliffs import COUNT, SEED, cliffs
 from mxgen.bench.supervisor import Watch, supervise
 from mxgen.bench.warm import warm as warm_caches
 from mxgen.errors import ArgumentError
@@ -28,9 +29,19 @@ def bench(
         list[Path] | None,
         typer.Option("--from", help="Report saved results, with no GPU. Repeat to merge: later files win."),
     ] = None,
+    seed: Annotated[int | None, typer.Option(help=f"Of the random calls in cliffs. The default is {SEED}.")] = None,
+    count: Annotated[int | None, typer.Option(min=1, help=f"How many of them to draw. The default is {COUNT}.")] = None,
+    call: Annotated[list[int] | None, typer.Option(min=0, help="Draw only this one. May be repeated.")] = None,
 ) -> None:
     """Time mxgen beside its peers, and print Markdown tables."""
     chosen = choose(suites or ["all"])
+    if seed is not None or count or call:
+        if load or SUITES["cliffs"] not in chosen:
+            raise ArgumentError("--seed, --count or --call: got one, expected them only when cliffs is run")
+        if count and call:
+            raise ArgumentError("--call: got it with --count, expected one of the two")
+        drawn = cliffs(SEED if seed is None else seed, call or range(count or COUNT))
+        chosen = [drawn if suite.name == drawn.name else suite for suite in chosen]
     if warm:
         if json or plot or load:
             raise ArgumentError("--warm: got it with --json, --plot or --from, expected none: it measures nothing")

@@ -15,48 +15,35 @@ from mxgen.bench import compile_time, contenders, moe_layers, plots, read_rate, 
 from mxgen.bench.operands import operand, rotation, sample
 from mxgen.bench.results import Results, Row, Timing
 from mxgen.bench.suites import (
-    FP8_ROW,
-    GPT_OSS,
-    MOE_BF16,
-    MOE_FP8_FAST,
-    QWEN3,
     SUITES,
-    TORCH_BF16,
     CastContender,
     Comparison,
+    LinearContender,
     MatmulContender,
     MlpContender,
     MoeShape,
+    NewM,
     Shape,
     Suite,
 )
+from mxgen.bench.suites.standard import FP8_ROW, GPT_OSS, MOE_BF16, MOE_FP8_FAST, QWEN3, TORCH_BF16
 from mxgen.bench.supervisor import Watch
-from mxgen.cli import main
 from mxgen.ops import dispatch
 from mxgen.ops.qtensor import to_reference
 from mxgen.targets import TARGETS, Machine
+from tests.support.benching import command, made_up, tiny, tiny_suite
 
 CPU = torch.device("cpu")
 
 
-def tiny(shape):
-    if isinstance(shape, MoeShape):
-        return MoeShape(replace(shape.experts, count=8, hidden=128, inner=64), 5, shape.skewed)
-    return Shape(24, 144 if shape.n else 0, 256, min(shape.groups, 3))
-
-
 OURS = list(
     dict.fromkeys(
-        (pair.ours, tiny(shape)) for suite in SUITES.values() for pair in suite.comparisons for shape in pair.shapes
+        (pair.ours, shape)
+        for suite in SUITES.values()
+        for pair in tiny_suite(suite).comparisons
+        for shape in pair.shapes
     )
 )
-
-
-@pytest.fixture
-def stand_in_clock(monkeypatch):
-    """Calls everything once. The first contender takes 1 microsecond, the second 2, and so on."""
-    monkeypatch.setattr(timer, "capture", lambda calls: [call() for call in calls])
-    monkeypatch.setattr(timer, "race", lambda replays, seconds: {key: i + 1.0 for i, key in enumerate(replays)})
 
 
 def heat(*comparisons):
@@ -67,7 +54,8 @@ def heat(*comparisons):
 def test_each_of_our_contenders_passes_its_check(contender, shape):
     entry = contenders.enter(contender, shape, CPU)
     assert entry.check() is None
-    assert len(entry.calls) == (moe_layers.ROUTINGS if isinstance(shape, MoeShape) else 2)
+    if not isinstance(contender, NewM | LinearContender):  # only the host's clock times those
+        assert len(entry.calls) == (moe_layers.ROUTINGS if isinstance(shape, MoeShape) else 4 if shape.empty else 2)
 
 
 @pytest.mark.parametrize(
@@ -255,21 +243,10 @@ def test_a_heat_on_the_gpu():
     assert (row.ours.error, row.theirs.error) == (None, None) and row.ratio > 0
 
 
-def made_up(suite, ours=10.0, card="Test card"):
-    """Every peer takes 20 microseconds."""
-    rows = [
-        Row(suite, p.ours.name, p.peer.name, str(s), s.m, "TFLOP/s", Timing(ours), Timing(20.0))
-        for p in SUITES[suite].comparisons
-        for s in p.shapes
-    ]
-    return Results(card, {"torch": "2.11"}, rows)
-
-
-def test_no_two_comparisons_of_a_table_share_a_name():
+def test_no_two_comparisons_of_a_table_share_a_cell():
     for suite in SUITES.values():
-        assert len({(pair.table, pair.ours.name, pair.peer.name) for pair in suite.comparisons}) == len(
-            suite.comparisons
-        )
+        cells = [(pair.table, pair.work, pair.peer.name, str(s)) for pair in suite.comparisons for s in pair.shapes]
+        assert len(set(cells)) == len(cells)
 
 
 @pytest.mark.parametrize(
@@ -297,12 +274,6 @@ def test_compile_times_stand_alone():
     assert len(rows) == 4 and all(row.ours.microseconds for row in rows)
     text = tables.suite_report(Results("card", {}, rows), "compile")
     assert "| load from the cache |" in text and "peer" not in text and "mean" not in text
-
-
-def command(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(["bench", *map(str, arguments)])
-    return stop.value.code, *capsys.readouterr()
 
 
 def test_saved_runs_merge_into_tables_and_plots(tmp_path, capsys):

@@ -9,7 +9,8 @@ import pytest
 
 from mxgen import resources
 from mxgen.bench import contenders, timer
-from mxgen.bench.suites import FP8_BLOCK, SUITES, MatmulContender, Shape
+from mxgen.bench.suites import SUITES, MatmulContender, Shape
+from mxgen.bench.suites.standard import FP8_BLOCK
 from mxgen.bench.supervisor import Watch
 from mxgen.cli import main
 from mxgen.epilogue import parse
