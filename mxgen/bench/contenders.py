@@ -6,13 +6,14 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from mxgen.bench import casts, host_calls, humming_peer, matmuls, mlps, moe_layers, read_rate
 from mxgen.bench.operands import Entry
+from mxgen.bench.recorder import Recorder
 from mxgen.bench.suites import (
     AnyShape,
     CastContender,
@@ -30,8 +31,7 @@ from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.errors import DeviceError
 from mxgen.ops import dispatch
-from mxgen.plan.program import Kernel, Program
-from mxgen.runtime.device import Launcher
+from mxgen.plan.program import Kernel
 from mxgen.targets import Machine
 
 PEER_THREADS = 32
@@ -66,7 +66,7 @@ def enter(contender: Contender, shape: AnyShape, place: torch.device) -> Entry:
     if isinstance(contender, Elsewhere):
         return enter(contender.of, contender.shape, place)
     if isinstance(contender, NewM):
-        return host_calls.enter_new_m(contender, enter(contender.of, shape, place), shape.m)
+        return host_calls.enter_new_m(contender, enter(contender.of, shape, place), shape.m, place)
     if isinstance(contender, MoeContender):
         assert isinstance(shape, MoeShape)
         return (moe_layers.enter if contender.ours else humming_peer.enter_moe)(contender, shape, place)
@@ -89,22 +89,6 @@ def portable_path(place: torch.device) -> Iterator[None]:
 
     with dispatch.substituted(place, Gpu(place.index, replace(machine_of(place), portable=True))):
         yield
-
-
-@dataclass(eq=False)
-class Recorder:
-    """A device that launches nothing, and reports each kernel the first time that a call needs it."""
-
-    machine: Machine
-    report: Callable[[Kernel], object]
-    seen: set[Kernel] = field(default_factory=set)
-
-    def prepare(self, program: Program, buffers: Sequence[str]) -> Launcher:
-        for kernel in program.kernels:
-            if kernel not in self.seen:
-                self.seen.add(kernel)
-                self.report(kernel)
-        return lambda stream, addresses: None
 
 
 def compile_kernel(kernel: Kernel) -> None:

@@ -12,6 +12,7 @@ import mxgen
 from mxgen.bench import timer
 from mxgen.bench.checks import rows_differ
 from mxgen.bench.operands import WIDE_DTYPES, Entry, layer_weight, normal
+from mxgen.bench.recorder import needs_new_kernels
 from mxgen.bench.suites import LinearContender, NewM, Shape
 from mxgen.ops.dispatch import PREPARED
 
@@ -34,22 +35,27 @@ def enter_linear(linear: LinearContender, shape: Shape, place: torch.device) -> 
     return Entry([partial(layer, x)], check)
 
 
-def enter_new_m(new: NewM, warm: Entry, most: int) -> Entry:
+def enter_new_m(new: NewM, warm: Entry, most: int, place: torch.device) -> Entry:
     """`warm` is the same call with the `most` rows.
 
     Every third M loads the kernels. The others are dealt out between the statistics, so that none is called twice.
+    One that still had to load a kernel does not count. That is found out last, since a rehearsal plans the call too.
     """
     first_rows, step = warm.first_rows, 1 + len(_STATISTICS)
     assert first_rows is not None
 
+    loading = [first_rows(m) for m in range(1, most + 1, step)]
+    timed = [first_rows(m) for m in range(2 + list(_STATISTICS).index(new.statistic), most, step)]
+
     def load_kernels() -> None:
-        for m in range(1, most + 1, step):
-            first_rows(m)()
+        for call in loading:
+            call()
 
     def time_first_calls() -> float:
         load_kernels()
         PREPARED.clear()
-        calls = [first_rows(m) for m in range(2 + list(_STATISTICS).index(new.statistic), most, step)]
-        return _STATISTICS[new.statistic](timer.time_each(calls))
+        times = timer.time_each(timed)
+        loaded = needs_new_kernels(loading + timed, place)[len(loading) :]
+        return _STATISTICS[new.statistic]([time for time, skip in zip(times, loaded, strict=True) if not skip])
 
     return Entry([load_kernels], warm.check, own_clock=time_first_calls)

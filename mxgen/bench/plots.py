@@ -64,7 +64,7 @@ def headline_bars(results: Results, suite: str) -> list[Bar]:
                 series[f"{work}\n({caption.lower()})" if work in series else work] = rows
     if len(series) == 1:
         (rows,) = series.values()
-        series = {row.shape: [row] for row in rows} | series
+        series = {row.shape: [row] for row in rows} | {"geometric mean": rows}
     bars = []
     for label, rows in series.items():
         if mean := geometric_mean(rows):

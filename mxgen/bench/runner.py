@@ -16,12 +16,12 @@ from mxgen.bench.compile_time import compile_rows
 from mxgen.bench.contenders import call_and_check
 from mxgen.bench.operands import Entry
 from mxgen.bench.results import Results, Row, Timing
-from mxgen.bench.suites import AnyShape, CastContender, Contender, Floor, Read, Suite, peer_entries
+from mxgen.bench.suites import AnyShape, CastContender, Contender, Floor, NewM, Read, Suite, peer_entries
 from mxgen.bench.supervisor import Failure, Watch
 from mxgen.compiler import nvrtc_version
 
 OUR_LIMIT = 15.0  # seconds after which a step counts as hung
-PEER_LIMIT = 240.0  # a peer may compile first
+LONG_LIMIT = 240.0  # a peer may compile first, and so may one of many new M
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def run(suites: Sequence[Suite], seconds: float, watch: Watch) -> Iterator[Resul
     if humming := peer_entries(suites, "Humming"):
         # Its errors are dropped here: each heat meets them again, and reports them.
         compile_humming = partial(contenders.compile_peer, humming, place)
-        watch.attempt("compiling Humming", compile_humming, partial(contenders.settle, place), 4 * PEER_LIMIT)
+        watch.attempt("compiling Humming", compile_humming, partial(contenders.settle, place), 4 * LONG_LIMIT)
     heats = [(suite, shape) for suite in suites for shape in suite.heats() or [None]]
     rates: dict[str, Timing] = {}
     for suite, shape in heats[watch.delivered :]:
@@ -118,7 +118,8 @@ def _time_together(
     for contender in heat:
         # The key has no shape, so a contender that brings the process down is left out of the rest of its suite.
         step = partial(_ready, contender, shape, place, record)
-        outcome = watch.attempt((suite.name, contender), step, settle, OUR_LIMIT if contender.ours else PEER_LIMIT)
+        limit = OUR_LIMIT if contender.ours and not isinstance(contender, NewM) else LONG_LIMIT
+        outcome = watch.attempt((suite.name, contender), step, settle, limit)
         if isinstance(outcome, Failure):
             timings[contender] = Timing(error=outcome.reason)
         elif outcome.microseconds is not None:

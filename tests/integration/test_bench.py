@@ -13,6 +13,7 @@ import mxgen
 from mxgen import reference
 from mxgen.bench import compile_time, contenders, moe_layers, plots, read_rate, results, runner, tables, timer
 from mxgen.bench.operands import operand, rotation, sample
+from mxgen.bench.recorder import Recorder
 from mxgen.bench.results import Results, Row, Timing
 from mxgen.bench.suites import (
     SUITES,
@@ -169,7 +170,7 @@ def test_weights_are_repacked_where_the_name_says_so(monkeypatch, suite, functio
 
 def test_a_rehearsal_leaves_no_unwritten_weights_behind():
     shape = tiny(MoeShape(QWEN3, 1))
-    with dispatch.substituted(CPU, contenders.Recorder(Machine.typical(TARGETS["sm_90"]), lambda kernel: None)):
+    with dispatch.substituted(CPU, Recorder(Machine.typical(TARGETS["sm_90"]), lambda kernel: None)):
         rehearsed = moe_layers.weights_of(shape.experts, "mxfp4", CPU)
     real = moe_layers.weights_of(shape.experts, "mxfp4", CPU)
     assert real is not rehearsed and real is moe_layers.weights_of(shape.experts, "mxfp4", CPU)

@@ -12,6 +12,7 @@ import mxgen
 from mxgen.bench import contenders, floors, plots, results, runner, tables, timer
 from mxgen.bench.groups import group_ends
 from mxgen.bench.operands import operand
+from mxgen.bench.recorder import Recorder
 from mxgen.bench.results import Results, Timing
 from mxgen.bench.suites import (
     SUITES,
@@ -195,12 +196,31 @@ def test_a_new_m_was_never_called_before(monkeypatch, function, warm, shape):
     assert times == [1, 2] and len(timed) == 15 and all(called.count(m) == 1 for m in timed) and 24 not in timed
 
 
+def test_a_new_m_that_loads_a_kernel_does_not_count(monkeypatch):
+    kernels, gemm = [], mxgen.gemm
+    monkeypatch.setattr(mxgen, "gemm", lambda x, w, **options: gemm(x.half() if len(x) == 6 else x, w))
+
+    def time_each(calls):
+        """A microsecond, and a second for each kernel that is new."""
+        times = []
+        for call in calls:
+            before = len(kernels)
+            call()
+            times.append(1 + 1e6 * (len(kernels) - before))
+        assert max(times) > 1
+        return times
+
+    monkeypatch.setattr(timer, "time_each", time_each)
+    with dispatch.substituted(CPU, Recorder(Machine.typical(TARGETS["sm_90"]), kernels.append)):
+        assert contenders.enter(NewM(PACKED, "mean"), Shape(9, 128, 256), CPU).own_clock() == 1
+
+
 def test_a_rehearsal_reaches_the_kernels_of_the_checks(monkeypatch):
     names, machine = [], Machine.typical(TARGETS["sm_90"])
     monkeypatch.setattr(contenders, "compile_kernel", lambda kernel: names.append(kernel.name))
     suite = Suite("trial", "", (Comparison(MOE_BF16, Floor(), (tiny(MoeShape(QWEN3, 1)),)),))
     monkeypatch.setattr(floors, "PROBES", {floors.MEMORY: (Shape(8, 0, 64), floors.PROBES[floors.MEMORY][1])})
-    with dispatch.substituted(CPU, contenders.Recorder(machine, names.append)):
+    with dispatch.substituted(CPU, Recorder(machine, names.append)):
         runner.compile_suites([suite], CPU)
     assert "read_memory" in names and any(name.startswith("dequantize") for name in names)
 

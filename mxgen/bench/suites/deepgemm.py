@@ -18,7 +18,7 @@ _SHAPES = (
 
 DEEPGEMM = Suite(
     "deepgemm",
-    "FP8 in blocks of 128",
+    "1x128 by 128x128 FP8",
     (Comparison(replace(FP8_BLOCK, by="gemm"), replace(FP8_BLOCK, by="deepgemm"), _SHAPES),),
     tuned=False,
 )

@@ -14,8 +14,8 @@ _TINY = (Shape(16, 256, 256),)
 _PACKED = MatmulContender("bf16", "mxfp4")
 _SWIZZLED = MatmulContender("mxfp8", "mxfp8", swizzled=(True, True))
 _UP_TO_M = (
-    (_PACKED, Shape(300, 4096, 4096)),
-    (MOE_BF16, MoeShape(ExpertsShape("32 experts of 512x256, top 4", 32, 4, 512, 256), 300)),
+    ("gemm", _PACKED, Shape(150, 4096, 4096)),
+    ("moe", MOE_BF16, MoeShape(ExpertsShape("32 experts of 512x256, top 4", 32, 4, 512, 256), 150)),
 )
 
 HOST = Suite(
@@ -25,8 +25,8 @@ HOST = Suite(
         *(beside_torch(recipe, _TINY) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
         Comparison(_PACKED, TORCH_BF16, _TINY),
         *(
-            Comparison(ours, warm, (shape,), _SERVING)
-            for warm, shape in _UP_TO_M
+            Comparison(ours, warm, (shape,), _SERVING, f"{function} {ours.name}")
+            for function, warm, shape in _UP_TO_M
             for ours in (NewM(warm, "median"), NewM(warm, "mean"))
         ),
         Comparison(
