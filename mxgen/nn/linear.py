@@ -108,7 +108,7 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         bias, calibrated = self._parameters["bias"], self._parameters["input_global_scale"]
-        weight = self._qtensor("weight")
+        weight, bound = self._qtensor("weight"), None
         if needs_only_launching(input, bias) and weight in self._views.get("weight", ()):
             # Eager decoding waits for the host. So the call is kept with the cached view, and goes when that does.
             settings = (
@@ -122,9 +122,11 @@ class Linear(PackedModule, torch.nn.Linear):
             if known is None or known[0] != settings:
                 product = bound_product(self._projection(), self.activation, input.dtype, self.precision)
                 known = vars(weight)["_product"] = settings, product
-            return known[1](input)
+            bound = known[1]
+            if not torch.is_grad_enabled():
+                return bound(input)
         input_scale = None if calibrated is None else calibrated.view(torch.float32)
-        return packed_product(input, weight, bias, self.activation, self.precision, input_scale)
+        return packed_product(input, weight, bias, self.activation, self.precision, input_scale, bound=bound)
 
     def _projection(self) -> Projection:
         bias, calibrated = self._parameters["bias"], self._parameters["input_global_scale"]

@@ -38,7 +38,7 @@ def needs_gradient(*tensors: torch.Tensor | None) -> bool:
 
 
 def needs_only_launching(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
-    """Whether a product of these has no gradient, no conversion, and no use for torch's dispatcher."""
+    """Whether the forward pass of a product of these has no conversion, and no use for torch's dispatcher."""
     return (
         not is_traced()
         and type(x) is torch.Tensor
@@ -46,7 +46,6 @@ def needs_only_launching(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
         and x.layout is torch.strided
         and not (x.is_nested or x.is_neg() or torch._C._is_any_autocast_enabled())
         and (bias is None or (type(bias) in PLAIN_TYPES and not bias.is_neg()))
-        and not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
     )
 
 
@@ -63,16 +62,20 @@ def packed_product(
     precision: str,
     input_scale: torch.Tensor | None = None,
     offs: torch.Tensor | None = None,
+    bound: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """x @ w.T + bias. With `offs`, w is a stack and each matrix takes its own rows of x."""
+    """x @ w.T + bias. With `offs`, w is a stack and each matrix takes its own rows of x.
+
+    `bound` is the `bound_product` of the same arguments, if the caller has it.
+    """
     if isinstance(w, AdaptedStack):
         assert offs is not None
         y = packed_product(x, w.stack, bias, activation, precision, input_scale, offs)
         return sum((term.product(x, offs) for term in w.terms), y)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         parts = (w.data, w.scale, w.global_scale, w.zero_point, w.format, w.k)
-        return _PackedProduct.apply(x, bias, activation, precision, input_scale, offs, *parts)
-    return _multiply(x, w, bias, activation, precision, input_scale, offs)
+        return _PackedProduct.apply(x, bias, activation, precision, input_scale, offs, bound, *parts)
+    return bound(x) if bound else _multiply(x, w, bias, activation, precision, input_scale, offs)
 
 
 def bound_product(
@@ -151,6 +154,7 @@ class _PackedProduct(torch.autograd.Function):
         precision: str,
         input_scale: torch.Tensor | None,
         offs: torch.Tensor | None,
+        bound: Callable[[torch.Tensor], torch.Tensor] | None,
         data: torch.Tensor,
         scale: torch.Tensor,
         global_scale: torch.Tensor | None,
@@ -161,8 +165,9 @@ class _PackedProduct(torch.autograd.Function):
         ctx.save_for_backward(data, scale, global_scale, zero_point, offs)
         ctx.format, ctx.k = format, k
         w = layer_weight(data, scale, format, global_scale, k, zero_point)
-        # Detached, since autograd forbids in-place changes to a view that a Function returns.
-        return _multiply(x, w, bias, activation, precision, input_scale, offs).detach()
+        y = bound(x) if bound else _multiply(x, w, bias, activation, precision, input_scale, offs)
+        # Autograd forbids in-place changes to a view that a Function returns.
+        return y if bound and y._base is None else y.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
@@ -181,4 +186,4 @@ class _PackedProduct(torch.autograd.Function):
             grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
         elif ctx.needs_input_grad[1]:
             grad_bias = sum_by_group(grad, offs)
-        return grad_x, grad_bias, *[None] * 10
+        return grad_x, grad_bias, *[None] * 11
