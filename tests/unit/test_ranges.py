@@ -10,7 +10,7 @@ from mxgen.errors import ArgumentError
 from mxgen.formats import PRESETS, ceil_div, get_format
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.examples import example_problem
-from mxgen.plan.gemm.select import choose, plan_gemm
+from mxgen.plan.gemm.select import choose, copies_weights, few_rows, plan_gemm
 from mxgen.plan.program import Long, Program
 from mxgen.plan.ranges import range_end, range_of, ranges_up_to
 from mxgen.plan.varying import RangePlan
@@ -100,3 +100,11 @@ def test_few_plans_serve_a_range_each_as_its_own_would(target):
                 left -= set(plan.served)
                 assert plan.at(each := rng.choice(plan.served)) == program_at(each), options
         assert not left, options
+
+
+@pytest.mark.parametrize("groups", [17, 160])
+def test_weights_are_not_copied_at_few_rows_when_the_range_goes_on_past_them(groups):
+    machine, formats = Machine.typical(TARGETS["sm_100"]), map(get_format, ("mxfp6_e2m3", "mxfp4"))
+    problem = example_problem(*formats, 256 * groups, 1024, 416, precision="fast", grouping="m", groups=groups)
+    assert problem.m == few_rows(problem, machine) < range_end(problem.m)
+    assert not copies_weights(problem, machine, choose(problem, machine))

@@ -22,7 +22,7 @@ from mxgen.plan.gemm.pins import Offers, steering
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.program import Program
-from mxgen.plan.ranges import range_end
+from mxgen.plan.ranges import range_end, range_of
 from mxgen.targets import Machine
 
 SMALL_M = 256
@@ -190,7 +190,7 @@ def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> lis
 @functools.lru_cache(maxsize=1024)
 def ranking(problem: Problem, machine: Machine, *, wide: bool = False) -> Mapping[Config, float]:
     """The `candidates`, in no order, with their estimated cycles."""
-    small = problem.m <= few_rows(problem, machine)
+    small = _rows_served(problem).start <= few_rows(problem, machine)  # with groups, that may lie inside a range
     keep_packed = small and problem.tile is None and not problem.batch_invariant
     timed = _timed(problem, machine, wide, keep_packed) or _timed(problem, machine, wide, False)  # a schedule may copy
     if not timed:
@@ -229,6 +229,11 @@ def _warn_of_a_copy(problem: Problem, machine: Machine, config: Config) -> None:
                 MxgenWarning,
                 stacklevel=2,
             )
+
+
+def _rows_served(problem: Problem) -> range:
+    """The values of M that share this call's choice."""
+    return range_of(problem.m) if problem.resizable and not problem.steered else range(problem.m, problem.m + 1)
 
 
 def as_weighed(problem: Problem) -> Problem:
