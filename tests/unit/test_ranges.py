@@ -1,6 +1,8 @@
 """Ranges of M, and planning all of one at once."""
 
+import gc
 import random
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -108,3 +110,12 @@ def test_weights_are_not_copied_at_few_rows_when_the_range_goes_on_past_them(gro
     problem = example_problem(*formats, 256 * groups, 1024, 416, precision="fast", grouping="m", groups=groups)
     assert problem.m == few_rows(problem, machine) < range_end(problem.m)
     assert not copies_weights(problem, machine, choose(problem, machine))
+
+
+def test_nothing_is_kept_of_a_call_with_a_tile():
+    problem = example_problem(get_format("bf16"), get_format("mxfp4"), 1234, 256, 256, tile=(128, 128, 64))
+    choose(problem, HOPPER)
+    kept = weakref.ref(problem)
+    del problem
+    gc.collect()
+    assert kept() is None

@@ -187,9 +187,13 @@ def candidates(problem: Problem, machine: Machine, *, wide: bool = False) -> lis
     return sorted(timed, key=timed.__getitem__)
 
 
-@functools.lru_cache(maxsize=1024)
 def ranking(problem: Problem, machine: Machine, *, wide: bool = False) -> Mapping[Config, float]:
     """The `candidates`, in no order, with their estimated cycles."""
+    # A steered call is weighed at its own M, so keeping it would take memory for each M and serve no other.
+    return (_ranking if problem.steered else _kept_ranking)(problem, machine, wide)
+
+
+def _ranking(problem: Problem, machine: Machine, wide: bool) -> Mapping[Config, float]:
     small = _rows_served(problem).start <= few_rows(problem, machine)  # with groups, that may lie inside a range
     keep_packed = small and problem.tile is None and not problem.batch_invariant
     timed = _timed(problem, machine, wide, keep_packed) or _timed(problem, machine, wide, False)  # a schedule may copy
@@ -200,6 +204,9 @@ def ranking(problem: Problem, machine: Machine, *, wide: bool = False) -> Mappin
         most = max(config.split_k for config in timed)
         return {config: time for config, time in timed.items() if config.split_k == most}
     return timed
+
+
+_kept_ranking = functools.lru_cache(maxsize=1024)(_ranking)
 
 
 def _timed(problem: Problem, machine: Machine, wide: bool, keep_packed: bool) -> dict[Config, float]:
