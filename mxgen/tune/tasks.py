@@ -14,7 +14,7 @@ from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.select import candidates
+from mxgen.plan.gemm.select import as_weighed, candidates
 from mxgen.spec import Spec
 from mxgen.targets import Machine
 
@@ -119,6 +119,7 @@ def by_key(tasks: Iterable[Task], machine: Machine) -> dict[str, Task]:
 
 def shortlist(problem: Problem, machine: Machine, *, wide: bool, limit: int | None) -> list[Config]:
     """The configs to try, the cost model's choice first. Under a `limit`, no one kernel's splits of K fill the list."""
+    problem = as_weighed(problem)  # so that a call will take whichever wins
     configs = candidates(problem, machine)
     if wide:
         configs = list(dict.fromkeys([configs[0], *candidates(problem, machine, wide=True)]))

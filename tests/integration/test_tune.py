@@ -23,6 +23,7 @@ from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import candidates, choose
 from mxgen.plan.moe.examples import example_layer
 from mxgen.plan.moe.select import choose_ways, stored_problems
+from mxgen.plan.ranges import range_end
 from mxgen.spec import load_spec
 from mxgen.targets import TARGETS, Machine
 from mxgen.tune import search
@@ -78,6 +79,23 @@ def test_the_planner_takes_a_choice_only_if_it_is_legal(user_file):
     assert choose(TASK.problem, HOPPER) == last
     add_choices(user_file, {KEY: replace(last, m=7)})
     assert choose(TASK.problem, HOPPER) == first
+
+
+def test_a_choice_measured_at_the_start_of_a_range_serves_it(user_file):
+    start, end = with_rows(129).problem, with_rows(192).problem
+    lower = set(candidates(start, HOPPER, wide=True)) - set(candidates(end, HOPPER, wide=True))
+    assert any(each.stream_k for each in lower) and any(each.split_k > 1 for each in lower)
+    for config in {each.stream_k: each for each in sorted(lower, key=str)}.values():
+        add_choices(user_file, {tuned.key_for(start, HOPPER): config})
+        assert choose(start, HOPPER) == choose(end, HOPPER) == config
+
+
+def test_the_search_tries_what_a_call_would_take():
+    for m in (130, 1030):
+        problem = with_rows(m).problem
+        configs = shortlist(problem, HOPPER, wide=True, limit=None)
+        assert configs[0] == choose(problem, HOPPER)
+        assert set(configs) == set(candidates(with_rows(range_end(m)).problem, HOPPER, wide=True))
 
 
 def test_writers_at_the_same_moment_lose_nothing(user_file):

@@ -112,6 +112,7 @@ def test_weights_are_not_copied_at_few_rows_when_the_range_goes_on_past_them(gro
     assert not copies_weights(problem, machine, choose(problem, machine))
 
 
+@pytest.mark.filterwarnings("ignore::mxgen.MxgenWarning")
 def test_nothing_is_kept_of_a_call_with_a_tile():
     problem = example_problem(get_format("bf16"), get_format("mxfp4"), 1234, 256, 256, tile=(128, 128, 64))
     choose(problem, HOPPER)

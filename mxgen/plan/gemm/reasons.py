@@ -67,7 +67,7 @@ def _reason(problem: Problem, machine: Machine, config: Config, ranked: Mapping[
     if len(ranked) == 1:
         reason = f"It is the only one of the configs{among} that suits this call."
     if measured is not None:
-        fits = measured in select.candidates(problem, machine, wide=True)
+        fits = select.still_applies(measured, problem, machine)
         reason += f" The measured choice, {measured}, {'fuses another part of the epilogue' if fits else 'does not'}"
         reason += "." if fits else " suit this call."
     return reason

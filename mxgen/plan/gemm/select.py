@@ -248,6 +248,20 @@ def as_weighed(problem: Problem) -> Problem:
     return problem.with_rows(range_end(problem.m)) if problem.resizable and not problem.steered else problem
 
 
+def still_applies(measured: Config, problem: Problem, machine: Machine) -> bool:
+    """To a call `as_weighed`. It may have been measured lower in the range, where other splits of K are offered."""
+    if measured in ranking(problem, machine) or measured in ranking(problem, machine, wide=True):
+        return True
+    fewest = _rows_served(problem).start
+    if fewest == problem.m or measured not in ranking(problem.with_rows(fewest), machine, wide=True):
+        return False
+    if not (fusion(problem, machine, measured) and estimate(problem, machine, measured.unsplit)):
+        return False
+    return (
+        plan_gemm(problem, machine, measured).workspace_bytes <= 2 * (problem.m + problem.n) * problem.k + SPARE_BYTES
+    )
+
+
 def choose(problem: Problem, machine: Machine) -> Config:
     """A measured choice if there is one that still applies, else the cost model's."""
     problem = as_weighed(problem)
@@ -255,7 +269,7 @@ def choose(problem: Problem, machine: Machine) -> Config:
     if problem.steered:
         _warn_of_a_copy(problem, machine, ranked[0])
     measured = tuned.lookup(problem, machine)
-    if measured is None or not (measured in ranked or measured in candidates(problem, machine, wide=True)):
+    if measured is None or not still_applies(measured, problem, machine):
         return ranked[0]
     # Choices are measured with no epilogue. One that would now need a further pass is weighed like any other.
     whole = (fusion(problem, machine, config.unsplit) for config in (measured, ranked[0]))
