@@ -47,6 +47,10 @@ class FusedMLP(torch.nn.Module):
         module.register_load_state_dict_post_hook(_join_weights)
         _join_weights(module)
 
+    def would_fuse(self, x: Tensor) -> bool:
+        """Whether `forward` would call none of its layers."""
+        return gate_epilogue(self.act_fn) is not None and _can_fuse(x, *map(self._modules.get, _LAYERS))
+
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
         given = (*arguments, *keywords.values())
         layers: list[Any] = [self._modules.get(name) for name in _LAYERS]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mxgen
-from mxgen.errors import ArgumentError, ArgumentTypeError
+from mxgen.errors import ArgumentError, ArgumentTypeError, CompileError, MxgenWarning
 from mxgen.ops.dispatch import PREPARED
 from mxgen.ops.resizing import AnyRows
 from mxgen.runtime import gpu
@@ -97,3 +97,10 @@ def test_from_pretrained_warms_unless_told_not_to(tmp_path):
         model = mxgen.from_pretrained(tmp_path, weight="mxfp4")
         mxgen.from_pretrained(tmp_path, weight="mxfp4", warm=False)
     warm.assert_called_once_with(model)
+
+
+def test_a_model_loads_though_a_kernel_cannot_be_readied(tmp_path):
+    saved(tmp_path)
+    refusing = mock.patch("mxgen.nn.warm", side_effect=CompileError("MXGEN_NO_COMPILE is set"))
+    with refusing, pytest.warns(MxgenWarning, match="warm=False.*MXGEN_NO_COMPILE"):
+        assert isinstance(mxgen.from_pretrained(tmp_path, weight="mxfp4"), torch.nn.Module)

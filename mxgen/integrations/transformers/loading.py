@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import inspect
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from mxgen.errors import ArgumentError, ArgumentTypeError, checked_flag
+from mxgen.errors import ArgumentError, ArgumentTypeError, MxgenError, MxgenWarning, checked_flag
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -50,7 +51,13 @@ def from_pretrained(
     kwargs |= hub | kept | {"trust_remote_code": trust, "quantization_config": quantization}
     loaded = (model_class or _model_class(config)).from_pretrained(name, config=config, **kwargs)
     if warm:
-        nn.warm(loaded[0] if kwargs.get("output_loading_info") else loaded)
+        try:
+            nn.warm(loaded[0] if kwargs.get("output_loading_info") else loaded)
+        except MxgenError as error:  # as for a kernel that MXGEN_NO_COMPILE refuses, and that no call may ever need
+            message = (
+                f"The model is loaded, but not all its kernels are ready; warm=False leaves this step out. {error}"
+            )
+            warnings.warn(message, MxgenWarning, stacklevel=2)
     return loaded
 
 

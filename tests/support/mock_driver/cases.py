@@ -216,6 +216,44 @@ def warmed_experts_compile_and_plan_nothing():
 
 
 @case
+def warmed_experts_take_fp32_weights_and_a_count_for_each_layer():
+    from tests.support.tiny_models import causal_model
+
+    sizes = {"num_experts": 4, "moe_topk": [2], "intermediate_size": 64}
+    skip = {"skip": ["lm_head", "gate", "self_attn", "shared_mlp"]}
+
+    def with_fp32_weights():
+        model = causal_model("hunyuan_v1_moe", **sizes)
+        model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, given: (*given[:2], given[2].float()))
+        return model
+
+    assert all(names[-1] == "moe_combine_bf16" for names in warmed(with_fp32_weights, skip))
+
+
+@case
+def warming_runs_no_hook_and_passes_over_sharded_layers():
+    import torch
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    import mxgen
+    from mxgen.ops.dispatch import substituted
+    from tests.support.tiny_models import causal_model
+
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mlp_only_layers": [0]}
+    model = causal_model("qwen3_moe", num_hidden_layers=2, **sizes)
+    mxgen.nn.convert(model, skip=["gate", "self_attn"], fuse_mlp=True)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    mesh, called = torch.distributed.init_device_mesh("cpu", (1,)), []
+    for name, whole in list(model.lm_head.named_parameters()):
+        model.lm_head._parameters[name] = torch.nn.Parameter(distribute_tensor(whole, mesh, [Replicate()]), False)
+    for module in model.modules():
+        module.register_forward_pre_hook(lambda hooked, _: called.append(hooked))
+    with substituted(torch.device("cpu"), gpu.Gpu(0)):
+        mxgen.nn.warm(model)
+    assert launches() and not called
+
+
+@case
 def no_driver():
     for _ in range(2):
         assert_refused(prepared, "no NVIDIA driver", "Install driver 5")
