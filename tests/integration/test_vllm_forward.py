@@ -28,11 +28,11 @@ def held(layer, name, weight, activation, columns=ALL):
     return found
 
 
-def linear(format, activation, place):
+def linear(format, activation, place, calibrated=True):
     """The second of two ranks, whose columns start inside a group. Returns a step, its check and its inputs."""
     torch.manual_seed(0)
     layer, weight = torch.nn.Module(), mxgen.quantize(torch.randn(128, 272), format).to(place)
-    calibrated, bias = activation == "nvfp4", torch.randn(128, device=place).bfloat16()
+    calibrated, bias = calibrated and activation == "nvfp4", torch.randn(128, device=place).bfloat16()
     layer.input_global_scale = torch.tensor([0.004], device=place) if calibrated else None
     stored = held(layer, "weight", weight, activation, slice(128, 272))
     forward = LinearForward(stored, activation, calibrated=calibrated, padding=(8, 0))
@@ -40,10 +40,15 @@ def linear(format, activation, place):
     def check(got, x):
         a = torch.nn.functional.pad(x, (8, 0)).cpu()
         if activation is not None:
-            a = values(mxgen.quantize(a, activation, global_scale=0.004 if calibrated else None))
+            outer = 0.004 if calibrated else "per_matrix" if activation == "nvfp4" else None
+            a = values(mxgen.quantize(a[:, None], activation, global_scale=outer))[:, 0]
         assert distance(got.cpu(), a.float() @ values(weight.to("cpu"))[:, 128:].T + bias.cpu()) < 2**-8
 
     return lambda x: forward.run(layer, x, bias), check, lambda n: [torch.randn(n, 136, device=place).bfloat16()]
+
+
+def uncalibrated(format, activation, place):
+    return linear(format, activation, place, calibrated=False)
 
 
 def experts(format, activation, place):
@@ -76,6 +81,7 @@ CASES = [
     (linear, "mxfp4", None),
     (linear, "nvfp4", "nvfp4"),
     (experts, "mxfp4", None),
+    (uncalibrated, "nvfp4", "nvfp4"),
     (linear, "mxfp4", "fp8_row"),
     (linear, "fp8_tensor", "fp8_row"),
     (linear, "fp8_128x128", "fp8_1x128"),
@@ -100,9 +106,20 @@ def check_compiled(step, check, inputs, backend):
             check(got, *given)
 
 
-@pytest.mark.parametrize(("make", "format", "activation"), CASES[:3])
+@pytest.mark.parametrize(("make", "format", "activation"), CASES[:4])
 def test_a_step_compiles_whole(make, format, activation):
     check_compiled(*make(format, activation, torch.device("cpu")), "aot_eager")
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_rows_that_pad_a_batch_change_no_token(device, tokens):
+    """vLLM fills a batch up to the size of a CUDA graph, and attention leaves those rows of its output unwritten."""
+    step, check, inputs = uncalibrated("nvfp4", "nvfp4", device)
+    [x] = inputs(tokens)
+    check(step(x), x)
+    padded = torch.nn.functional.pad(x, (0, 0, 0, 2), value=1e30)
+    padded[-1] = torch.nan
+    check(step(padded)[:tokens], x)
 
 
 def test_kernels_take_what_is_repacked_at_load(hopper):

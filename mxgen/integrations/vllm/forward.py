@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from mxgen.formats import FP32
+from mxgen.formats import E4M3, FP32
 from mxgen.nn.packed import layer_weight
 from mxgen.nn.products import packed_product
+from mxgen.ops.cast import quantize
+from mxgen.ops.gemm import gemm
 from mxgen.ops.moe import moe
 from mxgen.ops.qtensor import DTYPES, FORMATS, QTensor
 
@@ -56,8 +58,19 @@ class LinearForward:
     def run(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self.padding != (0, 0):
             x = torch.nn.functional.pad(x, self.padding)
+        weight = self.weight.of(layer)
+        if self.activation is not None and FORMATS[self.activation].scale == E4M3 and not self.calibrated:
+            y = gemm(_cast_by_token(x, self.activation), weight, bias=bias, out_dtype=x.dtype, precision=self.precision)
+            return y.view(*x.shape[:-1], y.shape[-1])
         input_scale = layer.input_global_scale if self.calibrated else None
-        return packed_product(x, self.weight.of(layer), bias, self.activation, self.precision, input_scale)
+        return packed_product(x, weight, bias, self.activation, self.precision, input_scale)
+
+
+def _cast_by_token(x: torch.Tensor, format: str) -> QTensor:
+    """With a global scale for each row. Rows that pad a batch may hold anything, and would decide a shared one."""
+    q = quantize(x.reshape(-1, 1, x.shape[-1]), format, global_scale="per_matrix")
+    assert q.global_scale is not None
+    return QTensor._wrap(q.data[:, 0], q.scale[:, 0], format, q.global_scale.view(-1, 1), "plain", q.k)
 
 
 @dataclass(frozen=True)
