@@ -33,6 +33,7 @@ def linear(format, activation, place, calibrated=True):
     torch.manual_seed(0)
     layer, weight = torch.nn.Module(), mxgen.quantize(torch.randn(128, 272), format).to(place)
     calibrated, bias = calibrated and activation == "nvfp4", torch.randn(128, device=place).bfloat16()
+    layer.params_dtype = torch.bfloat16
     layer.input_global_scale = torch.tensor([0.004], device=place) if calibrated else None
     stored = held(layer, "weight", weight, activation, slice(128, 272))
     forward = LinearForward(stored, activation, calibrated=calibrated, padding=(8, 0))
@@ -120,6 +121,14 @@ def test_rows_that_pad_a_batch_change_no_token(device, tokens):
     padded = torch.nn.functional.pad(x, (0, 0, 0, 2), value=1e30)
     padded[-1] = torch.nan
     check(step(padded)[:tokens], x)
+
+
+@pytest.mark.parametrize("activation", [None, "fp8_row"])
+def test_rows_of_an_fp8_cache_are_widened(activation):
+    """Latent attention with FP8 prefill hands them to `kv_b_proj` as they are, if its weight is bytes."""
+    step, _, inputs = linear("mxfp4", activation, torch.device("cpu"))
+    x = inputs(3)[0].to(torch.float8_e4m3fn)
+    assert torch.equal(step(x), step(x.bfloat16()))
 
 
 def test_kernels_take_what_is_repacked_at_load(hopper):

@@ -56,6 +56,8 @@ class LinearForward:
     padding: tuple[int, int] = (0, 0)  # the weight's columns before and after those of this rank
 
     def run(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if x.dtype == torch.float8_e4m3fn:  # rows of the KV cache, which vLLM widens only for a dense `kv_b_proj`
+            x = x.to(layer.params_dtype)
         if self.padding != (0, 0):
             x = torch.nn.functional.pad(x, self.padding)
         weight = self.weight.of(layer)
