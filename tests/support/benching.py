@@ -24,11 +24,11 @@ def tiny_contender(contender):
 
 
 def tiny_suite(suite):
-    comparisons = (
-        replace(p, ours=tiny_contender(p.ours), peer=tiny_contender(p.peer), shapes=(*{*map(tiny, p.shapes)},))
-        for p in suite.comparisons
-    )
-    return replace(suite, comparisons=tuple(comparisons))
+    def shrunk(pair):
+        shapes = tuple(dict.fromkeys(map(tiny, pair.shapes)))
+        return replace(pair, ours=tiny_contender(pair.ours), peer=tiny_contender(pair.peer), shapes=shapes)
+
+    return replace(suite, comparisons=tuple(map(shrunk, suite.comparisons)))
 
 
 def made_up(suite, ours=10.0, card="Test card"):
