@@ -15,6 +15,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.vllm.checkpoints import TOKENS
 
+torch.cpu._is_amx_tile_supported = lambda: False  # with AMX, dense layers take an operator that the wheel lacks
+
 
 def start(rank, ranks, file):
     config = VllmConfig()
