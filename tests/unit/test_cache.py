@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +18,7 @@ from mxgen import CompileError, MxgenWarning, compiler
 from mxgen.compiler import Binary, Store, compile_source, nvrtc
 from mxgen.compiler.cache import KERNELS, cache_key
 from mxgen.compiler.store import NAMES
+from tests.support.timing import taking_under
 
 ARCH = "sm_90a"
 NOBODY = 65534
@@ -70,9 +70,8 @@ def compiles(monkeypatch):
 
 def test_a_hit_equals_the_compile_and_is_quick(compiles):
     first = compile_source(source(), ARCH)
-    began = time.thread_time()
-    second = compile_source(source(), ARCH)
-    assert time.thread_time() - began < 0.02
+    with taking_under(0.02):
+        second = compile_source(source(), ARCH)
     assert second == first and len(compiles) == 1
     assert first.cubin.startswith(b"\x7fELF") and first.entries == ["store_1"]
     assert first.registers > 0 and (first.spill_bytes, first.stack_bytes, first.notes) == (0, 0, [])

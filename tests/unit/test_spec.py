@@ -1,7 +1,6 @@
 """Specs as people type them give the same spec as a clean one, or a message that names the cause."""
 
 import codecs
-import time
 
 import pytest
 
@@ -11,6 +10,7 @@ from mxgen.spec import OperandSpec, Spec, find_specs, get_target, load_spec
 from mxgen.spec.document import MAX_BYTES
 from mxgen.spec.finding import MAX_BROKEN
 from mxgen.targets import TARGETS
+from tests.support.timing import taking_under
 
 CLEAN = """\
 name: sample
@@ -191,10 +191,8 @@ PAST_LIMITS = {
 
 @pytest.mark.parametrize("message", PAST_LIMITS)
 def test_specs_past_the_limits_are_refused_within_a_second(read, message):
-    began = time.thread_time()
-    with pytest.raises(SpecError, match=message):
+    with taking_under(1), pytest.raises(SpecError, match=message):
         read(PAST_LIMITS[message])
-    assert time.thread_time() - began < 1
 
 
 PADDING = "_" * 60_000
@@ -225,13 +223,12 @@ COSTLY = {
 @pytest.mark.parametrize("case", COSTLY)
 def test_no_small_file_takes_long(read, case):
     text, outcome = COSTLY[case]
-    began = time.thread_time()
-    if isinstance(outcome, SpecError):
-        with pytest.raises(SpecError, match=str(outcome)):
-            read(text)
-    else:
-        assert read(text) == read(outcome)
-    assert time.thread_time() - began < 1
+    with taking_under(1):
+        if isinstance(outcome, SpecError):
+            with pytest.raises(SpecError, match=str(outcome)):
+                read(text)
+        else:
+            assert read(text) == read(outcome)
 
 
 def test_reading_stops_after_many_broken_specs(tmp_path):
@@ -243,12 +240,11 @@ def test_reading_stops_after_many_broken_specs(tmp_path):
 
 @pytest.mark.timeout(20)
 def test_no_small_dict_takes_long():
-    began = time.thread_time()
-    assert load_spec({"format": "mxfp8", "target": [f" sm{PADDING}90"] * 15_000}).targets == (TARGETS["sm_90"],)
-    for huge in ([10**4000] * 15_000, 1 << 10**7):
-        with pytest.raises(SpecError, match=r"got an integer of \d+ bits"):
-            load_spec({"format": "mxfp8", "tile": huge})
-    assert time.thread_time() - began < 1
+    with taking_under(1):
+        assert load_spec({"format": "mxfp8", "target": [f" sm{PADDING}90"] * 15_000}).targets == (TARGETS["sm_90"],)
+        for huge in ([10**4000] * 15_000, 1 << 10**7):
+            with pytest.raises(SpecError, match=r"got an integer of \d+ bits"):
+                load_spec({"format": "mxfp8", "tile": huge})
 
 
 def test_wrong_python_values():
