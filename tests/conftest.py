@@ -6,6 +6,7 @@ import os
 for _name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ[_name] = "1"
 
+import gc  # noqa: E402
 import shutil  # noqa: E402
 import tempfile  # noqa: E402
 
@@ -45,6 +46,10 @@ def pytest_collection_modifyitems(items):
             own = item.get_closest_marker("timeout")
             seconds = own.args[0] if own and own.args else GPU_TIMEOUT_SECONDS
             item.add_marker(pytest.mark.timeout(seconds, method="thread"), append=False)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # spares each later pass the imported libraries and the tests
 
 
 @pytest.fixture

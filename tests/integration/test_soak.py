@@ -1,5 +1,6 @@
 """The soak: that it reaches every kernel, that its answers are exact, and that it sees a single wrong call."""
 
+import functools
 import re
 from dataclasses import replace
 
@@ -44,6 +45,11 @@ def problem_of(a, w, m=5, n=136, k=384, **options):
     return example_problem(get_format(a), get_format(w), m, n, k, **options)
 
 
+@functools.cache
+def shipped_cases(machine):
+    return cases_for(SHIPPED, machine, all_tuned=False)
+
+
 @pytest.fixture(autouse=True)
 def short_rounds(monkeypatch):
     monkeypatch.setattr(rounds, "CALLS", 4)
@@ -55,13 +61,13 @@ def test_every_kernel_of_the_shipped_specs_has_a_case(target):
     wanted = {kernel for spec in SHIPPED for kernel in listed_kernels(spec, machine.target)}
     soaked = set()
     for each in {machine, replace(machine, portable=machine.target.narrow_convert)}:  # Blackwell has stand-ins too
-        soaked |= {kernel for case in cases_for(SHIPPED, each, all_tuned=False) for kernel in case.kernels(each)}
+        soaked |= {kernel for case in shipped_cases(each) for kernel in case.kernels(each)}
     moving_scales = ("cast/swizzle.cu.j2", "cast/repack.cu.j2")  # they have no pipeline that could race
     assert {kernel.name for kernel in wanted - soaked if kernel.template not in moving_scales} == set()
 
 
 def test_each_case_does_what_its_config_is_for():
-    cases = cases_for(SHIPPED, HOPPER, all_tuned=False)
+    cases = shipped_cases(HOPPER)
     for case in cases:
         problem, config = case.problem, case.config
         assert case.cycles(HOPPER) and problem.w.batch * problem.n * problem.k >= 4096 * 14336, case
