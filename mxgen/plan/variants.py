@@ -140,9 +140,9 @@ def _selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, C
             if call is problem:
                 break  # later tiers serve only weights that the first would have to copy
     if measured := tuned.at_any_size(problem, machine):
-        legal = {replace(t, split_k=1) for tier in possible_configs(problem, machine, wide=True) for t in tier}
+        legal = {t.unsplit for tier in possible_configs(problem, machine, wide=True) for t in tier}
         for config in measured:
-            if replace(config, split_k=1) in legal and (config.split_k == 1 or problem.groups == 1):
+            if config.unsplit in legal and (config.split_k == 1 or problem.groups == 1):
                 yield problem, config
 
 

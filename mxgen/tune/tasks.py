@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from mxgen.bench.suites import MatmulContender, Shape, Suite
 from mxgen.errors import ArgumentError
@@ -128,7 +128,7 @@ def shortlist(problem: Problem, machine: Machine, *, wide: bool, limit: int | No
     taken: collections.Counter[Config] = collections.Counter()
     varied = []
     for config in configs:
-        taken[kernel := replace(config, split_k=1)] += 1
+        taken[kernel := config.unsplit] += 1
         if taken[kernel] <= SPLITS_PER_KERNEL:
             varied.append(config)
     return varied[:limit]

@@ -83,13 +83,7 @@ def for_any_rows(run: Prepared, runner: Runner, problem: Problem, call: Matmul) 
     """`run`, as a `Template` if the checks of `call` and its problem hold for any other number of rows."""
     a = call.a
     one_scale_each = a.scale is not None and not a.format.group_rows and a.leading
-    if (
-        not problem.resizable
-        or problem.steered
-        or a.swizzled
-        or one_scale_each
-        or (call.w.leading and call.offs is None)
-    ):
+    if not problem.chosen_by_range or a.swizzled or one_scale_each or (call.w.leading and call.offs is None):
         return run
     views = problem.a.buffers("a") | {slot: x.view for slot, x in zip(call.fusion.inputs, problem.inputs, strict=True)}
     growing = frozenset(name for name, view in views.items() if view.row_stride)

@@ -72,8 +72,7 @@ class PreparedQuantizingMatmul:
         read = inputs(call)
         read_addresses = [read[name].data_ptr() for name in given]
         if read_addresses == addresses:
-            by_row = made.format.group_rows == 1 and not made.swizzled
-            self.in_place = for_any_rows(run, runner, problem, described) if by_row else run
+            self.in_place = for_any_rows(run, runner, problem, described) if _rows_stand_alone(made) else run
         return run(tensors, read_addresses)
 
 
@@ -87,10 +86,15 @@ def _allocation(call: Matmul) -> Operand[Allocation]:
     return allocation_for(cast.format.name, call.shape, cast.scale_layout, cast.global_scale)
 
 
+def _rows_stand_alone(made: Operand[Allocation]) -> bool:
+    """Whether each row has plain scales of its own."""
+    return made.format.group_rows == 1 and not made.swizzled
+
+
 def _result(made: Operand[Allocation], call: Matmul) -> Result:
     """`call` is arranged. Where it has folded a stack, so does the result, if nothing tells the two apart."""
     cast, batch, rows = _request(call), math.prod(made.leading), made.rows
-    if made.format.group_rows == 1 and not made.swizzled:
+    if _rows_stand_alone(made):
         batch, rows, _ = call.shape
     placed = PlacedOperand.dense("out", made.format, rows, made.k, batch=batch, scale_layout=made.scale_layout)
     derive, buffer = made.global_scale is not None, "out" + PLANES["global_scale"]

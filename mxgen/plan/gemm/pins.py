@@ -85,7 +85,7 @@ class Offers:
         return [config for family in self.families for config in family.configs(self.problem, self.machine, wide)]
 
     def _misfit(self, config: Config, pins: Pins) -> str | None:
-        return self.misfit(config if "split_k" in pins else replace(config, split_k=1))
+        return self.misfit(config if "split_k" in pins else config.unsplit)
 
     def obeying(self, tile: Tile | None, pins: Pins, wide: bool = False) -> list[Config]:
         """The usual configs if any obey. Else the plain one of that tile, those of a search, or varied ones."""

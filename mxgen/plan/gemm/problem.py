@@ -111,6 +111,11 @@ class Problem:
         results = self.quantized is None or self.quantized.matrix.resizable
         return one_matrix and self.a.resizable and results and not (self.a.swizzled and self.grouping == "m")
 
+    @property
+    def chosen_by_range(self) -> bool:
+        """Whether one choice of config serves its whole range of M."""
+        return self.resizable and not self.steered
+
     def with_rows(self, m: int) -> Problem:
         old, out, result = self.m, self.out, self.quantized
         data = out.data.grown((m - old) * out.number.bytes_for(out.row_stride))

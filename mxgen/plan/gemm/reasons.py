@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from mxgen.plan.gemm import select, tuned
@@ -86,7 +86,7 @@ def _why_left_out(family: Family[Any], problem: Problem, machine: Machine) -> st
         return "others suit this call better under the spec's tile or schedule"
     if problem.batch_invariant:
         return "batch_invariant keeps to one family"
-    configs = (replace(config, split_k=1) for config in family.configs(problem, machine, False))
+    configs = (config.unsplit for config in family.configs(problem, machine, False))
     if not (fitting := [config for config in configs if select.fusion(problem, machine, config)]):
         return "no config fits this call"
     if not any(select.estimate(problem, machine, config) for config in fitting):

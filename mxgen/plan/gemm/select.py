@@ -130,9 +130,14 @@ def possible_configs(problem: Problem, machine: Machine, *, wide: bool = False) 
         yield list(dict.fromkeys(c if _may_split(problem, machine, c) else c.unsplit for c in configs))
 
 
+def _workspace_allowance(problem: Problem) -> int:
+    """The bytes of the operands in bf16."""
+    return 2 * (problem.m + problem.n) * problem.k
+
+
 def _with_splits(problem: Problem, machine: Machine, config: Config, cost: Cost) -> Iterator[Config]:
     whole = config.unsplit
-    room = 2 * (problem.m + problem.n) * problem.k - cost.workspace_bytes  # no more than the operands in bf16
+    room = _workspace_allowance(problem) - cost.workspace_bytes
     if config.split_k > 1 and problem.pinned("split_k"):
         splits = config.busy_splits(problem.k)
         if (nbytes := 4 * splits * problem.m * problem.n) > (most := room + 4 * problem.m * problem.n + SPARE_BYTES):
@@ -240,12 +245,12 @@ def _warn_of_a_copy(problem: Problem, machine: Machine, config: Config) -> None:
 
 def _rows_served(problem: Problem) -> range:
     """The values of M that share this call's choice."""
-    return range_of(problem.m) if problem.resizable and not problem.steered else range(problem.m, problem.m + 1)
+    return range_of(problem.m) if problem.chosen_by_range else range(problem.m, problem.m + 1)
 
 
 def as_weighed(problem: Problem) -> Problem:
     """The call whose choice serves this one: the largest of its range of M, unless the caller has a say."""
-    return problem.with_rows(range_end(problem.m)) if problem.resizable and not problem.steered else problem
+    return problem.with_rows(range_end(problem.m)) if problem.chosen_by_range else problem
 
 
 def still_applies(measured: Config, problem: Problem, machine: Machine) -> bool:
@@ -257,9 +262,7 @@ def still_applies(measured: Config, problem: Problem, machine: Machine) -> bool:
         return False
     if not (fusion(problem, machine, measured) and estimate(problem, machine, measured.unsplit)):
         return False
-    return (
-        plan_gemm(problem, machine, measured).workspace_bytes <= 2 * (problem.m + problem.n) * problem.k + SPARE_BYTES
-    )
+    return plan_gemm(problem, machine, measured).workspace_bytes <= _workspace_allowance(problem) + SPARE_BYTES
 
 
 def choose(problem: Problem, machine: Machine) -> Config:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mxgen.formats import E2M1, E2M3, E3M2, E4M3, E5M2, E8M0, FP32, Element, Format, round_up
 from mxgen.plan.gemm.config import MAY_SPLIT, Config
@@ -252,7 +252,7 @@ class Tcgen05Family:
 
     def _kernel(self, problem: Problem, machine: Machine, config: Config) -> Tcgen05Kernel:
         signature = Signature.of(problem, self.decodes(problem, machine, config))
-        return Tcgen05Kernel(signature, replace(config, split_k=1), self._kind(problem), machine.target)
+        return Tcgen05Kernel(signature, config.unsplit, self._kind(problem), machine.target)
 
 
 TCGEN05 = Tcgen05Family()

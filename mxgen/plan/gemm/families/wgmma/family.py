@@ -45,7 +45,7 @@ class WgmmaFamily:
         offered = list(self.offer(functools.partial(WgmmaConfig, self.name), problem, self._decodes(problem), wide))
         yield from (replace(config, stream_k=False) for config in offered)
         if problem.grouping == "batch" and not problem.batch_invariant:
-            yield from (replace(config, split_k=1) for config in offered if config.stream_k)
+            yield from (config.unsplit for config in offered if config.stream_k)
 
     def decodes(self, problem: Problem, machine: Machine, config: WgmmaConfig) -> Decodes:
         return self._decodes(problem)

@@ -129,7 +129,7 @@ def decoded_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: 
 
 
 def shifted_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
-    yield from (replace(config, split_k=1) for config in direct_configs(make, problem, decodes, wide))
+    yield from (config.unsplit for config in direct_configs(make, problem, decodes, wide))
     # Narrower codes take longer to shift, and so do scales that are not powers of two.
     if all(
         each.format.element.bits == 8 and (each.site != "pass" or each.format.scale == E8M0)
