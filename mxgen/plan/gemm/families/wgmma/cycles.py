@@ -10,6 +10,7 @@ MACS_PER_CYCLE = {8: 4096, 16: 2048}
 DECODED_PER_CYCLE = {4: 20.0, 6: 12.0, 8: 25.0}  # weights that an SM decodes in registers, by their bits
 # The same for FP4 with A in these orders, by four consumers.
 REORDERED_PER_CYCLE = {"by_words": 36.7, "by_blocks": 52.4}
+LONE_CONSUMER = 1.25  # decodes this much more slowly, with no other warp to hide its waits
 
 
 def typical_rows(problem: Problem, kernel: WgmmaKernel) -> int:
@@ -50,7 +51,7 @@ def iteration_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
         if kernel.stage.scales_by_column and loop.mma_n > 64:
             cycles *= 1.4
     if loop.left_in_registers:
-        decoding = n * k / DECODED_PER_CYCLE[left.bits]
+        decoding = n * k / DECODED_PER_CYCLE[left.bits] * (LONE_CONSUMER if kernel.consumers.count == 1 else 1)
         cycles = (cycles**1.3 + decoding**1.3) ** (1 / 1.3)
     return cycles
 

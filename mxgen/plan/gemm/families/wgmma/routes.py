@@ -157,6 +157,8 @@ def packed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: b
     yield config(16, 128, deep // 2, k_slices=4 if mma_sync else 2, mma_sync=mma_sync)
     yield config(16, 64, deep, k_slices=4, mma_sync=mma_sync, split_k=MAY_SPLIT)
     yield config(8, 64, deep, k_slices=4, mma_sync=mma_sync, split_k=MAY_SPLIT)
+    if problem.batch_invariant:  # nothing may divide K, so only narrow tiles give every SM work
+        yield from (make(128, 64, 128), make(64, 64, 256), make(32, 64, 256), make(16, 64, 256), make(16, 128, 256))
     if wide:
         for m, n, k, cluster in itertools.product((64, 128, 256), (128, 256), (64, 128), (1, 2)):
             yield config(m, n, k, cluster_n=cluster, split_k=MAY_SPLIT)
