@@ -4,8 +4,11 @@ import pytest
 
 from mxgen.formats import get_format
 from mxgen.plan.gemm.examples import example_problem
-from mxgen.plan.gemm.select import choose
+from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
+from mxgen.plan.gemm.select import choose, plan_gemm
 from mxgen.targets import TARGETS, Machine
+from tests.support.multiplying import check_integers
+from tests.support.watching import running
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
 
@@ -14,9 +17,21 @@ def problem_for(a, w, m, n=8192, k=8192, **options):
     return example_problem(get_format(a), get_format(w), m, n, k, **options)
 
 
+def loop_of(problem, config=None):
+    return next(k for k in plan_gemm(problem, HOPPER, config).kernels if k.name.startswith("gemm_")).plan.loop.kind
+
+
 @pytest.mark.parametrize("w", ["mxfp4", "fp8_row", "mxfp6_e2m3", "int4_g128"])
 def test_a_batch_invariant_call_of_few_rows_fills_the_chip(w):
     for m in (1, 32, 64, 128):
         problem = problem_for("bf16", w, m, batch_invariant=True)
         config = choose(problem, HOPPER)
         assert config.work_items(problem) >= 128 and config.m <= max(m, 16), config
+
+
+def test_block_scaled_weights_decode_while_the_tensor_cores_work(hopper):
+    """K goes round the ring of stages, and ends inside one."""
+    config = WgmmaConfig("wgmma_packed", 128, 128, 128)
+    assert loop_of(problem_for("bf16", "fp8_128x128", 256)) == "decode_ahead"
+    with running(config):
+        check_integers(hopper, "bf16", "fp8_128x128", 19, 139, 6 * config.k + 48)

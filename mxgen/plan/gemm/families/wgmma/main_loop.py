@@ -11,6 +11,9 @@ from mxgen.plan.gemm.signature import Signature
 
 MMA_M = 64
 
+Kind = Literal["in_place", "drained", "promoted", "decode_ahead", "mma_sync"]
+"""Names the template of the main loop."""
+
 
 def mma_k(signature: Signature) -> int:
     """K of one wgmma."""
@@ -45,7 +48,7 @@ class Consumers:
 
 @dataclass(frozen=True)
 class MainLoop:
-    kind: Literal["in_place", "drained", "promoted", "mma_sync"]
+    kind: Kind
     left: str  # names the template that gives wgmma its left operand
     mma_n: int
     mma_k: int
@@ -77,10 +80,19 @@ class MainLoop:
         order = signature.w.decode.k_order
 
         drains = in_registers and stage.right.fitted
+        kind: Kind = (
+            "mma_sync" if config.mma_sync else "promoted" if promotion_k else "drained" if drains else "in_place"
+        )
+        fragment_sets = 1 if promotion_k else 2 if drains else 3
+        # More consumers hide each other's decoding, and wider tiles have no registers to spare.
+        few_and_narrow = consumers.count <= 2 and consumers.mmas_m == 1 and right <= 128
+        scaled_left = in_registers and stage.scales_by_row and not stage.right.scales
+        if scaled_left and few_and_narrow and slice_k > commit_k == 4 * depth:
+            kind, fragment_sets = "decode_ahead", 3
         accumulators = consumers.mmas_m * right // 2 + (mma_n // 2 * in_flight if promotion_k else 0)
-        fragments = consumers.mmas_m * commit_k // depth * 4 * (1 if promotion_k else 2 if drains else 3)
+        fragments = consumers.mmas_m * commit_k // depth * 4 * fragment_sets
         return cls(
-            kind="mma_sync" if config.mma_sync else "promoted" if promotion_k else "drained" if drains else "in_place",
+            kind=kind,
             left=order.name if order else "in_registers" if in_registers else "in_shared",
             mma_n=mma_n,
             mma_k=depth,
