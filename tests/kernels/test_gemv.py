@@ -12,7 +12,7 @@ from mxgen.codegen import render
 from mxgen.compiler import compile_source
 from mxgen.formats import get_format
 from mxgen.plan.gemm.examples import example_problem
-from mxgen.plan.gemm.select import candidates, plan_gemm
+from mxgen.plan.gemm.select import candidates, choose, plan_gemm
 from mxgen.targets import TARGETS, Machine
 from tests.support.multiplying import (
     HAS_GPU,
@@ -30,8 +30,8 @@ from tests.support.watching import expecting_tile, running
 HOPPER = Machine.typical(TARGETS["sm_90"])
 
 
-def offered(a, w, m=1, wide=False, machine=HOPPER):
-    problem = example_problem(get_format(a), get_format(w), m, 4096, 4096)
+def offered(a, w, m=1, wide=False, machine=HOPPER, k=4096):
+    problem = example_problem(get_format(a), get_format(w), m, 4096, k)
     return [config for config in candidates(problem, machine, wide=wide) if config.family == "gemv"]
 
 
@@ -101,6 +101,44 @@ def test_strided_operands(hopper, strides):
         check_integers(hopper, "bf16", "mxfp4", 2, 64, 2048, dtype=torch.bfloat16, strides=strides)
 
 
+@pytest.mark.parametrize(
+    ("a", "w", "m", "k"),
+    [
+        ("bf16", "nvfp4", 1, 8208),
+        ("bf16", "nvfp4", 16, 8200),
+        ("fp8_row", "fp8_row", 16, 8200),
+        ("bf16", "mxfp6_e2m3", 1, 8192),
+        ("bf16", "int8_row", 1, 8192),
+        ("fp16", "mxfp4", 1, 8192),
+    ],
+)
+def test_it_is_the_whole_call(a, w, m, k):
+    problem = example_problem(get_format(a), get_format(w), m, 8192, k)
+    assert choose(problem, HOPPER).family == "gemv" and len(plan_gemm(problem, HOPPER).launches) == 1
+
+
+@pytest.mark.parametrize(("a", "w", "m"), [("bf16", "nvfp4", 3), ("fp8_row", "fp8_row", 19)])
+def test_rows_that_do_not_start_on_16_bytes(hopper, a, w, m):
+    """Those on 8 or 4 bytes are read in place, also if they end inside a word. Others are copied."""
+    config = next(config for config in gemv_configs(a, w, m=m, k=4104) if config.tall == (m > 8))
+    per_byte = 8 // get_format(w).element.bits
+    for past, pad in ((8, 0), (4, 0), (35, 1), (35, 0)):
+        with running(config):
+            check_integers(hopper, a, w, m, config.n + 5, config.k + past * per_byte, strides={"pad": pad})
+
+
+def test_fp16_keeps_all_its_bits_under_every_e8m0_scale_code(hopper):
+    random = np.random.default_rng(0)
+    values = np.zeros((4, 1024))
+    values[0, 3], values[1, 900], values[2, 77], values[3, 500] = 2047 / 1024, -1023 * 2.0**-24, np.inf, -65504
+    a, w = stored("fp16", values), stored("mxfp4", random.choice([-1.5, -0.5, 1, 1.5], (256, 1024)))
+    w = replace(w, scale=np.arange(256, dtype=np.uint8)[:, None].repeat(32, axis=1))
+    with running(gemv_configs("fp16", "mxfp4", m=4)[0]):
+        got = multiply(hopper, a, w)
+    assert_within_bound(got, a, w)
+    assert_exact(got[:, 30:230], reference.matmul(a, w)[:, 30:230])
+
+
 def test_scales_that_many_rows_share(hopper):
     a, w = integers("bf16", 2, 2048), integers("e2m1_e8m0_128x128", 290, 2048)
     for got in in_each_config(hopper, a, w):
@@ -123,7 +161,7 @@ def test_every_e8m0_scale_code(hopper, power):
             assert_within_bound(multiply(hopper, a, w), a, w)
 
 
-@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "mxfp8"])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "mxfp8", "mxfp6_e3m2"])
 def test_every_element_code_at_every_place_of_a_lane(hopper, name):
     element = get_format(name).element
     values = reference.decode(np.arange(2**element.bits, dtype=np.uint8), element)

@@ -5,23 +5,26 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mxgen.formats import E8M0, Format, Number, Table, ceil_div, round_up
+from mxgen.formats import BF16, E8M0, FP16, Format, Number, Table, ceil_div, round_up
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import Cost
-from mxgen.plan.gemm.decode import folds_into, wide_type, widened
+from mxgen.plan.gemm.decode import wide_type, widened
 from mxgen.plan.gemm.epilogue import Epilogue
-from mxgen.plan.gemm.passes.align import align_operands
-from mxgen.plan.gemm.passes.convert import convert, rewrites
+from mxgen.plan.gemm.passes.align import align, needs_aligning
+from mxgen.plan.gemm.passes.convert import Rewrite, convert, rewrites
 from mxgen.plan.gemm.passes.finish import ways_to_fuse
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Decodes, Signature, group_args
 from mxgen.plan.program import MAX_GRID, Program
 from mxgen.plan.shared_memory import Region, SharedMemory
-from mxgen.targets import Machine, Target
+from mxgen.targets import FP8_TYPES, Machine, Target
 
 MAX_ROWS = 8  # each tile's rows decode the weights again, so beyond this the other families win
+MAX_UNALIGNED_ROWS = 64  # the same, where the others would have to copy the weights
+TALL = 16  # rows of the tile that serves those
+LEAST_ALIGNMENT = 4  # of rows that are read in place
 MAX_WARPS = 16
 MAX_BLOCKS_PER_SM = 16  # that every target allows
 
@@ -32,16 +35,28 @@ BLOCK_CYCLES = 2100
 FINDING_CYCLES = 600  # for a block to find its group
 START_CYCLES = 1200
 
+TWO_PRODUCTS = 1.25  # estimated: how much longer a weight takes if it meets two terms of A, or two loads of its rows
+
 
 @dataclass(frozen=True, kw_only=True)
 class GemvConfig(Config):
     k_slices: int = 1
     n_slices: int = 1  # each warp takes one slice of K and one of N
 
+    @property
+    def tall(self) -> bool:
+        """Whether its rows of A fill all of mma's columns, and more."""
+        return self.m == TALL
+
+    @property
+    def load_rows(self) -> int:
+        """That one load of a warp reads."""
+        return min(self.m, 8)
+
 
 def _lane_k(format: Format) -> int:
-    """Elements in the 16 bytes that a lane loads."""
-    return 128 // format.element.bits
+    """Elements that a lane takes from a row at once: 16 bytes, or 24 of 6-bit codes."""
+    return 16 if format.element.bits == 8 else 32
 
 
 @dataclass(frozen=True)
@@ -51,16 +66,22 @@ class GemvKernel:
     signature: Signature
     config: GemvConfig
     target: Target
+    in_pieces: bool  # a lane's codes may not start on 16 bytes
 
     @property
     def lane_k(self) -> int:
         return _lane_k(self.signature.w.format)
 
     @property
+    def splits_a(self) -> bool:
+        """Whether A is fp16, and meets weights in bf16 as two terms."""
+        return self.signature.a.decode.to != self.signature.w.decode.to
+
+    @property
     def raises_scales(self) -> bool:
         """Whether small scales can correct the codes' exponent bias, which saves a multiply."""
-        w = self.signature.w
-        return w.decode.e2m1_to_bf16 and w.format.scale == E8M0
+        decode = self.signature.w.decode
+        return decode.e2m1_to_bf16 and decode.format.scale == E8M0 and decode.scaling == "values"
 
     @property
     def long_decode(self) -> bool:
@@ -71,13 +92,18 @@ class GemvKernel:
         return isinstance(format.element, Table) or (decode.rounds and not plainest)
 
     @property
+    def paces_decode(self) -> bool:
+        """Whether ptxas must be kept from decoding far ahead."""
+        return self.long_decode or self.signature.w.format.element.bits == 6 or (self.splits_a and self.in_pieces)
+
+    @property
     def threads(self) -> int:
         return 32 * self.config.k_slices * self.config.n_slices
 
     @property
     def shared(self) -> SharedMemory:
         config, epilogue = self.config, self.signature.epilogue
-        partials = 4 * 8 * config.k_slices * (config.n + 1)
+        partials = 4 * max(8, config.m) * config.k_slices * (config.n + 1)
         outputs = 4 * config.m * config.n // epilogue.columns_per_output if epilogue.cast else 0
         return SharedMemory.of(
             [
@@ -99,25 +125,56 @@ class GemvKernel:
 
     @property
     def blocks_per_sm(self) -> int:
-        w = self.signature.w
-        scales = ceil_div(self.lane_k, w.format.group_k) * (1 + w.format.zero_point)
-        loads = self.config.n // self.config.n_slices // self.config.m
-        registers = round_up(loads * (6 + scales) + self.lane_k // 2 + 24 + 16 * self.long_decode, 8)
+        config, format = self.config, self.signature.w.format
+        scales = ceil_div(self.lane_k, format.group_k or self.lane_k) * (1 + format.zero_point)
+        w_loads, a_loads = config.n // config.n_slices // config.load_rows, config.m // config.load_rows
+        for_w = w_loads * (format.element.bytes_for(self.lane_k) // 4 + scales + 2 * a_loads)
+        extra = 16 * (self.long_decode + self.splits_a) + 8 * self.in_pieces
+        registers = round_up(for_w + a_loads * self.lane_k // 2 + 24 + extra, 8)
         warps = 4 * (16384 // (32 * registers))  # each of an SM's four schedulers has its own registers
         return min(max(1, 32 * warps // self.threads), MAX_BLOCKS_PER_SM)
 
 
+def _route(problem: Problem) -> Decodes | None:
+    """No scale may be left for the accumulator, since one mma holds many groups."""
+    a, w = problem.a.format, problem.w.format
+    wide = wide_type(a, w)
+    if wide is None or w.element.bits > 8:
+        return None
+    # fp16 cannot hold the range of e8m0, so A is split. An infinite weight would make NaN of a term that is zero.
+    has_inf = isinstance(w.element, Number) and w.element.specials == "ieee"
+    splits = wide == FP16 and w.scale == E8M0 and w.scaled_along_k and not (w.may_round or has_inf)
+    decodes = {"a": widened(a, wide, "pass"), "w": widened(w, BF16 if splits else wide, "registers", defers=True)}
+    if all(each.scaling == "epilogue" and each.format.element.bits == 8 for each in decodes.values()):
+        if needs_aligning(problem.w):  # A's rows are as long, so the same loads suit it, and it needs no pass
+            return {name: widened(each.format, FP16, "registers") for name, each in decodes.items()}
+        if a.element in FP8_TYPES and w.element in FP8_TYPES:  # the other families take both as stored
+            return None
+    return None if any(each.scaling == "accumulator" for each in decodes.values()) else decodes
+
+
 def _decodes(problem: Problem) -> Decodes:
-    wide = wide_type(problem.a.format, problem.w.format)
-    assert wide is not None
+    decodes = problem.once(GEMV.name, lambda: _route(problem))
+    assert decodes is not None
+    return decodes
+
+
+def _read_in_place(problem: Problem) -> set[str]:
+    """The operands whose codes the kernel decodes, if their rows are aligned well enough for that."""
+    decoded = (name for name, each in _decodes(problem).items() if each.site == "registers")
+    return {name for name in decoded if problem.operands[name].rows_start_on(LEAST_ALIGNMENT)}
+
+
+def _passes(problem: Problem) -> dict[str, Rewrite]:
+    in_place = _read_in_place(problem)
     return {
-        "a": widened(problem.a.format, wide, "pass"),
-        "w": widened(problem.w.format, wide, "registers", defers=True),
+        name: each for name, each in rewrites(problem, _decodes(problem), aligns=True).items() if name not in in_place
     }
 
 
 def _kernel(problem: Problem, machine: Machine, config: GemvConfig) -> GemvKernel:
-    return GemvKernel(Signature.of(problem, _decodes(problem)), config, machine.target)
+    in_pieces = needs_aligning(problem.w) or problem.w.format.element.bits == 6
+    return GemvKernel(Signature.of(problem, _decodes(problem)), config, machine.target, in_pieces)
 
 
 def _grid(problem: Problem, config: GemvConfig) -> tuple[int, int, int]:
@@ -133,11 +190,7 @@ class GemvFamily:
     orders_output = False
 
     def serves(self, problem: Problem, machine: Machine) -> bool:
-        a, w = problem.a.format, problem.w.format
-        wide = wide_type(a, w)
-        if wide is None or problem.grouping not in ("batch", "m"):
-            return False
-        return w.element.bits in (4, 8) and folds_into(w, wide) and (not a.scaled_along_k or folds_into(a, wide))
+        return problem.grouping in ("batch", "m") and problem.once(self.name, lambda: _route(problem)) is not None
 
     def configs(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[GemvConfig]:
         lane_k = _lane_k(problem.w.format)
@@ -152,6 +205,10 @@ class GemvFamily:
             if 1 < (across := together // (rows * loads)) <= most_warps:
                 deep = min(warps, most_warps // across)
                 yield GemvConfig(self.name, rows, together, 32 // rows * lane_k * deep, k_slices=deep, n_slices=across)
+        if needs_aligning(problem.w):
+            w = _decodes(problem)["w"]
+            n, warps = (64, most_warps) if w.scaling == "epilogue" and lane_k == 16 else (32, 8)
+            yield GemvConfig(self.name, TALL, n, 4 * lane_k * warps, k_slices=warps)
 
     def decodes(self, problem: Problem, machine: Machine, config: GemvConfig) -> Decodes:
         return _decodes(problem)
@@ -161,32 +218,38 @@ class GemvFamily:
         epilogue, row_elements = kernel.signature.epilogue, 32 * config.k_slices * kernel.lane_k
         if config.stages:
             return "it loads straight into registers, and has no stages"
-        if m not in (1, 2, 4) or m * k != row_elements:
+        w = kernel.signature.w
+        if config.tall and needs_aligning(problem.w):
+            widest = 32 if w.decode.scaling == "values" else 64  # swizzled scales lie evenly only within 32 rows
+            if n not in (32, widest) or config.n_slices > 1 or 8 * k != row_elements or epilogue.cast:
+                return f"with {m} rows, its N must be 32 or {widest} and its K {row_elements // 8}, and it cannot cast"
+        elif m not in (1, 2, 4) or m * k != row_elements:
             return f"its M must be 1, 2 or 4, and its M times K must be {row_elements}"
-        if n // config.n_slices not in (4 * m, 8 * m) or m * n > kernel.threads * epilogue.columns_per_output:
+        elif n // config.n_slices not in (4 * m, 8 * m) or m * n > kernel.threads * epilogue.columns_per_output:
             return f"its N must be 4 or 8 times its M, and its M times N at most {kernel.threads}"
         if epilogue.gate == "halves" and m == 1:
             return "gate and up take turns among the rows of one load, so its M must be 2 or 4"
         if reason := epilogue.misfit(n, problem.grouping):
             return reason
-        w = kernel.signature.w
-        if k % (w.format.group_k * (1 if w.decode.rounds else 4)):
+        if w.decode.scaling == "values" and k % (w.format.group_k * (1 if w.decode.rounds else 4)):
             return f"its K must hold {'whole' if w.decode.rounds else 'a multiple of four'} groups"
         if max(_grid(problem, config)[1:]) > MAX_GRID:
             return "the call has too many rows or matrices"
         return None
 
     def cost(self, problem: Problem, machine: Machine, config: GemvConfig) -> Cost | None:
-        if problem.typical_rows > MAX_ROWS and problem.tile is None and not problem.pinned("family"):
+        most_rows = MAX_UNALIGNED_ROWS if needs_aligning(problem.w) else MAX_ROWS
+        if problem.typical_rows > most_rows and problem.tile is None and not problem.pinned("family"):
             return None
-        kernel, passes = _kernel(problem, machine, config), rewrites(problem, _decodes(problem), aligns=True)
+        kernel, passes = _kernel(problem, machine, config), _passes(problem)
         depth = min(config.k, round_up(problem.k, config.k // config.k_slices))  # warps with no work leave early
         resident = min(kernel.blocks_per_sm, ceil_div(config.work_items(problem, typical=True), machine.sms))
+        decoding = config.n * depth / WEIGHTS_PER_CYCLE * TWO_PRODUCTS ** (config.tall + kernel.splits_a)
         return Cost(
-            iteration_cycles=math.hypot(config.n * depth / WEIGHTS_PER_CYCLE, LOAD_CYCLES / resident),
+            iteration_cycles=math.hypot(decoding, LOAD_CYCLES / resident),
             tile_cycles=BLOCK_CYCLES + FINDING_CYCLES * (problem.grouping == "m"),
             start_cycles=START_CYCLES,
-            a_bits=0,  # it stays in L1
+            a_bits=kernel.signature.a.format.element.bits * config.tall,  # fewer rows stay in L1
             w_bits=problem.w.format.element.bits,
             blocks_per_sm=kernel.blocks_per_sm,
             passes=len(passes),
@@ -196,8 +259,12 @@ class GemvFamily:
 
     def emit(self, program: Program, problem: Problem, config: GemvConfig) -> None:
         kernel = _kernel(problem, program.machine, config)
-        problem = align_operands(program, convert(program, problem, _decodes(problem)).problem)
+        in_place, problem = _read_in_place(problem), convert(program, problem, _decodes(problem)).problem
+        a, w = (each if name in in_place else align(program, each) for name, each in problem.operands.items())
+        problem = replace(problem, a=a, w=w)
         args = group_args(problem) | kernel.signature.epilogue.args(problem)
+        if kernel.in_pieces:
+            args["rows_start_on_8"] = int(a.rows_start_on(8) and w.rows_start_on(8))
         for operand in kernel.signature.operands:
             placed = problem.operands[operand.name]
             args |= operand.data_args(placed) | operand.scale_args(placed)
