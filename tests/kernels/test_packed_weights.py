@@ -35,3 +35,11 @@ def test_block_scaled_weights_decode_while_the_tensor_cores_work(hopper):
     assert loop_of(problem_for("bf16", "fp8_128x128", 256)) == "decode_ahead"
     with running(config):
         check_integers(hopper, "bf16", "fp8_128x128", 19, 139, 6 * config.k + 48)
+
+
+def test_long_rows_are_aligned_from_every_offset(hopper):
+    """Each row starts one byte further into a word than the last, and a thread has several words of it."""
+    with running(WgmmaConfig("wgmma", 16, 64, 256, swap_ab=True)) as launches:
+        check_integers(hopper, "fp8_row", "fp8_row", 3, 17, 4209)
+    copy = launches[1]
+    assert copy.kernel.name == "align_rows" and copy.grid[0] == 9

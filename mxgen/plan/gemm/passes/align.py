@@ -1,4 +1,4 @@
-"""The pass that copies an operand whose rows do not start on 16 bytes, or must lie in another order of K."""
+"""The passes that copy an operand whose rows do not start on 16 bytes, or must lie in another order of K."""
 
 from __future__ import annotations
 
@@ -14,20 +14,22 @@ THREADS = 128
 
 
 @dataclass(frozen=True)
-class RowCopy:
+class Align:
     """What gemm/passes/align is rendered from."""
 
-    order: KOrder | None = None
-    element_bytes: int = 1
+    words: int = 4  # of 16 bytes, that a thread writes
 
-    @property
-    def name(self) -> str:
-        return f"reorder_rows_{self.order.name}" if self.order else "align_rows"
+
+@dataclass(frozen=True)
+class Reorder:
+    """What gemm/passes/reorder is rendered from."""
+
+    order: KOrder
+    element_bytes: int
 
     @property
     def piece_bytes(self) -> int:
         """That stay together."""
-        assert self.order is not None
         return self.element_bytes << next(bit for bit, source in enumerate(self.order.sources) if source != bit)
 
 
@@ -61,10 +63,14 @@ def copy_rows(program: Program, operand: PlacedOperand, stride: int, order: KOrd
         "row_bytes": operand.row_bytes,
         "words_per_row": stride // 16,
     }
-    plan = RowCopy()
     if order:
-        plan = RowCopy(order, operand.format.element.bytes_for(1))
+        plan = Reorder(order, operand.format.element.bytes_for(1))
         args["in_pieces"] = int(operand.rows_start_on(plan.piece_bytes) and operand.row_bytes % plan.piece_bytes == 0)
-    blocks = ceil_div(nbytes // 16, THREADS)
-    program.launch(plan.name, "gemm/passes/align.cu.j2", plan, args, grid=blocks, threads=THREADS)
+        blocks = ceil_div(nbytes // 16, THREADS)
+        program.launch(
+            f"reorder_rows_{order.name}", "gemm/passes/reorder.cu.j2", plan, args, grid=blocks, threads=THREADS
+        )
+    else:
+        blocks = ceil_div(nbytes // 16, THREADS * Align.words)
+        program.launch("align_rows", "gemm/passes/align.cu.j2", Align(), args, grid=blocks, threads=THREADS)
     return replace(operand, data=copy, k_order=order or operand.k_order)
