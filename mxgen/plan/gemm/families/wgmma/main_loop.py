@@ -8,10 +8,11 @@ from typing import Literal
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.stage import Stage
 from mxgen.plan.gemm.signature import Signature
+from mxgen.plan.gemm.window import Window
 
 MMA_M = 64
 
-Kind = Literal["in_place", "drained", "promoted", "decode_ahead", "mma_sync"]
+Kind = Literal["in_place", "drained", "promoted", "decode_ahead", "windowed", "mma_sync"]
 """Names the template of the main loop."""
 
 
@@ -67,7 +68,8 @@ class MainLoop:
 
         groups = [each.format.group_k for each in signature.operands if each.decode.scaling == "accumulator"]
         coarse = signature.a.decode.to.bits == 8 and not fast_accum
-        promotion_k = min([4 * depth, *groups]) if groups or coarse else 0
+        windowed = isinstance(signature.w.decode, Window)
+        promotion_k = min([4 * depth, *groups]) if (groups or coarse) and not windowed else 0
         # Promotion needs a second accumulator, so it takes a wide tile in halves. Scales by column would starve a pair.
         may_pair = not (in_registers or stage.scales_by_column or config.one_product)
         in_flight = 2 if promotion_k and right == 256 and may_pair else 1
@@ -75,7 +77,7 @@ class MainLoop:
 
         commit_k = promotion_k or slice_k
         if in_registers and not promotion_k:  # two sets of fragments, as one is read while the next is written
-            roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or right <= 48)
+            roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or (right <= 48 and not windowed))
             commit_k = depth * (4 if slice_k % (8 * depth) == 0 and roomy else 2)
         order = signature.w.decode.k_order
 
@@ -87,10 +89,12 @@ class MainLoop:
         # More consumers hide each other's decoding, and wider tiles have no registers to spare.
         few_and_narrow = consumers.count <= 2 and consumers.mmas_m == 1 and right <= 128
         scaled_left = in_registers and stage.scales_by_row and not stage.right.scales
-        if scaled_left and few_and_narrow and slice_k > commit_k == 4 * depth:
+        if windowed:
+            kind, fragment_sets = "windowed", 3
+        elif scaled_left and few_and_narrow and slice_k > commit_k == 4 * depth:
             kind, fragment_sets = "decode_ahead", 3
         accumulators = consumers.mmas_m * right // 2 + (mma_n // 2 * in_flight if promotion_k else 0)
-        fragments = consumers.mmas_m * commit_k // depth * 4 * fragment_sets
+        fragments = consumers.mmas_m * commit_k // depth * 4 * fragment_sets + 8 * windowed  # its scales count too
         return cls(
             kind=kind,
             left=order.name if order else "in_registers" if in_registers else "in_shared",

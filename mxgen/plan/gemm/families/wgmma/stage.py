@@ -10,6 +10,7 @@ from mxgen.formats import E8M0, ceil_div, round_up
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.signature import KernelOperand, Signature
 from mxgen.plan.gemm.tensor_maps import swizzle_for
+from mxgen.plan.gemm.window import Window
 
 SCALE_TILE_ROWS = 128  # of swizzled scales
 
@@ -98,6 +99,8 @@ class StagedScales:
     @property
     def strided(self) -> bool:
         """Whether a lane's loads lie a constant distance apart, within a stage and from one stage to the next."""
+        if isinstance(self.operand.decode, Window):  # rows past the end would get zeros, which lie outside it
+            return False
         halves_are_loads = not self.gate or self.rows * self.row_loads % 64 == 0
         by_rows = self.lane_loads == 1 or (self.operand.format.group_rows == 1 and halves_are_loads)
         one_plain_plane = not (self.operand.swizzled or self.operand.format.zero_point)
