@@ -37,6 +37,11 @@ def test_block_scaled_weights_decode_while_the_tensor_cores_work(hopper):
         check_integers(hopper, "bf16", "fp8_128x128", 19, 139, 6 * config.k + 48)
 
 
+def test_unaligned_weights_are_copied_for_many_rows_unless_they_are_a_stack():
+    assert choose(problem_for("bf16", "nvfp4", 256, k=8208), HOPPER).family == "wgmma_packed"
+    assert choose(problem_for("bf16", "nvfp4", 1024, k=8208, grouping="m", groups=8), HOPPER).family == "mma"
+
+
 def test_long_rows_are_aligned_from_every_offset(hopper):
     """Each row starts one byte further into a word than the last, and a thread has several words of it."""
     with running(WgmmaConfig("wgmma", 16, 64, 256, swap_ab=True)) as launches:

@@ -17,6 +17,7 @@ from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families import FAMILIES, FEW_ROWS, NATIVE, PORTABLE
 from mxgen.plan.gemm.families.interface import Family
 from mxgen.plan.gemm.families.wgmma.family import WGMMA_LOOKUP
+from mxgen.plan.gemm.passes.align import needs_aligning
 from mxgen.plan.gemm.passes.finish import Fused, add_later_passes, later_passes, matmul_part, ways_to_fuse
 from mxgen.plan.gemm.pins import Offers, steering
 from mxgen.plan.gemm.problem import Problem
@@ -26,7 +27,7 @@ from mxgen.plan.ranges import range_end, range_of
 from mxgen.targets import Machine
 
 SMALL_M = 256
-"""Up to this many rows a group, the weights are read once as stored and never copied."""
+"""Up to this many rows a group, the weights are never converted, and copied only to align their rows."""
 
 LOOKUP_M = 1024
 """The same, where they can become FP8 in registers."""
@@ -214,12 +215,18 @@ def _ranking(problem: Problem, machine: Machine, wide: bool) -> Mapping[Config, 
 _kept_ranking = functools.lru_cache(maxsize=1024)(_ranking)
 
 
+def _only_aligns(problem: Problem, machine: Machine, config: Config) -> bool:
+    """Whether it copies one matrix of weights as they are. That is faster than to multiply them byte by byte."""
+    as_stored = FAMILIES[config.family].decodes(problem, machine, config)["w"].site != "pass"
+    return as_stored and needs_aligning(problem.w) and problem.w.batch == 1
+
+
 def _timed(problem: Problem, machine: Machine, wide: bool, keep_packed: bool) -> dict[Config, float]:
     for configs in possible_configs(problem, machine, wide=wide):
         timed = {}
         for config in configs:
             cost = estimate(problem, machine, config.unsplit)
-            if cost and not (keep_packed and cost.copies_weights):
+            if cost and not (keep_packed and cost.copies_weights and not _only_aligns(problem, machine, config)):
                 for each in _with_splits(problem, machine, config, cost):
                     own = cost if each.split_k == 1 else _with_reduction(problem, machine, config, each.split_k)
                     timed[each] = cycles(problem, machine, each, own)

@@ -11,6 +11,7 @@ from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Argument, Long, Program
 
 THREADS = 128
+LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,11 @@ def needs_aligning(operand: PlacedOperand) -> bool:
 
 def align(program: Program, operand: PlacedOperand) -> PlacedOperand:
     """`operand`, or an aligned copy of it."""
-    return copy_rows(program, operand, round_up(operand.row_bytes, 16)) if needs_aligning(operand) else operand
+    if not needs_aligning(operand):
+        return operand
+    # A row that starts on a line of L2 is read faster. Quantised operands leave room in the workspace for that.
+    on_lines = operand.format.element.bits <= 8 and operand.row_bytes >= 16 * LINE_BYTES
+    return copy_rows(program, operand, round_up(operand.row_bytes, LINE_BYTES if on_lines else 16))
 
 
 def align_operands(program: Program, problem: Problem, a_order: KOrder | None = None) -> Problem:
