@@ -197,6 +197,8 @@ class GemvFamily:
         shapes = [(1, 8, 4), (2, 8, 4), (4, 8, 8), (4, 4, 4)]
         if problem.grouping == "m":  # experts have short rows, and there are many
             shapes = [(2, 8, 1), (2, 8, 2), (4, 8, 4)]
+        elif needs_aligning(problem.w):  # such weights are rare, and each shape is another kernel to build
+            shapes = [(2, 8, 4), (4, 8, 8)]
         most_warps = MAX_WARPS if machine.target.measured else MAX_WARPS // 2  # elsewhere threads need more registers
         together = Epilogue.of(problem).adjacent_columns if "all" in ways_to_fuse(problem, 1) else 1
         for rows, loads, warps in itertools.product((1, 2, 4), (4, 8), (2, 4, 8)) if wide else shapes:
@@ -269,7 +271,7 @@ class GemvFamily:
             placed = problem.operands[operand.name]
             args |= operand.data_args(placed) | operand.scale_args(placed)
         program.launch(
-            f"gemv_{kernel.signature.label}_{config.label}",
+            f"gemv_{kernel.signature.label}_{config.label}" + "_in_pieces" * kernel.in_pieces,
             "gemm/gemv/kernel.cu.j2",
             kernel,
             args,
