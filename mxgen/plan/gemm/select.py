@@ -218,7 +218,7 @@ _kept_ranking = functools.lru_cache(maxsize=1024)(_ranking)
 def _only_aligns(problem: Problem, machine: Machine, config: Config) -> bool:
     """Whether it copies one matrix of weights as they are. That is faster than to multiply them byte by byte."""
     as_stored = FAMILIES[config.family].decodes(problem, machine, config)["w"].site != "pass"
-    return as_stored and needs_aligning(problem.w) and problem.w.batch == 1
+    return as_stored and needs_aligning(problem.w) and problem.w.batch == 1 and problem.grouping == "batch"
 
 
 def _timed(problem: Problem, machine: Machine, wide: bool, keep_packed: bool) -> dict[Config, float]:

@@ -94,7 +94,9 @@ class GemvKernel:
     @property
     def paces_decode(self) -> bool:
         """Whether ptxas must be kept from decoding far ahead."""
-        return self.long_decode or self.signature.w.format.element.bits == 6 or (self.splits_a and self.in_pieces)
+        format = self.signature.w.format
+        crowded = self.in_pieces or (self.splits_a and format.group_k < self.lane_k)
+        return self.long_decode or format.element.bits == 6 or (crowded and self.signature.a.decode.to == FP16)
 
     @property
     def threads(self) -> int:
@@ -208,8 +210,9 @@ class GemvFamily:
                 deep = min(warps, most_warps // across)
                 yield GemvConfig(self.name, rows, together, 32 // rows * lane_k * deep, k_slices=deep, n_slices=across)
         if needs_aligning(problem.w):
-            w = _decodes(problem)["w"]
-            n, warps = (64, most_warps) if w.scaling == "epilogue" and lane_k == 16 else (32, 8)
+            element = problem.w.format.element
+            simple = element in FP8_TYPES or (element.bits == 8 and not isinstance(element, Number))
+            n, warps = (64, most_warps) if simple and _decodes(problem)["w"].scaling == "epilogue" else (32, 8)
             yield GemvConfig(self.name, TALL, n, 4 * lane_k * warps, k_slices=warps)
 
     def decodes(self, problem: Problem, machine: Machine, config: GemvConfig) -> Decodes:
