@@ -1,13 +1,17 @@
 """Packed weights one step away from the usual call: each keeps a kernel that suits it, and stays right."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
+from mxgen import reference
 from mxgen.formats import get_format
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import choose, plan_gemm
 from mxgen.targets import TARGETS, Machine
-from tests.support.multiplying import check_integers
+from tests.support.multiplying import HAS_GPU, assert_exact, assert_within_bound, check_integers, multiply, stored
 from tests.support.watching import running
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
@@ -48,3 +52,30 @@ def test_long_rows_are_aligned_from_every_offset(hopper):
         check_integers(hopper, "fp8_row", "fp8_row", 3, 17, 4209)
     copy = launches[1]
     assert copy.kernel.name == "align_rows" and copy.grid[0] == 9
+
+
+def test_fp16_leaves_its_sums_in_the_tensor_cores_unless_batch_invariant():
+    for w in ("mxfp4", "mxfp6_e3m2", "mxfp8", "mxint8"):
+        assert loop_of(problem_for("fp16", w, 4096)) == "windowed"
+        assert loop_of(problem_for("fp16", w, 4096, batch_invariant=True)) == "promoted"
+
+
+@pytest.mark.parametrize(("name", "n"), [("mxfp4", 64), ("mxfp8", 128)])
+def test_fp16_meets_every_e8m0_scale_code(hopper, name, n):
+    """Each tile has one code, in one block of one row, between stages that lie in the window."""
+    config = WgmmaConfig("wgmma_packed", 8, n, 128, k_slices=128 // n)
+    codes, element = np.arange(256) if HAS_GPU else np.r_[0, 100:134, 175, 176, 245, 255], get_format(name).element
+    extremes = [2.0**element.tiny_exponent, -element.max]
+    values = np.zeros((len(codes), n, 384))
+    values[:, 37, 160:162], values[:, :, [5, 300]] = extremes, 1
+    scales = np.full((len(codes), n, 12), 115, np.uint8)
+    scales[:, 37, 5] = codes
+    w = replace(stored(name, values.reshape(-1, 384)), scale=scales.reshape(-1, 12))
+    rows = np.zeros((4, 384))
+    rows[0, 160], rows[1, 161], rows[2, [5, 300]], rows[3, 161] = 2047 / 1024, 2047 / 2048, 2047, np.inf
+    a = stored("fp16", rows)
+    with running(config):
+        got = multiply(hopper, a, w)
+    assert_within_bound(got, a, w)
+    normal = np.repeat(codes > 0, n)
+    assert_exact(got[:, normal], reference.matmul(a, w)[:, normal])

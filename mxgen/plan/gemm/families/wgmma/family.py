@@ -99,7 +99,7 @@ class WgmmaFamily:
 
     def _route(self, problem: Problem) -> Decodes | None:
         """Planning asks this many times, and sizes do not count."""
-        key = problem.a.format, problem.w.format, problem.precision, problem.grouping
+        key = problem.a.format, problem.w.format, problem.precision, problem.grouping, problem.batch_invariant
         if key not in self._routes:
             self._routes[key] = self.choose_decodes(problem)
         return self._routes[key]

@@ -17,6 +17,7 @@ from mxgen.plan.gemm.families.wgmma.main_loop import mma_k, suits_mma_sync
 from mxgen.plan.gemm.lookup import looked_up
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
+from mxgen.plan.gemm.window import windowed
 from mxgen.plan.k_order import BY_WORDS
 from mxgen.targets import FP8_TYPES
 
@@ -48,7 +49,10 @@ def _widening(problem: Problem, w_site: Site) -> Decodes | None:
 
 def packed_decodes(problem: Problem) -> Decodes | None:
     """The weights stay as stored and are decoded in registers. Only quantised activations take a pass."""
-    return _widening(problem, "registers") if problem.w.format.scale else None
+    decodes = _widening(problem, "registers") if problem.w.format.scale else None
+    if decodes is None or problem.batch_invariant:  # with a window, the order of the sums depends on the tile
+        return decodes
+    return {**decodes, "w": windowed(decodes["w"])}
 
 
 def decoded_decodes(problem: Problem) -> Decodes | None:
