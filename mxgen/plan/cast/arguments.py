@@ -20,8 +20,8 @@ class Destination:
     finite_amax: Pointer = NULL  # for a global scale
 
 
-def source_args(name: str, source: Source) -> dict[str, Argument]:
-    return {
+def source_args(name: str, source: Source, config: CastConfig) -> dict[str, Argument]:
+    args: dict[str, Argument] = {
         name: source.data.to(f"const u{source.number.bits}"),
         f"{name}_outer_stride": Long(source.stack_strides[0]),
         f"{name}_inner_stride": Long(source.stack_strides[1]),
@@ -29,10 +29,11 @@ def source_args(name: str, source: Source) -> dict[str, Argument]:
         f"{name}_k_stride": Long(source.k_stride),
         f"{name}_aligned": int(source.aligned),
     }
+    return args | {f"{name}_span": Long(source.span)} if config.ragged else args
 
 
 def cast_args(cast: Cast, x: Source, destinations: list[Destination], config: CastConfig) -> dict[str, Argument]:
-    args = source_args("x", x) | {"batch": x.batch, "inner_batch": x.stack[1]}
+    args = source_args("x", x, config) | {"batch": x.batch, "inner_batch": x.stack[1]}
     if config.stochastic:
         args["seed"] = cast.seed.to("const u64")
     for each in destinations:
@@ -68,15 +69,18 @@ def _output_args(destination: Destination, config: CastConfig) -> dict[str, Argu
         "row_bytes": Long(matrix.row_bytes),
         "scale_batch_stride": Long(matrix.scale.batch_stride),
         "scale_columns": matrix.scale_columns,
-        "interior_runs": interior_runs(matrix),
+        "interior_runs": interior_runs(matrix) if config.ragged or is_aligned(matrix) else 0,
     }
 
 
-def interior_runs(matrix: PlacedOperand) -> int:
-    """How many runs at the start of each row are whole and aligned, and have no padding behind their scale."""
+def is_aligned(matrix: PlacedOperand) -> bool:
+    """Whether every row starts where the widest stores of its codes may."""
     alignment = 1 << (matrix.format.element.bytes_for(RUN) - 1).bit_length()
-    if not matrix.data.pointer.aligned(alignment, matrix.row_bytes * (matrix.batch * matrix.rows > 1)):
-        return 0
+    return matrix.data.pointer.aligned(alignment, matrix.row_bytes * (matrix.batch * matrix.rows > 1))
+
+
+def interior_runs(matrix: PlacedOperand) -> int:
+    """How many runs at the start of each row are whole, and have no padding behind their scale."""
     if matrix.swizzled and matrix.scale_columns % 4:
         return (matrix.scale_columns - 1) * matrix.format.group_k // RUN
     return matrix.k // RUN

@@ -12,6 +12,11 @@ from mxgen.targets import NARROW_TYPES
 TILE = 128
 PARTIALS_BYTES = 128  # at least a double for each warp; this much keeps a tile behind them aligned
 
+RAGGED_FROM = 2**17
+"""The elements from which a cast of unaligned rows is worth a kernel of its own. The usual one serves any, slowly."""
+
+RAGGED_LANES = 8  # the fewest that share a row there
+
 Direction = Literal["rowwise", "colwise"]
 """Whether an output's groups run along the rows that the kernel reads, or down their columns."""
 
@@ -46,6 +51,8 @@ class CastConfig:
     prologue: str | None
     measured: bool  # the groups' amax come from a kernel of their own
     tuned: bool  # tuned on Hopper, where ptxas may save registers to fit more blocks. Elsewhere that can spill
+    ragged: bool = False  # output rows that are not aligned are shifted in registers, and not stored byte by byte
+    shifts_loads: bool = False  # so are those of the inputs, which takes more registers
     measuring: bool = False  # this is that kernel, or the one for a global scale. It takes none of the fields below
     scale_layout: str = "plain"
     scale_rounding: str | None = None
@@ -121,6 +128,8 @@ class CastConfig:
             "square_blocks": self.square_blocks,
             "search": self.scale_search,
             "cvt": optional_cvt,
+            "ragged": self.ragged,
+            "unaligned": self.shifts_loads,
         }
         words += [word for word, present in flags.items() if present]
         return "_".join(str(word) for word in (*words, *kernel) if word)
@@ -135,6 +144,10 @@ class CastRowsConfig:
     @property
     def name(self) -> str:
         return self.cast.name("rows", self.interior and "interior", self.cast.has_hadamard and "hadamard")
+
+    @property
+    def min_blocks(self) -> int | None:
+        return self.cast.min_blocks
 
     @property
     def sweeps(self) -> tuple[Sweep, ...]:
@@ -161,6 +174,11 @@ class CastTilesConfig:
     @property
     def name(self) -> str:
         return self.cast.name("tiles", *(each.direction + "_hadamard" * each.hadamard for each in self.cast.outputs))
+
+    @property
+    def min_blocks(self) -> int | None:
+        """Left to itself, ptxas spills some of the shifted loads to fit a fourth block."""
+        return self.cast.min_blocks or (3 if self.cast.shifts_loads else None)
 
     @property
     def shared(self) -> SharedMemory:

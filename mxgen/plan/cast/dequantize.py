@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from mxgen.formats import Format, Number, ceil_div
+from mxgen.plan.cast.config import RAGGED_FROM, RAGGED_LANES
 from mxgen.plan.cast.problem import Groups
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.placement import PlacedOperand
@@ -21,6 +22,7 @@ class DequantizeConfig:
     format: Format
     out: Number
     scale_layout: str
+    ragged: bool = False  # as a quantising kernel's
     octets: int = OCTETS
 
     @property
@@ -45,14 +47,17 @@ def plan_dequantize(
         add_swizzle(program, plain, q.scale.pointer, inverse=True, groups=groups, group_k=format.group_k)
         q = replace(q, scale=plain.view, scale_layout="plain")
 
-    octets = ceil_div(q.k, OCTET)
-    row_threads = min(1 << (ceil_div(octets, OCTETS) - 1).bit_length(), 32)
-    k_tiles, row_tiles = ceil_div(octets, row_threads * OCTETS), ceil_div(q.rows, THREADS // row_threads)
     config = DequantizeConfig(format, number, q.scale_layout)
+    data_aligned = q.data.pointer.aligned(config.load_bytes, q.data.row_stride, q.data.batch_stride)
+    out_aligned = out.aligned(16, number.bytes_for(q.k) * (q.batch * q.rows > 1))
+    ragged = not (data_aligned and out_aligned) and q.batch * q.rows * q.k >= RAGGED_FROM
+    octets = ceil_div(q.k, OCTET)
+    row_threads = max(min(1 << (ceil_div(octets, OCTETS) - 1).bit_length(), 32), RAGGED_LANES if ragged else 1)
+    k_tiles, row_tiles = ceil_div(octets, row_threads * OCTETS), ceil_div(q.rows, THREADS // row_threads)
     program.launch(
-        f"dequantize_{format.label}{'_swizzled' * q.swizzled}_to_{number.name}",
+        f"dequantize_{format.label}{'_swizzled' * q.swizzled}_to_{number.name}{'_ragged' * ragged}",
         "cast/dequantize.cu.j2",
-        config,
+        replace(config, ragged=ragged),
         {
             "data": q.data.pointer,
             "scale": q.scale.pointer.to(f"const u{format.scale.bits}"),
@@ -72,8 +77,8 @@ def plan_dequantize(
             "log2_row_threads": row_threads.bit_length() - 1,
             "k_tiles": k_tiles,
             "row_tiles": row_tiles,
-            "data_aligned": int(q.data.pointer.aligned(config.load_bytes, q.data.row_stride, q.data.batch_stride)),
-            "out_aligned": int(out.aligned(16, number.bytes_for(q.k) * (q.batch * q.rows > 1))),
+            "data_aligned": int(data_aligned),
+            "out_aligned": int(out_aligned),
         },
         grid=k_tiles * row_tiles * q.batch,
         threads=THREADS,

@@ -36,6 +36,17 @@ class Source:
         return self.k_stride == 1 and self.data.aligned(16, *map(self.number.bytes_for, strides))
 
     @property
+    def ragged(self) -> bool:
+        """Whether rows are contiguous, and some do not start on 16 bytes."""
+        return self.k_stride == 1 and not self.aligned
+
+    @property
+    def span(self) -> int:
+        """The elements from the first to the end of the last."""
+        sizes, strides = (*self.stack, self.rows, self.k), (*self.stack_strides, self.row_stride, self.k_stride)
+        return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+    @property
     def column_major(self) -> bool:
         return self.rows > 1 and self.k > 1 and 0 < self.row_stride < self.k_stride
 
@@ -82,6 +93,7 @@ class Cast:
     eps: float = 0.0
     groups: Groups | None = None  # swizzles each group's scales alone
     scale_search: bool = False
+    any_alignment: bool = False  # its kernels must not depend on where rows start
 
     @property
     def resizable(self) -> bool:

@@ -11,8 +11,18 @@ from dataclasses import replace
 
 from mxgen.errors import ArgumentError
 from mxgen.formats import E8M0, PRESETS, WHOLE, Format, Number, ceil_div, round_up
-from mxgen.plan.cast.arguments import Destination, cast_args, interior_runs, source_args
-from mxgen.plan.cast.config import TILE, CastConfig, CastOutput, CastRowsConfig, CastTilesConfig, Direction, Rounding
+from mxgen.plan.cast.arguments import Destination, cast_args, interior_runs, is_aligned, source_args
+from mxgen.plan.cast.config import (
+    RAGGED_FROM,
+    RAGGED_LANES,
+    TILE,
+    CastConfig,
+    CastOutput,
+    CastRowsConfig,
+    CastTilesConfig,
+    Direction,
+    Rounding,
+)
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.program import INT_MAX, MAX_GRID, NULL, Argument, Long, Program
@@ -57,8 +67,8 @@ def add_quantize(program: Program, cast: Cast, machine: Machine) -> None:
 
 
 def add_portable_quantize(program: Program, cast: Cast) -> None:
-    """It uses no instruction that must pass a check on first use."""
-    add_quantize(program, cast, replace(program.machine, portable=True))
+    """It uses no instruction that must pass a check on first use, and the same kernels for any width."""
+    add_quantize(program, replace(cast, any_alignment=True), replace(program.machine, portable=True))
 
 
 def _as_one_matrix(cast: Cast) -> Cast:
@@ -99,7 +109,9 @@ def _add_cast(program: Program, cast: Cast) -> None:
     outputs = tuple(CastOutput(each.direction, each.result.hadamard is not None) for each in destinations)
     benchmarked = program.machine.target.measured and x.number.bits == 16 and format in PRESETS.values()
     tuned = benchmarked and isinstance(format.element, Number) and (format.scaled_along_k or not cast.prologue)
-    common = CastConfig(x.number, format, outputs, cast.prologue, measured, tuned)
+    reads_ragged = any(each.ragged for each in (x, cast.other) if each) and _may_shift(cast)
+    writes_ragged = not all(is_aligned(each.result.matrix) for each in destinations) and _may_shift(cast)
+    common = CastConfig(x.number, format, outputs, cast.prologue, measured, tuned, reads_ragged, reads_ragged)
 
     add_kernel = _add_tiles if tiled else _add_rows
     if measured or cast.result.derive:
@@ -112,8 +124,17 @@ def _add_cast(program: Program, cast: Cast) -> None:
         square_blocks=cast.square_blocks,
         scale_search=cast.scale_search,
         tuned=tuned and not cast.scale_search,
+        ragged=reads_ragged or writes_ragged,
     )
     add_kernel(program, cast, x, destinations, config)
+
+
+def _may_shift(cast: Cast) -> bool:
+    """A search's arithmetic hides slow loads and stores. A ragged kernel counts a row's bytes in an int."""
+    x = cast.x
+    if cast.scale_search or cast.any_alignment or x.k > INT_MAX // 8:
+        return False
+    return x.batch * x.rows * x.k >= RAGGED_FROM
 
 
 def _rounding(cast: Cast, machine: Machine) -> Rounding:
@@ -157,17 +178,24 @@ def _add_rows(program: Program, cast: Cast, x: Source, destinations: list[Destin
         most_threads = threads
     row_runs = ceil_div(x.k, RUN)
     enough_threads = 1 << (ceil_div(row_runs, runs) - 1).bit_length()
-    row_threads = max(min(enough_threads, most_threads), config.format.group_k // RUN, 2)
+    row_threads = max(
+        min(enough_threads, most_threads), config.format.group_k // RUN, RAGGED_LANES if config.ragged else 2
+    )
     chunks = ceil_div(row_runs, row_threads * runs)
     row_tiles = ceil_div(round_up(x.rows, 128) if config.swizzled else x.rows, threads // row_threads)
 
     # RMSNorm must hold a row while it waits for the sum, and is faster for every register and check that it saves.
     if cast.prologue == "rmsnorm" and chunks == 1 and row_threads >= 32 and not config.measuring:
         kernel = replace(kernel, interior=_has_no_edge(cast))
+    # The usual kernel casts zeros past the end of a row, where the ragged one stops. That shows with much arithmetic.
+    third_idle = row_threads >= RAGGED_LANES and 3 * row_runs <= 2 * chunks * row_threads * runs
+    costly = (cast.prologue or config.format.element.bits < 8) and not config.measuring
+    if third_idle and costly and not kernel.interior and _may_shift(cast):
+        kernel = replace(kernel, cast=(config := replace(config, ragged=True)))
     args = cast_args(cast, x, destinations, config)
     args |= {"log2_row_threads": row_threads.bit_length() - 1, "chunks": chunks, "row_tiles": row_tiles}
     if cast.other:
-        args |= source_args("other", cast.other)
+        args |= source_args("other", cast.other, config)
     if cast.prologue == "rmsnorm":
         args["eps"] = cast.eps
     program.launch(
@@ -184,8 +212,9 @@ def _add_rows(program: Program, cast: Cast, x: Source, destinations: list[Destin
 def _has_no_edge(cast: Cast) -> bool:
     """Whether each warp's runs are all aligned and whole, or all past the end, with no padding to write."""
     x, matrix = cast.x, cast.result.matrix
-    aligned = x.aligned and (cast.other is None or cast.other.aligned) and interior_runs(matrix) == x.k // RUN
-    return aligned and x.k % (32 * RUN) == 0 and not (matrix.swizzled and x.rows % 128)
+    aligned = x.aligned and (cast.other is None or cast.other.aligned) and is_aligned(matrix)
+    whole = interior_runs(matrix) == x.k // RUN and x.k % (32 * RUN) == 0
+    return aligned and whole and not (matrix.swizzled and x.rows % 128)
 
 
 def _add_tiles(program: Program, cast: Cast, x: Source, destinations: list[Destination], config: CastConfig) -> None:
