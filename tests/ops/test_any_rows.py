@@ -9,6 +9,7 @@ import torch
 import mxgen
 from mxgen.errors import ArgumentError
 from mxgen.ops.dispatch import PREPARED, substituted
+from mxgen.ops.gemm.call import CheckedOperator
 from mxgen.ops.prepared import Operator
 from mxgen.targets import TARGETS, Machine
 from tests.support.multiplying import same_bits
@@ -148,6 +149,17 @@ def test_it_gives_the_bits_of_a_first_call(device, name):
     for call, resized in zip(others, got, strict=True):
         PREPARED.clear()
         assert all(same_bits(*pair) for pair in zip(tensors_of(call()), tensors_of(resized), strict=True))
+
+
+@pytest.mark.parametrize("options", [{}, {"out_format": "mxfp8"}])
+def test_a_stack_with_swizzled_scales_is_checked_once(device, options):
+    x, w = randn(3, 50, K, device=device), q("mxfp4", N, K, device=device)
+    stack, tall = (mxgen.quantize(each, "mxfp8", scale_layout="swizzled") for each in (x, x.view(-1, K)))
+    expected = tensors_of(mxgen.gemm(tall, w, **options))
+    mxgen.gemm(stack, w, **options)
+    with mock.patch.object(CheckedOperator, "described", side_effect=AssertionError("it was checked anew")):
+        got = tensors_of(mxgen.gemm(stack, w, **options))
+    assert all(same_bits(each.flatten(0, 1), wanted) for each, wanted in zip(got, expected, strict=True))
 
 
 def loose(a, w, **changed):

@@ -37,9 +37,9 @@ def case(request, device):
 def test_each_precision_reaches_the_planner_and_keeps_its_bound(case, monkeypatch):
     (call, a, w), planned, load = case, [], matmul_call.load
 
-    def watched(device, place, problem, buffers):
+    def watched(device, place, problem, *rest):
         planned.append(problem.precision)
-        return load(device, place, problem, buffers)
+        return load(device, place, problem, *rest)
 
     monkeypatch.setattr(matmul_call, "load", watched)
     matmul_call.PREPARED.clear()

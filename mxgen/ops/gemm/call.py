@@ -38,6 +38,7 @@ from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import choose, plan_gemm
 from mxgen.plan.program import Program
+from mxgen.plan.restacking import plan_restacked
 from mxgen.runtime.device import Device
 from mxgen.targets import Machine
 from mxgen.verify import first_use
@@ -75,8 +76,14 @@ def _planner(device: Device, problem: Problem) -> Callable[[Problem], Program]:
     return functools.partial(plan_gemm, machine=machine, config=config)
 
 
-def load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str]) -> Runner:
-    return planned(_planner, device, place, problem, buffers)
+def _restacking_planner(matrices: int, device: Device, problem: Problem) -> Callable[[Problem], Program]:
+    machine, config = decided(device, problem)
+    return functools.partial(plan_restacked, machine=machine, config=config, matrices=matrices)
+
+
+def load(device: Device, place: torch.device, problem: Problem, buffers: Sequence[str], scale_matrices: int) -> Runner:
+    planner = _planner if scale_matrices == 1 else functools.partial(_restacking_planner, scale_matrices)
+    return planned(planner, device, place, problem, buffers)
 
 
 def for_any_rows(run: Prepared, runner: Runner, problem: Problem, call: Matmul) -> Prepared:
@@ -267,7 +274,7 @@ class PreparedMatmul:
         else:
             problem, read = problem_for(call, target, in_place=bool(accumulated) and not staged), inputs(call)
             if (runner := self._runners.get(problem)) is None:
-                runner = self._runners[problem] = load(device, place, problem, (*given, "out"))
+                runner = self._runners[problem] = load(device, place, problem, (*given, "out"), call.scale_matrices)
             read_addresses = [read[name].data_ptr() for name in given]
             runner(*read_addresses, target.data_ptr())
             if read_addresses == addresses and not staged:

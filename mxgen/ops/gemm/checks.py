@@ -43,6 +43,7 @@ class Matmul:
     fusion: Fusion = field(default_factory=Fusion)  # with one, `shape` is that of its result
     constants: str = ""  # these two as in `Problem`
     schedule: Pins = ()
+    scale_matrices: int = 1  # a's swizzled scales are still those of so many padded matrices, which kernels must join
 
 
 def checked_matmul(

@@ -35,9 +35,10 @@ def arranged(call: Matmul, *, for_kernels: bool) -> Matmul:
 
     `for_kernels` adds what they need and the reference does not: rows of whole bytes, and finite scales if K is 0.
     """
-    a, groups = call.a, call.groups
+    a, groups, scale_matrices = call.a, call.groups, 1
     if call.grouping == "batch" and a.leading and not call.w.leading and _can_fold(a):
-        a, groups = _folded(a), 1
+        scale_matrices = groups if for_kernels and a.k and _has_padding_inside(a) else 1
+        a, groups = _folded(a, joins_scales=scale_matrices == 1), 1
     shape = (groups if call.grouping in ("batch", "k") else 1, a.rows, call.shape[-1])
     bias = None if call.bias is None else with_contiguous_rows(stack(call.bias, 1))
     offs = None if call.offs is None else call.offs.contiguous()
@@ -47,7 +48,9 @@ def arranged(call: Matmul, *, for_kernels: bool) -> Matmul:
     if for_kernels and not a.k:
         a, w = _with_zero_scales(a), _with_zero_scales(w)
     fusion = replace(call.fusion, inputs={slot: _arranged_input(x, shape) for slot, x in call.fusion.inputs.items()})
-    return replace(call, a=a, w=w, shape=shape, groups=groups, bias=bias, offs=offs, fusion=fusion)
+    return replace(
+        call, a=a, w=w, shape=shape, groups=groups, bias=bias, offs=offs, fusion=fusion, scale_matrices=scale_matrices
+    )
 
 
 def _arranged_input(given: InputTensor, shape: tuple[int, int, int]) -> InputTensor:
@@ -81,15 +84,19 @@ def _can_fold(a: Operand[Tensor]) -> bool:
     return a.rows % a.format.group_rows == 0 if a.format.group_rows else not any(steps(a.scale))
 
 
-def _folded(a: Operand[Tensor]) -> Operand[Tensor]:
+def _has_padding_inside(a: Operand[Tensor]) -> bool:
+    """Whether the scales of each matrix of a stack end in rows of padding, which a tall one must not have."""
+    return a.swizzled and a.rows % 128 != 0 and math.prod(a.leading) > 1
+
+
+def _folded(a: Operand[Tensor], *, joins_scales: bool) -> Operand[Tensor]:
     a = without_tops(a.map(as_bytes))
     scale, global_scale = a.scale, a.global_scale
     if scale is not None and not a.swizzled:
         scale = scale.flatten(0, -2)
         if not a.format.group_rows:  # all matrices share one scale
             scale = scale[:1]
-    elif scale is not None and a.rows % 128 and math.prod(a.leading) > 1:
-        # Each matrix ends in rows of padding, which the tall one must not have.
+    elif scale is not None and joins_scales and _has_padding_inside(a):
         scale = swizzle_scales(unswizzle_scales(scale, *a.format.scale_shape(a.rows, a.k)).flatten(0, -2))
     elif scale is not None:
         scale = scale.flatten()

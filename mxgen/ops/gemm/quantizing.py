@@ -67,7 +67,7 @@ class PreparedQuantizingMatmul:
         given, outputs = self._operator.given_buffers(tensors), made.buffers("out")
         problem = replace(problem_for(call, None), quantized=_result(made, call))
         if (runner := self._runners.get(problem)) is None:
-            runner = self._runners[problem] = load(device, place, problem, (*given, *outputs))
+            runner = self._runners[problem] = load(device, place, problem, (*given, *outputs), call.scale_matrices)
         run = launching_several(runner, [allocator(place, shape, dtype) for shape, dtype in outputs.values()])
         read = inputs(call)
         read_addresses = [read[name].data_ptr() for name in given]
