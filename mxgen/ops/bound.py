@@ -29,7 +29,7 @@ def bind(what: Hashable, constants: Tensors, first_call: FirstCall) -> Callable[
             return prepared(tensors, [address, *addresses])
         without_rows = (kind, shape[-1:], *key[3:]) if first.is_contiguous() and first.numel() else None
         if (any_rows := PREPARED.any_rows.get(without_rows)) is not None:
-            remember(key, prepared := any_rows.prepared(shape[:-1]))
+            remember(key, prepared := any_rows.prepared(tensors))
             return prepared(tensors, [address, *addresses])
         result, prepared, any_rows = first_call(tensors)
         if prepared is not None:

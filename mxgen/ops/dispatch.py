@@ -85,8 +85,10 @@ def substituted(place: torch.device, device: Device) -> Iterator[None]:
 
 def span_of(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.numel() * tensor.element_size()
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return (last + 1) * tensor.element_size()
 
 
 def pointer_to(name: str, tensor: torch.Tensor | None) -> Pointer:

@@ -19,13 +19,44 @@ Options = tuple[Any, ...]
 Key = tuple[Any, ...]
 
 
+SCALES = "a_scale"
+"""The one tensor of `by_row` that may also be column-major, or swizzled."""
+
+SWIZZLED_SCALES = f"swizzled {SCALES}"
+"""Its name then, among a `Template`'s growing tensors."""
+
+_MOST_PADDING = 3  # rows after each column. So few round it up to 16 bytes; more make it a slice, with no rule to it
+_TILE_ROWS, _TILE_SCALES = 128, 512
+
+
 class _Rows(NamedTuple):
-    """In a key, a contiguous tensor of any number of rows."""
+    """In a key, a tensor of any number of rows. It is contiguous, unless it is column-major with `padding`."""
 
     columns: int
     dtype: torch.dtype
     device: torch.device
     misalignment: int
+    padding: int | None = None
+
+
+class _Tiles(NamedTuple):
+    """In a key, the swizzled scales of any number of rows."""
+
+    tiles_across: int
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int
+
+
+def _scales_without_rows(scales: Tensor, rows: int, part: tuple[Any, ...]) -> Any:
+    """For those of a matrix that are not contiguous rows. `part` is theirs in the call's key."""
+    shape, strides, dtype, device, misalignment = part
+    if scales.is_contiguous():
+        across, left_over = divmod(scales.numel(), -(-rows // _TILE_ROWS) * _TILE_SCALES)
+        return part if left_over else _Tiles(across, dtype, device, misalignment)
+    if shape[:-1] == (rows,) and strides[0] == 1 and 0 <= strides[1] - rows <= _MOST_PADDING:
+        return _Rows(shape[1], dtype, device, misalignment, strides[1] - rows)
+    return None
 
 
 class Operator:
@@ -36,7 +67,8 @@ class Operator:
 
     `by_row` names the tensors besides the first that may have a row for each of its rows, or that limit its axes.
     With it, a call that settles as a `Template` also serves those in which these have other leading axes, and are
-    contiguous. The number of axes may differ too, with `any_axes`, if the first is the only one of them.
+    contiguous. Only the first axis may differ, or with `any_axes` all; and so may their number, if the first tensor is
+    the only one of them.
     """
 
     def __init__(self, schema: str, by_row: Iterable[str] | None = None, any_axes: bool = False) -> None:
@@ -100,7 +132,7 @@ class Operator:
         without_rows = self._without_rows(tensors, parts)
         if (any_rows := PREPARED.any_rows.get(without_rows)) is None:
             return self._first_call(tensors, options, addresses, dispatched, key, without_rows)
-        remember(key, prepared := any_rows.prepared(tensors[0].shape[:-1]))
+        remember(key, prepared := any_rows.prepared(tensors))
         return prepared(tensors, addresses)
 
     def _first_call(
@@ -131,19 +163,29 @@ class Operator:
         first, parts = tensors[0], parts.copy()
         if not (self._resizes and first is not None and first.dim() > 1 and first.numel() and first.is_contiguous()):
             return None
-        leading, axes = first.shape[:-1], None if self._any_axes else first.dim()
+        leading = first.shape[:-1]
+        axes = None if self._any_axes else leading[1:]
         parts[2] = _Rows(first.shape[-1], *parts[2][2:])
         for index in self._by_row:
             if (tensor := tensors[index]) is not None:
-                if not tensor.is_contiguous():
+                part, contiguous = parts[2 + index], tensor.is_contiguous()
+                axes = len(leading) if self._any_axes else axes
+                if contiguous and part[0][:-1] == leading:
+                    part = _Rows(part[0][-1], *part[2:])
+                elif len(leading) == 1 and self.tensor_names[index] == SCALES:
+                    part = _scales_without_rows(tensor, leading[0], part)
+                elif not contiguous:
                     return None
-                axes = first.dim()
-                if tensor.shape[:-1] == leading:
-                    parts[2 + index] = _Rows(tensor.shape[-1], *parts[2 + index][2:])
+                if part is None:
+                    return None
+                parts[2 + index] = part
         return *parts, axes
 
     def _growing(self, without_rows: Key) -> set[str]:
-        return {name for name, part in zip(self.tensor_names, without_rows[2:], strict=False) if type(part) is _Rows}
+        parts = zip(self.tensor_names, without_rows[2:], strict=False)
+        return {
+            SWIZZLED_SCALES if type(part) is _Tiles else name for name, part in parts if type(part) in (_Rows, _Tiles)
+        }
 
     def bound(self, constants: Tensors, options: Options) -> Callable[[Tensor], Any]:
         """`call` as a function of its first tensor, on the terms of `bind`. No other may have a row for each."""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import torch
@@ -49,7 +48,11 @@ def _program(planner: Planner, described: Any, device: Device) -> Program:
 
 @dataclass(frozen=True)
 class Template:
-    """A prepared call that may stand for others. `growing` names the tensors that have a row for each of its rows."""
+    """A prepared call that may stand for others. `growing` names the tensors that have a row for each of its rows.
+
+    So have its results, or they keep their shape. For those that do neither, `shapes` has a function of the rows, by
+    their index. A call that makes no result has `into`, which prepares another from its runner and its tensors.
+    """
 
     run: Prepared
     runner: Runner
@@ -57,6 +60,8 @@ class Template:
     planner: Planner
     growing: frozenset[str] = frozenset()
     allocate: Allocate = allocator
+    shapes: Mapping[int, Callable[[int], Sequence[int]]] = field(default_factory=dict)
+    into: Callable[[Runner, Tensors], Prepared] | None = None
 
     def __call__(self, tensors: Tensors, addresses: list[int]) -> Any:
         return self.run(tensors, addresses)
@@ -76,8 +81,8 @@ class AnyRows:
     def __init__(self, template: Template, leading: Sequence[int], result: Tensor | list[Tensor]) -> None:
         self._template, self._runner, self._several = template, template.runner, isinstance(result, list)
         self._results = [
-            (each.shape[:-1] == leading, each.shape, each.dtype, each.device)
-            for each in (result if isinstance(result, list) else [result])
+            (template.shapes.get(index), each.shape[:-1] == leading, each.shape, each.dtype, each.device)
+            for index, each in enumerate(result if isinstance(result, list) else [result])
         ]
         self._pieces: dict[int, _Piece] = {}
         for calls in _recordings:
@@ -87,17 +92,20 @@ class AnyRows:
     def device(self) -> Device:
         return self._runner.device
 
-    def prepared(self, leading: Sequence[int]) -> Prepared:
+    def prepared(self, tensors: Tensors) -> Prepared:
         for calls in _recordings:
             calls[self] = None
-        m, allocate = math.prod(leading), self._template.allocate
+        leading, template = tensors[0].shape[:-1], self._template
+        m = leading.numel()
         piece = self._pieces.get(m) or self._plan(m)
         launcher_at = piece.launcher_at or self._load(piece)
         replan = functools.partial(self._program, m)
         runner = self._runner.sibling(launcher_at(m), piece.plan.workspace_bytes(m), replan)
+        if template.into:
+            return template.into(runner, tensors)
         allocators = [
-            allocate(place, (*leading, shape[-1]) if grows else shape, dtype)
-            for grows, shape, dtype, place in self._results
+            template.allocate(place, shape_at(m) if shape_at else (*leading, shape[-1]) if grows else shape, dtype)
+            for shape_at, grows, shape, dtype, place in self._results
         ]
         return launching_several(runner, allocators) if self._several else launching(runner, allocators[0])
 

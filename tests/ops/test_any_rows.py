@@ -9,7 +9,7 @@ import torch
 import mxgen
 from mxgen.errors import ArgumentError
 from mxgen.ops.dispatch import PREPARED, substituted
-from mxgen.ops.gemm.call import CheckedOperator
+from mxgen.ops.gemm import call as matmul_call
 from mxgen.ops.prepared import Operator
 from mxgen.targets import TARGETS, Machine
 from tests.support.multiplying import same_bits
@@ -46,6 +46,28 @@ def global_by_row(rows, device):
     outer = randn(*rows, 1, device=device, dtype=torch.float32).abs() + 0.01
     a, w = q("nvfp4", *rows, K, device=device, global_scale=outer), q("nvfp4", N, K, device=device)
     return lambda: mxgen.gemm(a, w)
+
+
+def with_out(accumulating):
+    def build(rows, device):
+        x, w, first = randn(*rows, K, device=device), q("mxfp4", N, K, device=device), randn(*rows, N, device=device)
+
+        def call():
+            out = first.clone()
+            return mxgen.gemm(x, w, out=out, **{"epilogue": "y + c", "inputs": {"c": out}} if accumulating else {})
+
+        return call
+
+    return build
+
+
+def swizzled(rows, device):
+    a, w = q("mxfp8", *rows, K, device=device, scale_layout="swizzled"), q("mxfp4", N, K, device=device)
+    return lambda: mxgen.gemm(a, w)
+
+
+def by_token(rows, device):
+    return lambda x=randn(*rows, 1, K, device=device): mxgen.quantize(x, "nvfp4", global_scale="per_matrix")  # noqa: B008
 
 
 def grouped(rows, device):
@@ -88,12 +110,17 @@ STACKABLE = {
     "a global scale a row": global_by_row,
     "batch invariant": dense(batch_invariant=True),
     "inputs": with_inputs,
+    "out": with_out(accumulating=False),
+    "out and input in one": with_out(accumulating=True),
     "quantised result": dense("fp8_row", "fp8_row", epilogue="swiglu", out_format="fp8_1x128"),
     "derived global scale": dense(out_format="nvfp4"),
 }
 CALLS = STACKABLE | {
     "one scale": dense("fp8_tensor", "fp8_tensor"),
     "grouped": grouped,
+    "swizzled": swizzled,
+    "swizzled cast": cast("mxfp4", scale_layout="swizzled"),
+    "cast by token": by_token,
     "cast": cast("mxfp4"),
     "cast by tensor": cast("fp8_tensor"),
     "cast with a derived scale": cast("nvfp4", square_blocks=True),
@@ -139,7 +166,20 @@ def test_it_launches_what_a_first_call_would(name, target):
                 assert planned(call, recorder) == resized
 
 
-@pytest.mark.parametrize("name", ["packed", "inputs", "quantised result", "grouped", "cast by tensor", "moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "packed",
+        "inputs",
+        "quantised result",
+        "grouped",
+        "cast by tensor",
+        "moe",
+        "out and input in one",
+        "swizzled",
+        "cast by token",
+    ],
+)
 def test_it_gives_the_bits_of_a_first_call(device, name):
     first, *others = (CALLS[name]((m,), device) for m in (3, 1, 21, 18))
     PREPARED.clear()
@@ -151,13 +191,21 @@ def test_it_gives_the_bits_of_a_first_call(device, name):
         assert all(same_bits(*pair) for pair in zip(tensors_of(call()), tensors_of(resized), strict=True))
 
 
+def test_an_output_that_overlaps_its_input_is_staged_at_any_number_of_rows(device):
+    x, w = randn(40, K, device=device), q("mxfp4", N, K, device=device)
+    expected = mxgen.gemm(x[:21], w)
+    mxgen.gemm(x[:3], w, out=randn(3, N, device=device))
+    with mock.patch.object(matmul_call, "arranged", wraps=matmul_call.arranged) as arranged:
+        assert same_bits(mxgen.gemm(x[:21], w, out=x[19:]), expected) and arranged.called
+
+
 @pytest.mark.parametrize("options", [{}, {"out_format": "mxfp8"}])
 def test_a_stack_with_swizzled_scales_is_checked_once(device, options):
     x, w = randn(3, 50, K, device=device), q("mxfp4", N, K, device=device)
     stack, tall = (mxgen.quantize(each, "mxfp8", scale_layout="swizzled") for each in (x, x.view(-1, K)))
     expected = tensors_of(mxgen.gemm(tall, w, **options))
     mxgen.gemm(stack, w, **options)
-    with mock.patch.object(CheckedOperator, "described", side_effect=AssertionError("it was checked anew")):
+    with mock.patch.object(matmul_call.CheckedOperator, "described", side_effect=AssertionError("it was checked anew")):
         got = tensors_of(mxgen.gemm(stack, w, **options))
     assert all(same_bits(each.flatten(0, 1), wanted) for each, wanted in zip(got, expected, strict=True))
 
@@ -173,7 +221,7 @@ def test_what_fitted_an_earlier_call_is_refused_for_other_rows():
     w, stack = q("mxfp4", N, K), q("mxfp4", 2, N, K)
     offs, ids, shares = torch.tensor([1, 4], dtype=torch.int32), torch.zeros(4, 2, dtype=torch.int64), randn(4, 2)
     plain, blocks, whole = q("mxfp8", 4, K), q("fp8_128x128", 4, K), q("fp8_tensor", 4, K)
-    swizzled, each = q("mxfp8", 4, K, scale_layout="swizzled"), q("nvfp4", 4, 1, K, global_scale="per_matrix")
+    tiled, each = q("mxfp8", 4, K, scale_layout="swizzled"), q("nvfp4", 4, 1, K, global_scale="per_matrix")
     shared, skip, up = plain.scale[:1].expand(4, -1), randn(4, N), randn(4, K)
 
     def rows(a, *shape):
@@ -183,7 +231,8 @@ def test_what_fitted_an_earlier_call_is_refused_for_other_rows():
         (lambda *shape: loose(plain, w, data=rows(plain, *shape)), (4,), (5,)),
         (lambda *shape: loose(plain, w, data=rows(plain, *shape), scale=shared), (4,), (5,)),
         (lambda *shape: loose(blocks, w, data=rows(blocks, *shape)), (4,), (200,)),
-        (lambda *shape: loose(swizzled, w, data=rows(swizzled, *shape)), (4,), (200,)),
+        (lambda *shape: loose(tiled, w, data=rows(tiled, *shape)), (4,), (200,)),
+        (lambda m: loose(tiled, w, data=rows(tiled, m), scale=tiled.scale.new_zeros(m, 8)), (128,), (5,)),
         (lambda *shape: loose(whole, w, data=rows(whole, *shape)), (4,), (2, 2)),
         (lambda *s: loose(each, w, data=rows(each, *s), scale=each.scale.new_zeros(*s, K // 16)), (4, 1), (5, 1)),
         (lambda *shape: mxgen.gemm(randn(*shape, K), stack), (2, 4), (4, 2)),
@@ -208,7 +257,7 @@ def test_a_stack_keeps_a_scale_for_each_matrix(format):
     for call in calls:
         expected = [each.shape for each in tensors_of(call(randn(3, 200, K)))]
         with substituted(CPU, Recorder(Machine.typical(TARGETS["sm_90"]))):
-            call(randn(4, K)), call(randn(1, 4, K))
+            call(randn(4, K)), call(randn(1, 4, K)), call(randn(4, 1, K))
             assert [each.shape for each in tensors_of(call(randn(3, 200, K)))] == expected
 
 

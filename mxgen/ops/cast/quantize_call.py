@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mxgen import reference
+from mxgen.formats import swizzled_size
 from mxgen.operand import PLANES, Operand
 from mxgen.ops.cast.quantize_arguments import Allocation, QuantizeInputs, QuantizeOptions, Results, check, results_of
 from mxgen.ops.cast.quantize_cpu import run_reference
@@ -62,14 +63,17 @@ class QuantizeOperator(Operator):
         runner = Runner(device, place, _planner(device, cast)(cast), (*self.given(tensors), *outputs))
         run = launching_several(runner, [allocator(place, output.shape, output.dtype) for output in outputs.values()])
         matrix = cast.result.matrix
-        if not cast.resizable or inputs.x.dim() != 2 or matrix.swizzled:
+        if cast.is_by_token and inputs.x.dim() == 3:
+            return Template(run, runner, cast, _planner, frozenset(["x"]), allocator, {2: lambda rows: (rows,)})
+        if not cast.resizable or inputs.x.dim() != 2:
             return run
+        shapes = {1: lambda rows: (swizzled_size(rows, matrix.scale_columns),)} if matrix.swizzled else {}
         strides = {
             "x": 1,
             "other": cast.other and cast.other.row_stride,
             "global_scale": matrix.global_scale.row_stride,
         }
-        return Template(run, runner, cast, _planner, frozenset(filter(strides.get, strides)), allocator)
+        return Template(run, runner, cast, _planner, frozenset(filter(strides.get, strides)), allocator, shapes)
 
 
 class SearchOperator(QuantizeOperator):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ from mxgen.ops.gemm.fusion import INPUT_SLOTS, InputTensor
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for, writable_view
 from mxgen.ops.operators import is_traced
 from mxgen.ops.planes import steps
-from mxgen.ops.prepared import Operator, Options
+from mxgen.ops.prepared import SCALES, SWIZZLED_SCALES, Operator, Options
 from mxgen.ops.resizing import Allocate, Template, planned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.problem import Problem
@@ -46,7 +46,7 @@ from mxgen.verify import first_use
 Arguments = Mapping[str, Any]
 """A call's arguments by their names in the operator's schema, and the caller's output or None as "out"."""
 
-_BY_ROW = ("a_scale", "a_global", "a_zero", "offs", *INPUT_SLOTS)
+_BY_ROW = (SCALES, "a_global", "a_zero", "offs", *INPUT_SLOTS, "initial")
 
 _forced: Config | None = None
 
@@ -90,11 +90,13 @@ def for_any_rows(run: Prepared, runner: Runner, problem: Problem, call: Matmul) 
     """`run`, as a `Template` if the checks of `call` and its problem hold for any other number of rows."""
     a = call.a
     one_scale_each = a.scale is not None and not a.format.group_rows and a.leading
-    if not problem.chosen_by_range or a.swizzled or one_scale_each or (call.w.leading and call.offs is None):
+    if not problem.chosen_by_range or one_scale_each or (a.swizzled and a.leading):
+        return run
+    if call.w.leading and call.offs is None:
         return run
     views = problem.a.buffers("a") | {slot: x.view for slot, x in zip(call.fusion.inputs, problem.inputs, strict=True)}
-    growing = frozenset(name for name, view in views.items() if view.row_stride)
-    return Template(run, runner, problem, _planner, growing, _result_allocator(call))
+    growing = [name for name, view in views.items() if view.row_stride] + [SWIZZLED_SCALES] * a.swizzled
+    return Template(run, runner, problem, _planner, frozenset(growing), _result_allocator(call))
 
 
 class CheckedOperator(Operator):
@@ -191,8 +193,7 @@ class MatmulOperator(CheckedOperator):
         return PreparedMatmul(self, options).run
 
     def settled(self, prepared: Any, tensors: Tensors) -> Prepared:
-        in_place = prepared.__self__.in_place
-        return in_place.into_new if in_place is not None and tensors[-1] is None else prepared
+        return prepared.__self__.settled or prepared
 
     def fake(self, tensors: Tensors, options: Options) -> Tensor:
         call = self.described(tensors, options)
@@ -215,7 +216,6 @@ class InPlace:
     """Kernels that take the caller's own addresses."""
 
     runner: Runner
-    into_new: Prepared  # allocates the result
     input_spans: tuple[int, ...]  # the bytes that each reaches over, if the caller gives the output
     out_span: int
 
@@ -226,18 +226,19 @@ class PreparedMatmul:
     If they can, later calls only launch. Otherwise each makes its copies anew, and the plan for those is kept.
     """
 
-    __slots__ = ("_accumulating", "_operator", "_options", "_out_index", "_runners", "in_place")
+    __slots__ = ("_accumulating", "_operator", "_options", "_out_index", "_runners", "in_place", "settled")
 
     def __init__(self, operator: MatmulOperator, options: Options) -> None:
         self._operator, self._options, self._out_index = operator, options, len(operator.buffers)
         self.in_place: InPlace | None = None
+        self.settled: Prepared | None = None
         self._accumulating: dict[tuple[bool, ...], InPlace] = {}  # by which tensors are the output itself
         self._runners: dict[Problem, Runner] = {}
 
     def run(self, tensors: Tensors, addresses: list[int]) -> Tensor:
         in_place, out = self.in_place, tensors[self._out_index]
         if out is None:
-            return self._arrange_and_run(tensors, None) if in_place is None else in_place.into_new(tensors, addresses)
+            return self._arrange_and_run(tensors, None) if self.settled is None else self.settled(tensors, addresses)
         start = out.data_ptr()
         if self._accumulating:
             in_place = self._accumulating.get(tuple([address == start for address in addresses]), in_place)
@@ -246,6 +247,22 @@ class PreparedMatmul:
         in_place.runner.run(addresses)
         _increment_version((out,))
         return out
+
+    def _keep(self, in_place: InPlace, same: tuple[bool, ...] | None) -> None:
+        if same:
+            self._accumulating[same] = in_place
+        else:
+            self.in_place = in_place
+
+    def _with_other_rows(
+        self, spans: tuple[int, ...], same: tuple[bool, ...] | None, runner: Runner, tensors: Tensors
+    ) -> Prepared:
+        """Of a call with an output. An input that is the output has no span."""
+        *own_spans, out_span = [span_of(tensor) for tensor in tensors if tensor is not None]
+        prepared = PreparedMatmul(self._operator, self._options)
+        input_spans = tuple([span and own for span, own in zip(spans, own_spans, strict=True)])
+        prepared._keep(InPlace(runner, input_spans, out_span), same)
+        return prepared.run
 
     def _arrange_and_run(self, tensors: Tensors, out: Tensor | None) -> Tensor:
         described = self._operator.described(tensors, self._options)
@@ -279,12 +296,12 @@ class PreparedMatmul:
             runner(*read_addresses, target.data_ptr())
             if read_addresses == addresses and not staged:
                 into_new = launching(runner, _result_allocator(described)(place, described.shape, described.dtype))
-                in_place = InPlace(runner, for_any_rows(into_new, runner, problem, described), spans, span_of(result))
-                if accumulated:
-                    same = [address == result.data_ptr() for address in addresses]
-                    self._accumulating[(*same, True)] = in_place
-                else:
-                    self.in_place = in_place
+                same = (*[address == result.data_ptr() for address in addresses], True) if accumulated else None
+                self._keep(InPlace(runner, spans, span_of(result)), same)
+                self.settled = for_any_rows(into_new if out is None else self.run, runner, problem, described)
+                if out is not None and isinstance(self.settled, Template):
+                    into = functools.partial(self._with_other_rows, spans, same)
+                    self.settled = replace(self.settled, growing=self.settled.growing | {"initial"}, into=into)
         if staged:
             result.copy_(target.view(result.shape))
         elif out is not None:

@@ -100,6 +100,27 @@ class Cast:
         """Whether `with_rows` describes the same cast of a taller or shorter matrix."""
         return self.result.matrix.resizable and not (self.transposed or self.groups or self.x.column_major)
 
+    @property
+    def is_by_token(self) -> bool:
+        """Whether it casts a stack of single rows, each with its own global scale. `with_rows` serves that too."""
+        x, matrix = self.x, self.result.matrix
+        own_scales = self.result.derive and matrix.global_scale.batch_stride == 1 and not matrix.swizzled
+        plain = not (self.transposed or self.other or self.result.importance.pointer or matrix.format.zero_point)
+        return x.rows == 1 and x.stack[0] == 1 and own_scales and plain
+
+    def _with_tokens(self, count: int) -> Cast:
+        x, matrix, more = self.x, self.result.matrix, count - self.x.batch
+
+        def grown(view: View, entry_bytes: int = 1) -> View:
+            return replace(view, pointer=view.pointer.grown(more * view.batch_stride * entry_bytes))
+
+        x = replace(x, data=x.data.grown(more * x.number.bytes_for(x.stack_strides[1])), stack=(1, count))
+        data, scale, global_scale = grown(matrix.data), grown(matrix.scale), grown(matrix.global_scale, 4)
+        matrix = replace(matrix, shape=(count, 1, x.k), data=data, scale=scale, global_scale=global_scale)
+        return replace(self, x=x, result=replace(self.result, matrix=matrix))
+
     def with_rows(self, rows: int) -> Cast:
+        if self.is_by_token:
+            return self._with_tokens(rows)
         result = replace(self.result, matrix=self.result.matrix.with_rows(rows))
         return replace(self, x=self.x.with_rows(rows), other=self.other and self.other.with_rows(rows), result=result)
