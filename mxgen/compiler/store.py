@@ -31,7 +31,7 @@ DEFAULT_LIMIT_MB = 1024
 MAX_IN_MEMORY = 1024
 WRITABLE_ADVICE = "Set MXGEN_CACHE_DIR to a folder that you can write to."
 
-NAMES = ("kernels", "templates", "proofs")
+NAMES = ("kernels", "templates", "proofs", "choices")
 """The stores. Whatever else is in the cache's folder is not mxgen's to count or clear."""
 
 _CHECKSUM_BYTES = 32

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
+from mxgen.ops.choices import keeping
 from mxgen.ops.dispatch import PREPARED, Prepared, Runner, Tensors, allocator, launching, launching_several
 from mxgen.plan.program import Kernel, Program
 from mxgen.plan.ranges import MANY, range_of, ranges_up_to
@@ -112,7 +114,8 @@ class AnyRows:
     def plan_ahead(self) -> list[Kernel]:
         """Plans every M up to `MANY`, and the largest of each further range. Returns the kernels that they launch."""
         sizes = (m for rows in ranges_up_to(MOST_ROWS) for m in (rows if rows.start <= MANY else rows[-1:]))
-        pieces = dict.fromkeys(self._pieces.get(m) or self._plan(m) for m in sizes)
+        with keeping((self._template.described.with_rows(MANY), self.device.machine)):
+            pieces = dict.fromkeys(self._pieces.get(m) or self._plan(m) for m in sizes)
         return [launch.kernel for piece in pieces for launch in piece.plan.program.launches]
 
     def load_ahead(self) -> None:
@@ -154,6 +157,30 @@ def recording() -> Iterator[Collection[AnyRows]]:
         _recordings[:] = [each for each in _recordings if each is not calls]
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For calls that another will stand for, with the same kernels."""
+    before = [(calls, set(calls)) for calls in _recordings]
+    yield
+    for calls, known in before:
+        for each in calls.keys() - known:
+            del calls[each]
+        PREPARED.forget_sizes()  # whoever else makes them must be recorded
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Plans are many small objects that all stay, so Python would search its whole heap for garbage again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def ready(calls: Collection[AnyRows]) -> None:
     """After this, these calls compile nothing for up to `MOST_ROWS` rows, and plan nothing for up to `MANY`."""
     kernels: dict[Device, list[Kernel]] = defaultdict(list)

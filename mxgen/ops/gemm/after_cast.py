@@ -21,7 +21,7 @@ from mxgen.ops.gemm.call import decided
 from mxgen.ops.gemm.functions import gemm, unpacked
 from mxgen.ops.gemm.lowering import arranged, inputs, problem_for
 from mxgen.ops.qtensor import QTensor
-from mxgen.ops.resizing import AnyRows, Template, planned
+from mxgen.ops.resizing import AnyRows, Template, planned, unrecorded
 from mxgen.plan.gemm.after_cast import CastAndMatmul, plan_after_cast
 from mxgen.plan.program import Program
 from mxgen.runtime.device import Device
@@ -62,7 +62,8 @@ def _first_call(options: _Options, tensors: Tensors) -> tuple[Tensor, Prepared, 
 
     x = tensors[0]
     check_features(x, options.w_k)
-    a, y = _in_two_calls(options, tensors)
+    with unrecorded():
+        a, y = _in_two_calls(options, tensors)
     result, device = y.view(*x.shape[:-1], y.shape[-1]), device_for(x.device)
     both = device and x.is_contiguous() and x.numel() and y.numel() and _described(options, tensors, a, y)
     if not (device and both):

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from mxgen.errors import ArgumentError
 from mxgen.ops.arguments import check_tensor
+from mxgen.ops.choices import chosen
 from mxgen.ops.dispatch import (
     PREPARED,
     Prepared,
@@ -36,7 +37,7 @@ from mxgen.ops.prepared import SCALES, SWIZZLED_SCALES, Operator, Options
 from mxgen.ops.resizing import Allocate, Template, planned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.select import choose, plan_gemm
+from mxgen.plan.gemm.select import plan_gemm
 from mxgen.plan.program import Program
 from mxgen.plan.restacking import plan_restacked
 from mxgen.runtime.device import Device
@@ -66,9 +67,9 @@ def forced(config: Config | None) -> Iterator[None]:
 
 def decided(device: Device, problem: Problem) -> tuple[Machine, Config]:
     """What to plan the call for, and with."""
-    config = _forced or choose(problem, device.machine)
+    config = _forced or chosen(problem, device.machine)
     machine = first_use.gemm_machine(device, problem, config)
-    return machine, config if machine is device.machine else choose(problem, machine)
+    return machine, config if machine is device.machine else chosen(problem, machine)
 
 
 def _planner(device: Device, problem: Problem) -> Callable[[Problem], Program]:

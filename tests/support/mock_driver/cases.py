@@ -14,6 +14,7 @@ import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from cuda.bindings import driver as cuda
 
@@ -21,7 +22,7 @@ from mxgen.compiler import Binary
 from mxgen.errors import DeviceError
 from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm.examples import example_problem
-from mxgen.plan.gemm.select import candidates, plan_gemm
+from mxgen.plan.gemm.select import candidates, choose, plan_gemm
 from mxgen.plan.program import NULL, WORKSPACE, Buffer, Long, Pointer, Program, TensorMap
 from mxgen.plan.ranges import range_end, range_of
 from mxgen.plan.shared_memory import Region, SharedMemory
@@ -204,6 +205,34 @@ def a_warmed_model_compiles_and_plans_nothing():
 
     options = {"activation": "fp8_row", "skip": "lm_head", "fuse_mlp": True}
     assert all(sum(name.startswith("gem") for name in names) == 6 for names in warmed(causal_model, options))
+
+
+@case
+def a_second_warm_weighs_no_config_until_a_measured_choice_changes():
+    import torch
+
+    import mxgen
+    from mxgen.ops import choices, resizing
+    from mxgen.ops.dispatch import PREPARED, substituted
+    from mxgen.plan.gemm import tuned
+
+    def warm():
+        """How many calls it weighs, and the kernels of all that it has planned."""
+        with substituted(torch.device("cpu"), gpu.Gpu(0)), mock.patch.object(choices, "choose", wraps=choose) as weigh:
+            mxgen.nn.warm(layer)
+            planned = [each for each in dict.fromkeys(PREPARED.any_rows.values()) if each._pieces]
+            return weigh.call_count, [each.plan_ahead() for each in planned]
+
+    os.environ["MXGEN_CACHE_DIR"] = os.environ["MOCK_LOG"] + ".cache"
+    resizing.MANY = resizing.MOST_ROWS = 24
+    layer = mxgen.nn.Linear(256, 256, False, None, torch.bfloat16, weight="mxfp4", activation="fp8_row")
+    (first, kernels), (second, again) = warm(), warm()
+    assert first - second == 10 and kernels == again and len(kernels) == 1
+    with mock.patch.object(tuned, "lookup", lambda problem, machine: candidates(problem, machine)[-1]):
+        count, tuned_kernels = warm()
+        assert count == first and tuned_kernels != kernels
+    with mock.patch.object(choices, "_code_digest", lambda: "another release"):
+        assert warm() == (first, kernels)
 
 
 @case
