@@ -87,6 +87,7 @@ class AnyRows:
             for index, each in enumerate(result if isinstance(result, list) else [result])
         ]
         self._pieces: dict[int, _Piece] = {}
+        self.is_ready = False
         for calls in _recordings:
             calls[self] = None
 
@@ -122,6 +123,7 @@ class AnyRows:
         for piece in dict.fromkeys(self._pieces.values()):
             if piece.launcher_at is None:
                 self._load(piece)
+        self.is_ready = True
 
     def _program(self, m: int, device: Device) -> Program:
         return _program(self._template.planner, self._template.described.with_rows(m), device)
@@ -184,7 +186,8 @@ def _without_collections() -> Iterator[None]:
 def ready(calls: Collection[AnyRows]) -> None:
     """After this, these calls compile nothing for up to `MOST_ROWS` rows, and plan nothing for up to `MANY`."""
     kernels: dict[Device, list[Kernel]] = defaultdict(list)
-    for call in tracked(list(calls), "Planning"):
+    calls = [call for call in calls if not call.is_ready]
+    for call in tracked(calls, "Planning"):
         kernels[call.device] += call.plan_ahead()
     for device, wanted in kernels.items():
         if isinstance(device, Gpu):

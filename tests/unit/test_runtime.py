@@ -20,10 +20,10 @@ def mock_folder(tmp_path_factory):
     return folder
 
 
-def run_case(name, libraries, scratch):
+def run_case(name, libraries, scratch, module="cases"):
     path = os.pathsep.join(filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")]))
     environment = os.environ | {"LD_LIBRARY_PATH": path, "MOCK_LOG": str(scratch / "launches"), "MXGEN_PORTABLE": "0"}
-    command = [sys.executable, "-m", "tests.support.mock_driver.cases", name]
+    command = [sys.executable, "-m", f"tests.support.mock_driver.{module}", name]
     done = subprocess.run(command, cwd=TESTS.parent, env=environment, capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr
 
@@ -31,6 +31,10 @@ def run_case(name, libraries, scratch):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "no_driver"])
 def test_with_a_mock_driver(name, mock_folder, tmp_path):
     run_case(name, mock_folder, tmp_path)
+
+
+def test_warmed_layers_with_a_mock_driver(mock_folder, tmp_path):
+    run_case("", mock_folder, tmp_path, "warming")
 
 
 def test_without_a_driver(tmp_path):

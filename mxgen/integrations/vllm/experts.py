@@ -16,6 +16,7 @@ from mxgen.integrations.vllm.gates import gate_of
 from mxgen.integrations.vllm.inbox import Inbox
 from mxgen.integrations.vllm.shard import Shard
 from mxgen.integrations.vllm.source import Served
+from mxgen.integrations.vllm.warming import warm_experts
 
 _KNOWN_LOADERS = ("RoutedExperts.weight_loader", "GptOssRoutedExperts.weight_loader")
 _ALIGNMENT = 32  # elements; the fast kernels need rows of whole 16 bytes
@@ -65,7 +66,7 @@ class MxgenExpertsMethod(FusedMoEMethodBase):
     ) -> None:
         format, moe = self.inbox.scheme.weight, self.moe
         self.hidden, self.inner = hidden_size, moe.intermediate_size_per_partition_unpadded * moe.tp_size
-        unit = max(_ALIGNMENT, format.group_k)
+        self.dtype, unit = params_dtype, max(_ALIGNMENT, format.group_k)
         cut_unit = 1 if self.gate.interleaved and self.inbox.source.config is None else unit
         each = ceil_div(self.inner, cut_unit * moe.tp_size) * cut_unit
         self.share = slice(min(moe.tp_rank * each, self.inner), min((moe.tp_rank + 1) * each, self.inner))
@@ -176,6 +177,7 @@ class MxgenExpertsMethod(FusedMoEMethodBase):
             is_split=layer.expert_map is not None,
             weights_inputs=layer.apply_router_weight_on_input,
         )
+        warm_experts(self.forward, layer, self.dtype, layer.top_k)
 
     def apply(
         self,

@@ -17,6 +17,7 @@ from mxgen.integrations.vllm.forward import LinearForward, hold
 from mxgen.integrations.vllm.inbox import Inbox
 from mxgen.integrations.vllm.shard import Shard
 from mxgen.integrations.vllm.source import Served
+from mxgen.integrations.vllm.warming import warm_linear
 from mxgen.ops.cast import dequantize
 
 # vLLM gets the weights of these as their product with an identity matrix, which e4m3 scales would round.
@@ -54,10 +55,11 @@ class MxgenLinearMethod(LinearMethodBase):
     ) -> None:
         """A rank's columns are widened to whole groups of scales, and its inputs are padded to match."""
         format = self.inbox.scheme.weight
-        self.k, self.sizes = input_size, output_partition_sizes
+        self.k, self.sizes, self.dtype = input_size, output_partition_sizes, params_dtype
         start = layer.tp_rank * input_size_per_partition if input_size_per_partition != input_size else 0
         stop, unit = start + input_size_per_partition, format.group_k or 8 // math.gcd(format.element.bits, 8)
         self.columns = slice(start - start % unit, min(round_up(stop, unit), input_size))
+        self.has_first_columns = start == 0
         self.padding = (start - self.columns.start, self.columns.stop - stop)
         self.shard = Shard(format, (sum(output_partition_sizes), self.columns.stop - self.columns.start))
         self.load_rows, self.shard_ids = weight_loader, getattr(layer, "shard_ids", ())
@@ -105,6 +107,8 @@ class MxgenLinearMethod(LinearMethodBase):
         for name, tensor in tensors.items():
             self.inbox.keep(layer, name, tensor)
         self.forward = LinearForward(held, self.activation, self.precision, bool(self.input_scales), self.padding)
+        adds_bias = self.has_first_columns and not getattr(layer, "skip_bias_add", False)
+        warm_linear(self.forward, layer, self.dtype, getattr(layer, "bias", None) if adds_bias else None)
 
     def _check_filled(self, layer: Any) -> None:
         """Padding comes last: the rest of a head's vocabulary, or a partition that has no shard."""

@@ -14,7 +14,6 @@ import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 from cuda.bindings import driver as cuda
 
@@ -22,7 +21,7 @@ from mxgen.compiler import Binary
 from mxgen.errors import DeviceError
 from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm.examples import example_problem
-from mxgen.plan.gemm.select import candidates, choose, plan_gemm
+from mxgen.plan.gemm.select import candidates, plan_gemm
 from mxgen.plan.program import NULL, WORKSPACE, Buffer, Long, Pointer, Program, TensorMap
 from mxgen.plan.ranges import range_end, range_of
 from mxgen.plan.shared_memory import Region, SharedMemory
@@ -177,109 +176,6 @@ def threads_share_a_launcher_for_a_range():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda m: launcher_at(m)(m, [X]), rows))
     assert sorted(launches(), key=lambda each: each["stream"]) == expected
-
-
-def warmed(build, convert):
-    """Tensors are the CPU's, since the mock reads none. Afterwards compiling and planning both fail."""
-    import torch
-
-    import mxgen
-    from mxgen.ops.dispatch import substituted
-    from mxgen.ops.resizing import AnyRows
-
-    model = mxgen.nn.convert(build(), **convert)
-    with substituted(torch.device("cpu"), gpu.Gpu(0)), torch.no_grad():
-        mxgen.nn.warm(model)
-        launches()
-        gpu.compile_source, plan, AnyRows._plan = None, AnyRows._plan, None
-        for shape in [(1, 1), (1, 2), (2, 7), (33, 1), (1, 128), (3, 333), (512, 32)]:
-            model(torch.zeros(shape, dtype=torch.int64))
-            yield [each["name"] for each in launches()]
-        AnyRows._plan = plan
-        model(torch.zeros(999, 20, dtype=torch.int64))
-
-
-@case
-def a_warmed_model_compiles_and_plans_nothing():
-    from tests.support.tiny_models import causal_model
-
-    options = {"activation": "fp8_row", "skip": "lm_head", "fuse_mlp": True}
-    assert all(sum(name.startswith("gem") for name in names) == 6 for names in warmed(causal_model, options))
-
-
-@case
-def a_second_warm_weighs_no_config_until_a_measured_choice_changes():
-    import torch
-
-    import mxgen
-    from mxgen.ops import choices, resizing
-    from mxgen.ops.dispatch import PREPARED, substituted
-    from mxgen.plan.gemm import tuned
-
-    def warm():
-        """How many calls it weighs, and the kernels of all that it has planned."""
-        with substituted(torch.device("cpu"), gpu.Gpu(0)), mock.patch.object(choices, "choose", wraps=choose) as weigh:
-            mxgen.nn.warm(layer)
-            planned = [each for each in dict.fromkeys(PREPARED.any_rows.values()) if each._pieces]
-            return weigh.call_count, [each.plan_ahead() for each in planned]
-
-    os.environ["MXGEN_CACHE_DIR"] = os.environ["MOCK_LOG"] + ".cache"
-    resizing.MANY = resizing.MOST_ROWS = 24
-    layer = mxgen.nn.Linear(256, 256, False, None, torch.bfloat16, weight="mxfp4", activation="fp8_row")
-    (first, kernels), (second, again) = warm(), warm()
-    assert first - second == 10 and kernels == again and len(kernels) == 1
-    with mock.patch.object(tuned, "lookup", lambda problem, machine: candidates(problem, machine)[-1]):
-        count, tuned_kernels = warm()
-        assert count == first and tuned_kernels != kernels
-    with mock.patch.object(choices, "_code_digest", lambda: "another release"):
-        assert warm() == (first, kernels)
-
-
-@case
-def warmed_experts_compile_and_plan_nothing():
-    from tests.support.tiny_models import causal_model
-
-    sizes = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
-    found = warmed(lambda: causal_model("qwen3_moe", **sizes), {"skip": ["lm_head", "gate", "self_attn"]})
-    assert all(names[-1] == "moe_combine_bf16" for names in found)
-
-
-@case
-def warmed_experts_take_fp32_weights_and_a_count_for_each_layer():
-    from tests.support.tiny_models import causal_model
-
-    sizes = {"num_experts": 4, "moe_topk": [2], "intermediate_size": 64}
-    skip = {"skip": ["lm_head", "gate", "self_attn", "shared_mlp"]}
-
-    def with_fp32_weights():
-        model = causal_model("hunyuan_v1_moe", **sizes)
-        model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, given: (*given[:2], given[2].float()))
-        return model
-
-    assert all(names[-1] == "moe_combine_bf16" for names in warmed(with_fp32_weights, skip))
-
-
-@case
-def warming_runs_no_hook_and_passes_over_sharded_layers():
-    import torch
-    from torch.distributed.tensor import Replicate, distribute_tensor
-
-    import mxgen
-    from mxgen.ops.dispatch import substituted
-    from tests.support.tiny_models import causal_model
-
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mlp_only_layers": [0]}
-    model = causal_model("qwen3_moe", num_hidden_layers=2, **sizes)
-    mxgen.nn.convert(model, skip=["gate", "self_attn"], fuse_mlp=True)
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    mesh, called = torch.distributed.init_device_mesh("cpu", (1,)), []
-    for name, whole in list(model.lm_head.named_parameters()):
-        model.lm_head._parameters[name] = torch.nn.Parameter(distribute_tensor(whole, mesh, [Replicate()]), False)
-    for module in model.modules():
-        module.register_forward_pre_hook(lambda hooked, _: called.append(hooked))
-    with substituted(torch.device("cpu"), gpu.Gpu(0)):
-        mxgen.nn.warm(model)
-    assert launches() and not called
 
 
 @case
