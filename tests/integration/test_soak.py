@@ -32,7 +32,7 @@ from mxgen.targets import TARGETS, Machine
 from mxgen.tune.saving import add_choices
 from mxgen.verify import first_use as proving
 from tests.emulator import emulated
-from tests.support.listing import listed_kernels
+from tests.support.listing import SOAKED_TARGETS, assert_shipped_kernels_fit, listed_kernels
 from tests.support.multiplying import RECIPES, UNUSUAL_RECIPES, values
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
@@ -55,9 +55,10 @@ def short_rounds(monkeypatch):
     monkeypatch.setattr(rounds, "CALLS", 4)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120"])
-def test_every_kernel_of_the_shipped_specs_has_a_case(target):
+@pytest.mark.parametrize("target", SOAKED_TARGETS)
+def test_every_kernel_of_the_shipped_specs_fits_and_has_a_case(target):
     machine = Machine.typical(TARGETS[target])
+    assert_shipped_kernels_fit(machine.target)
     wanted = {kernel for spec in SHIPPED for kernel in listed_kernels(spec, machine.target)}
     soaked = set()
     for each in {machine, replace(machine, portable=machine.target.narrow_convert)}:  # Blackwell has stand-ins too

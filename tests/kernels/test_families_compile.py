@@ -13,14 +13,16 @@ from mxgen.formats import PRESETS
 from mxgen.plan.cast.repack import plan_repack
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.select import plan_gemm, possible_configs
+from mxgen.plan.moe.select import plan_moe
 from mxgen.plan.placement import PlacedOperand
 from mxgen.plan.program import Buffer, Pointer
-from mxgen.plan.variants import large_problem, spec_kernels
-from mxgen.spec import find_specs
+from mxgen.plan.variants import large_layer, large_problem, spec_kernels
+from mxgen.spec import find_specs, load_spec
 from mxgen.targets import TARGETS, Machine
 from tests.support.listing import listed_kernels
 
 NOT_FROM_A_SPEC = {"base.cu.j2", "cast/quantize.cu.j2", "moe/rows.cu.j2", "bench/read.cu.j2"}
+WITH_EVERY_PASS = ("e2m1_e8m0_16_bf16", "mx_fp4_bf16")  # between them, the templates that no large call has
 
 
 def shipped_kernels(target):
@@ -36,7 +38,9 @@ def shipped_kernels(target):
                 yield from ((family, kernel) for kernel in plan_gemm(problem, machine, config).kernels)
         else:
             yield from ((None, kernel) for kernel in spec_kernels(spec, target, main_only=True))
-    for kernel in (kernel for spec in specs for kernel in listed_kernels(spec, target)):
+    others = [kernel for name in WITH_EVERY_PASS for kernel in listed_kernels(load_spec(name), target)]
+    others += plan_moe(large_layer(load_spec("moe_mxfp4")).with_rows(2), machine).kernels
+    for kernel in others:
         if kernel.template not in templates:
             templates.add(kernel.template)
             yield None, kernel

@@ -5,6 +5,8 @@ import torch
 
 import mxgen
 from mxgen import reference
+from mxgen.codegen import render
+from mxgen.compiler import compile_source
 from mxgen.formats import PRESETS
 from tests.support.casting import (
     ON_GPU,
@@ -66,7 +68,10 @@ def test_rows_that_start_and_end_anywhere(ragged, format):
 
 @pytest.mark.parametrize("format", ALL if ON_GPU else ["nvfp4"])
 def test_both_ways(ragged, format):
-    check_both(sample((259, 141), specials=True).to(ragged), format)
+    with watching() as launches:
+        check_both(sample((259, 141), specials=True).to(ragged), format)
+    binary = compile_source(render(launches[-1].kernel), launches[-1].kernel.target.arch)
+    assert (binary.spill_bytes, binary.stack_bytes) == (0, 0)
     check_both(shifted((2, 128, 128), ragged, 3), format)
 
 

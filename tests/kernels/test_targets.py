@@ -15,11 +15,10 @@ from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.select import possible_configs
 from mxgen.plan.variants import dequantize_kernels, gemm_kernels, quantize_kernels
-from mxgen.spec import find_specs
 from mxgen.targets import TARGETS, Machine
 from tests.emulator import emulated
 from tests.kernels.test_mma import check, operand
-from tests.support.listing import listed_kernels
+from tests.support.listing import SOAKED_TARGETS, assert_shipped_kernels_fit
 
 ROOT = Path(__file__).parents[2]
 each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
@@ -83,14 +82,9 @@ def test_the_fullest_tcgen05_kernels_do_not_spill(a, w, grouping):
     assert ("UBLKCP" in disassemble(binary.cubin)) == swizzled
 
 
-@each_target
+@pytest.mark.parametrize("target", [name for name in TARGETS if name not in SOAKED_TARGETS])
 def test_every_kernel_of_every_shipped_spec_fits(target):
-    specs, errors = find_specs([str(ROOT / "specs")])
-    assert specs and not errors
-    for spec in specs:
-        kernels = listed_kernels(spec, target)
-        assert kernels, spec.name
-        assert [k.name for k in kernels if k.shared_bytes > target.shared_bytes or k.threads > 1024] == []
+    assert_shipped_kernels_fit(TARGETS[target])
 
 
 @each_target
