@@ -90,13 +90,13 @@ def test_default_dtypes():
 
 
 def test_options_reach_the_planner(device, monkeypatch):
-    problems, plan = [], matmul_call.plan_gemm
+    problems, decided = [], matmul_call.decided
 
-    def noting(problem, machine, config):
+    def noting(device, problem):
         problems.append(problem)
-        return plan(problem, machine, config)
+        return decided(device, problem)
 
-    monkeypatch.setattr(matmul_call, "plan_gemm", noting)
+    monkeypatch.setattr(matmul_call, "decided", noting)
     dispatch.PREPARED.clear()
     arguments = torch_arguments(integers("fp8_row", 5, 32), integers("fp8_row", 8, 32), device)
     for fast in (False, True):

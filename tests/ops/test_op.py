@@ -1,7 +1,5 @@
 """`mxgen.load`: the op does what the function does, less what the spec fixes."""
 
-import collections
-
 import pytest
 import torch
 
@@ -130,14 +128,6 @@ def test_blackwell_lists_its_fallback_too(name, monkeypatch):
     listed = mxgen.load(name).kernels("sm_120")
     monkeypatch.setenv("MXGEN_PORTABLE", "1")
     assert set(mxgen.load(name).kernels("sm_120")) < set(listed)
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_kernel_names_are_unique(target):
-    """Every shipped spec plans for every target, and a name picks out one kernel."""
-    kernels = {kernel for spec in SHIPPED for kernel in listed_kernels(spec, TARGETS[target])}
-    names = collections.Counter(kernel.name for kernel in kernels)
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_a_spec_that_leaves_out_hopper_defaults_to_its_own_target():

@@ -1,5 +1,6 @@
 """The kernels of a spec, listed once for all the tests that want them. The shipped specs take seconds a target."""
 
+import collections
 import functools
 
 from mxgen import resources
@@ -22,6 +23,7 @@ def _listed(spec, machine):
 
 
 def assert_shipped_kernels_fit(target):
+    """And that a name picks out one kernel."""
     specs, errors = find_specs([str(resources.SPECS)])
     assert specs and not errors
     for spec in specs:
@@ -29,3 +31,6 @@ def assert_shipped_kernels_fit(target):
         assert kernels, spec.name
         too_large = [k.name for k in kernels if k.shared_bytes > target.shared_bytes or k.threads > 1024]
         assert not too_large, too_large
+    names = collections.Counter(k.name for k in {kernel for spec in specs for kernel in listed_kernels(spec, target)})
+    shared = [name for name, count in names.items() if count > 1]
+    assert not shared, shared
