@@ -105,7 +105,7 @@ class Cast:
         """Whether it casts a stack of single rows, each with its own global scale. `with_rows` serves that too."""
         x, matrix = self.x, self.result.matrix
         own_scales = self.result.derive and matrix.global_scale.batch_stride == 1 and not matrix.swizzled
-        plain = not (self.transposed or self.other or self.result.importance.pointer or matrix.format.zero_point)
+        plain = not (self.transposed or self.other or self.result.importance.pointer)
         return x.rows == 1 and x.stack[0] == 1 and own_scales and plain
 
     def _with_tokens(self, count: int) -> Cast:
