@@ -20,7 +20,7 @@ from mxgen.compiler import Store, compile_source
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 
 SERVER, STRANGER = 65534, 65533
-SPEC = "dequantize_mxfp4"
+SPEC, SHAPE = "dequantize_mxfp4", "64x64"
 
 
 @contextlib.contextmanager
@@ -58,10 +58,10 @@ def serve(top, tmp_path, monkeypatch):
     _environment.cache_clear()
     before = os.umask(0o077)
     try:
-        assert status_of("build", SPEC, "--target", "sm_90", "--out", str(tmp_path)) == 0
+        assert status_of("build", SPEC, "--target", "sm_90", "--shape", SHAPE, "--out", str(tmp_path)) == 0
     finally:
         os.umask(before)
-    source = mxgen.load(SPEC).source("sm_90")
+    source = mxgen.load(SPEC).source("sm_90", shape=SHAPE)
     monkeypatch.setenv("MXGEN_NO_COMPILE", "1")
 
     def serve():
@@ -78,7 +78,7 @@ def diagnosis():
 
 def test_what_root_built_serves_any_user(serve):
     with warnings.catch_warnings(action="error"):
-        assert serve() == mxgen.load(SPEC).kernels("sm_90")
+        assert serve() == mxgen.load(SPEC).kernels("sm_90", shape=SHAPE)
     with acting_as(SERVER):
         templates = [Store.read(path) for path, _ in Store("templates").entries()]
     assert templates and all(templates)
