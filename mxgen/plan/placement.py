@@ -74,9 +74,14 @@ class PlacedOperand(Operand[View]):
         return replace(self, scale_layout="swizzled", tops=tops)
 
     @property
+    def _has_column_major_scales(self) -> bool:
+        scale = self.scale
+        return scale.row_stride == 1 and scale.column_stride >= max(self.rows, 2) and not scale.batch_stride
+
+    @property
     def resizable(self) -> bool:
         """Whether it is one matrix, and nothing but the number of its rows would differ in a taller one."""
-        planes = (self.scale, self.global_scale, self.zero_point)
+        planes = (ABSENT if self._has_column_major_scales else self.scale, self.global_scale, self.zero_point)
         by_row = [view for view in planes if view.row_stride]
         row_major = all(view.column_stride <= view.row_stride and not view.batch_stride for view in by_row)
         return self.batch == 1 and self.format.group_rows <= 1 and row_major and not self.tops.pointer
@@ -87,6 +92,9 @@ class PlacedOperand(Operand[View]):
         if self.swizzled:
             more = swizzled_size(rows, self.scale_columns) - swizzled_size(old, self.scale_columns)
             scale = replace(scale, pointer=scale.pointer.grown(more))
+        elif number and self._has_column_major_scales:
+            pointer = scale.pointer.grown((rows - old) * number.bytes_for(self.scale_columns))
+            scale = View(pointer, 0, 1, scale.column_stride + rows - old)
         elif number and self.format.group_rows:
             scale = scale.resized(old, rows, number.bytes_for(1))
         return replace(

@@ -167,25 +167,28 @@ def quantize_kernels(
     """Those of a row-wise call first. The options for training, and `offs`, select further kernels."""
     prologue = None if prologue == "none" else prologue
 
-    def cast(k: int) -> Cast:
-        x = Source(source, _ANYWHERE, _SIZE, k, k)
+    def cast(k: int, row_stride: int = 0) -> Cast:
+        x = Source(source, _ANYWHERE, _SIZE, k, row_stride or k)
         matrix = PlacedOperand.dense("q", format, _SIZE, k, scale_layout=scale_layout)
         result = Result(replace(matrix, global_scale=View(_ANYWHERE)), derive=format.scale == E4M3)
         other = x if prologue else None
         return Cast(x, result, scale_rounding=scale_rounding, prologue=prologue, other=other, scale_search=scale_search)
 
-    square = cast(_SIZE)
-    casts = [cast(_SIZE - RUN), cast(2 * _SIZE)] if prologue == "rmsnorm" else [square]  # with edges, and without
-    if not main_only and not prologue:
-        casts.append(replace(square, x=square.x.transposed()))
-        casts += [] if scale_search else [replace(square, transposed=square.result)]
+    square, ragged = cast(_SIZE), [] if main_only else [cast(_SIZE + 1, 2 * _SIZE), cast(_SIZE + 1)]
+    casts = [cast(_SIZE - 4 * RUN), cast(2 * _SIZE)] if prologue == "rmsnorm" else [square]  # with edges, and without
+    casts += ragged
+    for each in [] if main_only or prologue else [square, *ragged]:
+        casts.append(replace(each, x=each.x.transposed()))
+        casts += [] if scale_search else [replace(each, transposed=each.result)]
     return list(dict.fromkeys(kernel for each in casts for kernel in plan_quantize(each, machine).kernels))
 
 
-def dequantize_kernels(format: Format, *, out: Number, scale_layout: str, machine: Machine) -> list[Kernel]:
-    return plan_dequantize(
-        PlacedOperand.dense("q", format, _SIZE, _SIZE, scale_layout=scale_layout), _ANYWHERE, out, machine
-    ).kernels
+def dequantize_kernels(
+    format: Format, *, out: Number, scale_layout: str, machine: Machine, main_only: bool = False
+) -> list[Kernel]:
+    sizes = [_SIZE] if main_only else [_SIZE, _SIZE + 1]
+    matrices = (PlacedOperand.dense("q", format, _SIZE, k, scale_layout=scale_layout) for k in sizes)
+    return [kernel for q in matrices for kernel in plan_dequantize(q, _ANYWHERE, out, machine).kernels]
 
 
 def large_problem(spec: Spec, target: Target) -> Problem:
@@ -244,7 +247,9 @@ def _cast_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kernel]
     format, scale_layout = spec.a.format, spec.a.scale_layout
     with blaming(spec):
         if spec.op == "dequantize":
-            return dequantize_kernels(format, out=spec.out, scale_layout=scale_layout, machine=machine)
+            return dequantize_kernels(
+                format, out=spec.out, scale_layout=scale_layout, machine=machine, main_only=main_only
+            )
         return [
             kernel
             for source in spec.inputs[: 1 if main_only else None]

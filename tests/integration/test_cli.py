@@ -87,7 +87,7 @@ def test_a_changed_template_recompiles_whatever_its_date(cli, tmp_path, monkeypa
         _environment.cache_clear()
 
     request.addfinalizer(forget)
-    for entries in (1, 2):
+    for entries in (2, 4):
         forget()
         assert cli("build", "small.yaml").status == 0
         assert len(list(tmp_path.glob("cache/kernels/*"))) == entries
@@ -149,7 +149,7 @@ def test_a_full_disk_leaves_no_half_written_file(cli):
     result = in_a_child(limited, "build", "small.yaml", PYTHONDONTWRITEBYTECODE="1")
     assert result.returncode == 1 and files() == []
     assert [line.partition(":")[0] for line in result.stderr.splitlines()] == ["warning", "error", "error"]
-    assert "did not keep 1 of 1 kernel: it cannot be written (File too large)" in result.stderr
+    assert "did not keep 2 of 2 kernels: it cannot be written (File too large)" in result.stderr
 
 
 SMALL_OPS = {
@@ -179,7 +179,7 @@ def test_a_build_that_is_not_kept_fails(cli, monkeypatch, op, variable, value, m
 
 def test_a_build_that_is_kept_in_part_fails(cli, monkeypatch):
     monkeypatch.setattr(nvrtc, "to_binary", lambda source, arch: Binary(arch, bytes(2**20), ""))
-    command = ("build", "dequantize_mxfp4", "--target", "80,90", "--jobs", "1")
+    command = ("build", "dequantize_mxfp4", "--target", "90", "--jobs", "1")
     monkeypatch.setenv("MXGEN_CACHE_LIMIT_MB", "1.9")
     result = cli(*command)
     assert result.status == 1 and "did not keep 1 of 2 kernels" in result.err and "; 1 kernel in" in result.out
@@ -334,7 +334,7 @@ def test_a_chip_that_only_nvrtc_knows_is_usable_and_gets_its_own_build(cli, monk
 
 def test_doctor_changes_nothing_and_counts_only_sound_kernels(cli, tmp_path, monkeypatch):
     assert re.search("ok +cache .* 0 kernels", cli("doctor").out) and not (tmp_path / "cache").exists()
-    assert cli("build", "dequantize_mxfp4", "--target", "80,90").status == 0
+    assert cli("build", "dequantize_mxfp4", "--target", "90").status == 0
     first, second = tmp_path.glob("cache/kernels/*")
     first.write_bytes(b"damaged")
     assert re.search("ok +cache .* 1 kernel that", cli("doctor").out)
@@ -348,7 +348,7 @@ def test_doctor_changes_nothing_and_counts_only_sound_kernels(cli, tmp_path, mon
 
 
 def test_200_specs_take_at_most_ten_times_as_long_as_20(cli):
-    """Each has a kernel of its own. NVRTC, whose time is the same for each kernel, is left out."""
+    """Each has two kernels of its own. NVRTC, whose time is the same for each kernel, is left out."""
     code = (
         "from mxgen.compiler import Binary, nvrtc; "
         "nvrtc.to_binary = lambda source, arch: Binary(arch, source.encode(), ''); import mxgen.__main__"
@@ -364,7 +364,7 @@ def test_200_specs_take_at_most_ten_times_as_long_as_20(cli):
             Path(folder, f"{index}.yaml").write_text(text)
         began = os.times()
         result = in_a_child(code, "build", folder, "--target", "sm_90", MXGEN_CACHE_DIR=f"{folder}/cache")
-        assert f"{len(chosen)} source files in generated; {len(chosen)} kernels" in result.stdout, result.stderr
+        assert f"{len(chosen)} source files in generated; {2 * len(chosen)} kernels" in result.stdout, result.stderr
         return os.times().children_user - began.children_user
 
     assert seconds("many", texts[:200]) < 10 * seconds("few", texts[:200:10])

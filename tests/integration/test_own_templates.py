@@ -105,8 +105,8 @@ def test_an_edit_reaches_the_source_and_the_cache_of_the_kernels_that_it_changes
     shipped, other = (mxgen.load(name).source("sm_90") for name in ("dequantize_mxfp4", "quantize_mxfp4"))
     assert cli(*command).status == 0
     edit(SCALING, "values[i] = scale * values[i];")
-    assert cli(*command).status == 0 and len(list(tmp_path.glob("cache/kernels/*"))) == 2
-    mine = EDITED + shipped.replace(SCALING, "values[i] = scale * values[i];")
+    assert cli(*command).status == 0 and len(list(tmp_path.glob("cache/kernels/*"))) == 4
+    mine = re.sub("(?m)^(?=// dequantize_)", EDITED, shipped).replace(SCALING, "values[i] = scale * values[i];")
     assert mxgen.load("dequantize_mxfp4").source("sm_90") == mine
     assert mxgen.load("quantize_mxfp4").source("sm_90") == other
 

@@ -5,7 +5,7 @@ import torch
 
 import mxgen
 from mxgen import resources
-from mxgen.ops.dispatch import device_for
+from mxgen.ops.dispatch import device_for, substituted
 from mxgen.ops.qtensor import from_reference, to_reference
 from mxgen.plan.gemm.examples import resized
 from mxgen.plan.gemm.select import candidates, plan_gemm
@@ -14,6 +14,7 @@ from mxgen.spec import find_specs, load_spec
 from mxgen.targets import TARGETS, Machine
 from mxgen.verify import spec_check
 from tests.support.listing import listed_kernels
+from tests.support.recording import Recorder
 from tests.support.watching import watching
 
 SHIPPED = find_specs([str(resources.SPECS)])[0]
@@ -188,3 +189,17 @@ def test_the_listed_kernels_serve_a_stack_with_swizzled_scales(device, launched)
     op(a, w)
     assert "swizzle_scales" in names(launched)
     assert names(launched) <= set(op.kernels(device_for(device).machine.target))
+
+
+@pytest.mark.parametrize("width", [2056, 2057])
+def test_the_listed_kernels_serve_large_ragged_casts(width):
+    x, listed = randn(65, width), {*mxgen.load("quantize_mxfp4").kernels("sm_90")}
+    listed |= {*mxgen.load("dequantize_mxfp4").kernels("sm_90")}
+    layout = load_spec("quantize_mxfp4").a.scale_layout
+    with substituted(x.device, recorder := Recorder(Machine.typical(TARGETS["sm_90"]))):
+        mxgen.load("quantize_mxfp4")(x), mxgen.load("quantize_mxfp4")(x.T)
+        mxgen.quantize_both(x, "mxfp4", scale_layout=layout, scale_rounding=load_spec("quantize_mxfp4").scale_rounding)
+        mxgen.dequantize(mxgen.quantize(x, "mxfp4"))
+    assert {
+        kernel.name for program in recorder.programs[:3] + recorder.programs[-1:] for kernel in program.kernels
+    } <= listed
