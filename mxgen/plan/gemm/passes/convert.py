@@ -20,6 +20,7 @@ from mxgen.plan.program import NULL, SCRATCH_ALIGN, Argument, Pointer, Program
 THREADS = 128
 WARPS = THREADS // 32
 COUNTED_ROWS = 128
+GROUP_WARPS = 8  # that share a row whose groups along K are converted one by one
 OVERLAPPED_LOADS = 8  # in flight for each lane, since two warps must do the work of a whole SM
 
 _CTYPES = {"to": "uint4", "factors": "float", "marks": "u8"}
@@ -33,6 +34,7 @@ class Conversion:
     grouping: Grouping
     in_flight: int = 4  # loads of one lane
     counted_rows: ClassVar[int] = COUNTED_ROWS
+    group_warps: ClassVar[int] = GROUP_WARPS
 
     @property
     def kind(self) -> Literal["decode", "shift"]:
@@ -42,6 +44,12 @@ class Conversion:
     def warp_k(self) -> int:
         """Elements of which each lane of a warp writes 16 bytes."""
         return 32 * 128 // self.operands[0].decode.to.bits
+
+    def row_pieces(self, k: int) -> int:
+        """The warps that share a row."""
+        if self.grouping == "k":
+            return GROUP_WARPS
+        return ceil_div(k, self.warp_k * self.in_flight) if self.kind == "decode" else 1
 
     @property
     def label(self) -> str:
@@ -72,11 +80,16 @@ class Rewrite:
         return self.rows * self.row_traffic
 
 
-def _output_bytes(operand: PlacedOperand, decode: Decode) -> dict[str, int]:
+def shifted_matrices(problem: Problem, operand: PlacedOperand) -> int:
+    """Each has its own factors and marks. A group along K counts as a matrix."""
+    return problem.groups if problem.grouping == "k" else operand.batch
+
+
+def _output_bytes(problem: Problem, operand: PlacedOperand, decode: Decode) -> dict[str, int]:
     """The size of each thing that the pass writes."""
-    rows = operand.batch * operand.rows
-    sizes = {"to": rows * _row_stride(operand, decode)}
+    sizes = {"to": operand.batch * operand.rows * _row_stride(operand, decode)}
     if isinstance(decode, Shift):
+        rows = shifted_matrices(problem, operand) * operand.rows
         sizes |= {"factors": 4 * rows} | ({"marks": round_up(rows, 16)} if decode.marks_rows else {})
     return sizes
 
@@ -97,33 +110,41 @@ def rewrites(problem: Problem, decodes: Decodes, *, aligns: bool) -> dict[str, R
         decode = decodes[name]
         if decode.site == "pass" or (aligns and needs_aligning(operand)):
             written = decode.in_kernel.format.element.bytes_for(operand.k)
-            workspace = sum(round_up(nbytes, SCRATCH_ALIGN) for nbytes in _output_bytes(operand, decode).values())
+            workspace = sum(round_up(size, SCRATCH_ALIGN) for size in _output_bytes(problem, operand, decode).values())
             found[name] = Rewrite(operand.batch * operand.rows, operand.row_bytes + written, workspace)
     return found
 
 
-def _as_written(operand: PlacedOperand, decode: Decode, outputs: Mapping[str, Pointer]) -> PlacedOperand:
+def _as_written(problem: Problem, name: str, decode: Decode, outputs: Mapping[str, Pointer]) -> PlacedOperand:
+    operand = problem.operands[name]
     format, stride = decode.in_kernel.format, _row_stride(operand, decode)
     operand = replace(operand, format=format, data=View(outputs["to"].to("const u8"), operand.rows * stride, stride))
     if decode.scaling == "row":
-        factors = View(outputs["factors"], operand.rows * (operand.batch > 1), 1)
+        factors = View(outputs["factors"], operand.rows * (shifted_matrices(problem, operand) > 1), 1)
         return replace(operand, scale=factors, scale_layout="plain")
     return operand if format.scale else replace(operand, scale=ABSENT, zero_point=ABSENT, scale_layout="plain")
 
 
+def _as_passed_over(problem: Problem, decodes: Decodes) -> Problem:
+    """Groups along K matter only to a shift, and to scales that are swizzled group by group."""
+    passed = [(problem.operands[name], each) for name, each in decodes.items() if each.site == "pass"]
+    if problem.grouping != "k" or any(operand.swizzled or isinstance(each, Shift) for operand, each in passed):
+        return problem
+    return replace(problem, grouping="batch", groups=1)
+
+
 def convert(program: Program, problem: Problem, decodes: Decodes, ahead: Mapping[str, int] | None = None) -> Converted:
-    """One launch for the operands whose decode asks for a pass. Not for groups along K.
+    """One launch for the operands whose decode asks for a pass.
 
     With `ahead`, the pass does only that many rows of each operand. That is for single matrices with K above 0.
     """
     stored = {name: operand for name, operand in problem.operands.items() if decodes[name].site == "pass"}
     if not stored:
         return Converted(problem)
-    conversion = Conversion(tuple(KernelOperand.of(problem, name, decodes[name]) for name in stored), problem.grouping)
-    outputs = {
-        name: {key: program.scratch(size).to(_CTYPES[key]) for key, size in _output_bytes(each, decodes[name]).items()}
-        for name, each in stored.items()
-    }
+    seen = _as_passed_over(problem, decodes)
+    conversion = Conversion(tuple(KernelOperand.of(seen, name, decodes[name]) for name in stored), seen.grouping)
+    sizes = {name: _output_bytes(problem, each, decodes[name]) for name, each in stored.items()}
+    outputs = {name: {key: program.scratch(n).to(_CTYPES[key]) for key, n in sizes[name].items()} for name in stored}
     counts = {name: ceil_div(operand.rows, COUNTED_ROWS) for name, operand in stored.items()}
     counter_count = 0 if ahead is None else 1 + sum(counts.values())
     counters = (program.scratch(4 * counter_count) if counter_count else NULL).to("u32")
@@ -132,18 +153,17 @@ def convert(program: Program, problem: Problem, decodes: Decodes, ahead: Mapping
         written = {f"{seen_as.name}_{key}": pointer for key, pointer in outputs[name].items()}
         return seen_as.data_args(stored[name]) | seen_as.scale_args(stored[name]) | written
 
-    pieces = ceil_div(problem.k, conversion.warp_k * conversion.in_flight) if conversion.kind == "decode" else 1
-    args: dict[str, Argument] = {**group_args(problem), "counters": counters, "counter_count": counter_count}
+    args: dict[str, Argument] = {**group_args(seen), "counters": counters, "counter_count": counter_count}
     blocks, done = 0, {}
     for each in conversion.operands:
         name, rows = each.name, stored[each.name].rows
         done[name] = stored[name].batch * rows if ahead is None else min(round_up(ahead[name], COUNTED_ROWS), rows)
         args |= operand_args(name, each) | {f"{name}_first_block": blocks}
-        blocks += ceil_div(done[name] * pieces, WARPS)
+        blocks += ceil_div(done[name] * conversion.row_pieces(problem.k), WARPS)
     if blocks:
         program.launch(conversion.label, "gemm/passes/convert.cu.j2", conversion, args, grid=blocks, threads=THREADS)
 
-    written = problem.operands | {name: _as_written(stored[name], decodes[name], outputs[name]) for name in stored}
+    written = problem.operands | {name: _as_written(problem, name, decodes[name], outputs[name]) for name in stored}
     marks = {name: each["marks"] for name, each in outputs.items() if "marks" in each}
     converted = Converted(replace(problem, a=written["a"], w=written["w"]), marks)
     if ahead is None:

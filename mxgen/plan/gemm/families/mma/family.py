@@ -11,7 +11,7 @@ from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.decode import Decode
 from mxgen.plan.gemm.families.mma.kernel import CHEAP_WORK, MmaKernel, fragment_work, least_k, plan_kernel, shape_misfit
 from mxgen.plan.gemm.families.mma.route import Route, portable_route, scaled_route
-from mxgen.plan.gemm.passes.convert import convert, rewrites
+from mxgen.plan.gemm.passes.convert import convert, rewrites, shifted_matrices
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
 from mxgen.plan.program import Argument, Long, Pointer, Program
@@ -161,6 +161,7 @@ def redo_marked(program: Program, problem: Problem, marks: Mapping[str, Pointer]
     for name in sorted(marks):
         operand = problem.operands[name]
         args[f"{name}_marks"] = marks[name].to("const u8")
-        args[f"{name}_marks_batch_stride"] = Long(operand.rows * (operand.batch > 1))
-        args[f"{name}_marks_count"] = operand.batch * operand.rows
+        matrices = shifted_matrices(problem, operand)
+        args[f"{name}_marks_batch_stride"] = Long(operand.rows * (matrices > 1))
+        args[f"{name}_marks_count"] = matrices * operand.rows
     _launch(program, problem, config, kernel, min(machine.sms, config.work_items(problem)), **args)

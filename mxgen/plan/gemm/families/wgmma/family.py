@@ -27,6 +27,7 @@ from mxgen.targets import Machine
 
 STRADDLING_TRAFFIC = 1.6  # rows that do not start on a line of L2 touch two for each box
 PREFETCH_K = 1024  # of the weights, at small M; more gets in the way of the kernel before
+FEW_ALONG_K = 64  # rows of A. Where offsets cut K, no family here reads packed operands, so more are worth a pass
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class WgmmaFamily:
     orders_output = True
 
     def serves(self, problem: Problem, machine: Machine) -> bool:
-        return machine.target.wgmma and problem.grouping != "k" and self._route(problem) is not None
+        if not machine.target.wgmma or (decodes := self._route(problem)) is None:
+            return False
+        return problem.grouping != "k" or decodes["w"].site != "registers"
 
     def configs(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[WgmmaConfig]:
         offered = list(self.offer(functools.partial(WgmmaConfig, self.name), problem, self._decodes(problem), wide))
@@ -85,7 +88,7 @@ class WgmmaFamily:
             passes=len(passes) + reorders,
             pass_bytes=pass_bytes + 2 * reordered_bytes,
             workspace_bytes=workspace_bytes + reordered_bytes,
-            copies_weights="w" in passes,
+            copies_weights="w" in passes and not (problem.grouping == "k" and problem.m > FEW_ALONG_K),
         )
 
     def emit(self, program: Program, problem: Problem, config: WgmmaConfig) -> None:

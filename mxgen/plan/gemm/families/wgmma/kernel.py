@@ -71,6 +71,11 @@ class WgmmaKernel:
         return self.stage.right.fitted and not self.config.ping_pong
 
     @property
+    def clears_other_groups(self) -> bool:
+        """Whether a stage may hold parts of several groups. With scales along K, groups end where stages do."""
+        return self.signature.grouping == "k" and not self.stage.scales
+
+    @property
     def uses_stmatrix(self) -> bool:
         chunks = self.output
         return isinstance(chunks, OutputChunks) and chunks.suits_stmatrix and not self.signature.epilogue.order
@@ -200,6 +205,8 @@ class WgmmaKernel:
             return f"its K must be a power of two, at least {4 * loop.mma_k * config.k_slices}"
         if self.stage.raw_scales and loop.slice_k < 128:
             return f"its K must be at least {128 * config.k_slices}"
+        if self.signature.grouping == "k" and any(each.operand.format.group_k % config.k for each in self.stage.scales):
+            return "where offsets cut K, its K must divide the groups of scales"
         in_place = not loop.promotion_k and not loop.left_in_registers
         if config.ping_pong and (not in_place or config.stream_k):
             return "ping-pong needs an accumulator that stays in the tensor cores, and whole tiles"
