@@ -12,7 +12,7 @@ from mxgen import codegen
 from mxgen.plan.cast import quantize
 from tests.emulator import EmulationError, emulated
 from tests.emulator.mutating import Mutant
-from tests.kernels import test_cast_kernels, test_mma, test_overlap, test_wgmma
+from tests.kernels import test_cast_kernels, test_overlap, test_redo, test_wgmma
 from tests.support.casting import poisoned_outputs  # noqa: F401
 
 FAILURES = (EmulationError, AssertionError, pytest.fail.Exception)
@@ -61,10 +61,10 @@ MUTATIONS = {
         test_wgmma.test_k_slices_are_reduced_tile_after_tile,
         UNORDERED.format("shared memory"),
     ),
-    "the scan for marks skips every other round": (
-        r"first \+= 16 \* SCAN_LOADS",
-        "first += 32 * SCAN_LOADS",
-        lambda place: test_mma.test_redo_finds_a_mark_in_any_round_of_its_scan(place, 1),
+    "the search for marked tiles skips every other 32": (
+        r"scheduler\.first \+= 32",
+        "scheduler.first += 64",
+        test_redo.test_marked_tiles_are_found_among_groups,
         WRONG_NUMBERS,
     ),
     "no global proxy fence": (

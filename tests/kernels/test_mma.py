@@ -12,17 +12,15 @@ from mxgen.codegen import render
 from mxgen.compiler import compile_source, disassemble
 from mxgen.errors import ArgumentError
 from mxgen.formats import E8M0, FP32, PRESETS, all_formats, get_format
-from mxgen.ops.dispatch import Runner, device_for, pointer_to
 from mxgen.ops.gemm import gemm, grouped_gemm
 from mxgen.ops.qtensor import TORCH_DTYPES, from_reference
 from mxgen.plan.gemm.examples import example_problem
-from mxgen.plan.gemm.families.mma.family import MMA, MMA_SCALED, MmaConfig, redo_marked
+from mxgen.plan.gemm.families.mma.family import MMA, MMA_SCALED, MmaConfig
 from mxgen.plan.gemm.select import candidates, plan_gemm
-from mxgen.plan.program import Program
 from mxgen.targets import TARGETS, Machine
 from tests.emulator import emulated
 from tests.support.posing import posing_as
-from tests.support.watching import running, watching
+from tests.support.watching import running
 
 NARROW = MmaConfig("mma", 16, 32, 128)
 
@@ -172,51 +170,6 @@ def test_groups_along_k_may_start_off_16_bytes():
             for q in (a, w)
         )
         assert_product(result, *cut)
-
-
-def redone(place, problem, arrays):
-    """The array "out", after the rows that "a_marks" and "w_marks" mark have been computed."""
-    tensors = {name: torch.tensor(array, device=place) for name, array in arrays.items()}
-    marks = {name[0]: pointer_to(name, tensor) for name, tensor in tensors.items() if name.endswith("_marks")}
-    program = Program(device_for(place).machine)
-    redo_marked(program, problem, marks)
-    assert program.workspace_bytes == 0
-    Runner(device_for(place), place, program, list(tensors))(*(t.data_ptr() for t in tensors.values()))
-    return tensors["out"].cpu().numpy()
-
-
-@pytest.mark.parametrize(("a_rows", "w_rows"), [([], []), ([0, 69], []), ([], [134]), ([64], [3, 135 + 128])])
-def test_redo_writes_just_the_marked_rows(a_rows, w_rows):
-    m, n, k, ends = 75, 135, 160, [66, 70]
-    a, w = operand("mxfp4", m, k), operand("mxfp4", 2, n, k)
-    marks = {"a": np.full(80, 0xFF, np.uint8), "w": np.full(272, 0xFF, np.uint8)}
-    marks["a"][:70], marks["w"][: 2 * n] = 0, 0
-    marks["a"][a_rows], marks["w"][w_rows] = 1, 1
-    arrays = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale, "offsets": np.array(ends, np.int32)}
-    arrays |= {"a_marks": marks["a"], "w_marks": marks["w"], "out": np.full((m, n), 1e30, np.float32)}
-    problem = example_problem(a.format, w.format, m, n, k, out=FP32, grouping="m", groups=2)
-    problem = replace(problem, a=replace(problem.a, scale=replace(problem.a.scale, batch_stride=0)))
-    with portable("sm_90") as place:
-        got = redone(place, problem, arrays)
-    expected = arrays["out"].copy()
-    for group, rows in enumerate((np.s_[:66], np.s_[66:70])):
-        marked = marks["a"][rows, None] | marks["w"][group * n : (group + 1) * n]
-        expected[rows] = np.where(marked, reference.matmul(a, w)[group, rows], expected[rows])
-    assert np.array_equal(got, expected)  # these sums are exact in fp32
-
-
-@pytest.mark.parametrize("round", range(3))
-def test_redo_finds_a_mark_in_any_round_of_its_scan(device, round):
-    """One row of W is marked. Each of a block's 256 threads reads 128 marks in a round."""
-    row, k = 32768 * round + 17, 32
-    n = row + 15
-    a, w = operand("mxfp4", 1, k), operand("mxfp4", n, k)
-    arrays = {"a": a.data, "a_scale": a.scale, "w": w.data, "w_scale": w.scale}
-    arrays |= {"w_marks": np.uint8(np.arange(n) == row), "out": np.full((1, n), 1e30, np.float32)}
-    with watching() as launches:
-        got = redone(device, example_problem(a.format, w.format, 1, n, k, out=FP32), arrays)
-    assert launches[0].kernel.threads == 256
-    np.testing.assert_array_equal(got, np.where(arrays["w_marks"], reference.matmul(a, w), arrays["out"]))
 
 
 def test_every_format_has_configs_that_fit():

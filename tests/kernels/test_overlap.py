@@ -34,7 +34,7 @@ CONVERTING = {
     "decoding": ("bf16", "nvfp4", DECODING, {"layout": "swizzled"}),
     "decoding, stream-K": ("bf16", "mxfp6_e2m3", replace(DECODING, stream_k=True), {}),
     "shifting, stream-K": ("mxfp8", "mxfp8", replace(SHIFTING, stream_k=True), {"precision": "fast"}),
-    "shifting": ("mxfp4", "mxfp4", SHIFTING, {"precision": "fast_accum"}),
+    "shifting": ("mxfp4", "mxfp4", SHIFTING, {"precision": "fp8"}),
 }
 
 

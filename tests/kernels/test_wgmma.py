@@ -187,7 +187,8 @@ def test_no_candidate_takes_more_workspace_than_its_operands_in_bf16(a, w, preci
     for m, n, k in ((4096, 8192, 8192), (2048, 28672, 4096), (1100, 2000, 1024), (300, 512, 16384), (3, 4096, 4096)):
         problem = example_problem(get_format(a), get_format(w), m, n, k, precision=precision)
         for config in candidates(problem, HOPPER):
-            assert plan_gemm(problem, HOPPER, config).workspace_bytes <= 2 * (m + n) * k, (m, n, k, config)
+            marks = 2 * (m + n) * (config.family == "wgmma_shifted")
+            assert plan_gemm(problem, HOPPER, config).workspace_bytes <= 2 * (m + n) * k + marks, (m, n, k, config)
 
 
 def test_a_tile_whose_wgmma_cannot_be_assembled_is_refused():

@@ -23,7 +23,7 @@ COUNTED_ROWS = 128
 GROUP_WARPS = 8  # that share a row whose groups along K are converted one by one
 OVERLAPPED_LOADS = 8  # in flight for each lane, since two warps must do the work of a whole SM
 
-_CTYPES = {"to": "uint4", "factors": "float", "marks": "u8"}
+_CTYPES = {"to": "uint4", "factors": "float"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,6 @@ class Converted:
     """`problem` has the new operands. `rest` is what the matmul must convert itself, with the arguments for that."""
 
     problem: Problem
-    marks: Mapping[str, Pointer] = field(default_factory=dict)  # one byte a row, which is 1 where the row lost bits
     rest: Conversion | None = None
     rest_args: Mapping[str, Argument] = field(default_factory=dict)
 
@@ -89,8 +88,7 @@ def _output_bytes(problem: Problem, operand: PlacedOperand, decode: Decode) -> d
     """The size of each thing that the pass writes."""
     sizes = {"to": operand.batch * operand.rows * _row_stride(operand, decode)}
     if isinstance(decode, Shift):
-        rows = shifted_matrices(problem, operand) * operand.rows
-        sizes |= {"factors": 4 * rows} | ({"marks": round_up(rows, 16)} if decode.marks_rows else {})
+        sizes["factors"] = 4 * shifted_matrices(problem, operand) * operand.rows
     return sizes
 
 
@@ -133,47 +131,71 @@ def _as_passed_over(problem: Problem, decodes: Decodes) -> Problem:
     return replace(problem, grouping="batch", groups=1)
 
 
-def convert(program: Program, problem: Problem, decodes: Decodes, ahead: Mapping[str, int] | None = None) -> Converted:
-    """One launch for the operands whose decode asks for a pass.
+def _allocate(program: Program, problem: Problem, decodes: Decodes) -> tuple[Problem, dict[str, dict[str, Pointer]]]:
+    """The problem with its converted operands, and what is written for each of them."""
+    outputs, written = {}, problem.operands
+    for name in (name for name in problem.operands if decodes[name].site == "pass"):
+        sizes = _output_bytes(problem, problem.operands[name], decodes[name])
+        outputs[name] = {key: program.scratch(size).to(_CTYPES[key]) for key, size in sizes.items()}
+        written[name] = _as_written(problem, name, decodes[name], outputs[name])
+    return replace(problem, a=written["a"], w=written["w"]) if outputs else problem, outputs
+
+
+def _operand_args(seen_as: KernelOperand, stored: PlacedOperand, outputs: Mapping[str, Pointer]) -> dict[str, Argument]:
+    written = {f"{seen_as.name}_{key}": pointer for key, pointer in outputs.items()}
+    return seen_as.data_args(stored) | seen_as.scale_args(stored) | written
+
+
+def _in_matmul(
+    problem: Problem, decodes: Decodes, outputs: Mapping[str, Mapping[str, Pointer]]
+) -> tuple[Conversion, dict[str, Argument]]:
+    """The matmul sees each of these operands twice: as converted, and under another name as stored."""
+    renamed = {name: replace(KernelOperand.of(problem, name, decodes[name]), name=f"{name}_stored") for name in outputs}
+    args: dict[str, Argument] = {}
+    for name, each in renamed.items():
+        args |= _operand_args(each, problem.operands[name], outputs[name])
+    return Conversion(tuple(renamed.values()), problem.grouping, OVERLAPPED_LOADS), args
+
+
+def leave_to_matmul(program: Program, problem: Problem, decodes: Decodes) -> Converted:
+    """No launch: the matmul converts all rows itself."""
+    written, outputs = _allocate(program, problem, decodes)
+    rest, args = _in_matmul(problem, decodes, outputs)
+    args |= {f"{name}_stored_rows": each.batch * each.rows for name, each in problem.operands.items()}
+    return Converted(written, rest, args)
+
+
+def convert(
+    program: Program, problem: Problem, decodes: Decodes, ahead: Mapping[str, int] | None = None, **marks: Argument
+) -> Converted:
+    """One launch for the operands whose decode asks for a pass. A shift that marks rows needs the `marks`.
 
     With `ahead`, the pass does only that many rows of each operand. That is for single matrices with K above 0.
     """
-    stored = {name: operand for name, operand in problem.operands.items() if decodes[name].site == "pass"}
-    if not stored:
+    written, outputs = _allocate(program, problem, decodes)
+    if not outputs:
         return Converted(problem)
-    seen = _as_passed_over(problem, decodes)
+    stored, seen = {name: problem.operands[name] for name in outputs}, _as_passed_over(problem, decodes)
     conversion = Conversion(tuple(KernelOperand.of(seen, name, decodes[name]) for name in stored), seen.grouping)
-    sizes = {name: _output_bytes(problem, each, decodes[name]) for name, each in stored.items()}
-    outputs = {name: {key: program.scratch(n).to(_CTYPES[key]) for key, n in sizes[name].items()} for name in stored}
     counts = {name: ceil_div(operand.rows, COUNTED_ROWS) for name, operand in stored.items()}
     counter_count = 0 if ahead is None else 1 + sum(counts.values())
     counters = (program.scratch(4 * counter_count) if counter_count else NULL).to("u32")
 
-    def operand_args(name: str, seen_as: KernelOperand) -> dict[str, Argument]:
-        written = {f"{seen_as.name}_{key}": pointer for key, pointer in outputs[name].items()}
-        return seen_as.data_args(stored[name]) | seen_as.scale_args(stored[name]) | written
-
-    args: dict[str, Argument] = {**group_args(seen), "counters": counters, "counter_count": counter_count}
+    args: dict[str, Argument] = {**group_args(seen), "counters": counters, "counter_count": counter_count, **marks}
     blocks, done = 0, {}
     for each in conversion.operands:
         name, rows = each.name, stored[each.name].rows
         done[name] = stored[name].batch * rows if ahead is None else min(round_up(ahead[name], COUNTED_ROWS), rows)
-        args |= operand_args(name, each) | {f"{name}_first_block": blocks}
+        args |= _operand_args(each, stored[name], outputs[name]) | {f"{name}_first_block": blocks}
         blocks += ceil_div(done[name] * conversion.row_pieces(problem.k), WARPS)
     if blocks:
         program.launch(conversion.label, "gemm/passes/convert.cu.j2", conversion, args, grid=blocks, threads=THREADS)
-
-    written = problem.operands | {name: _as_written(problem, name, decodes[name], outputs[name]) for name in stored}
-    marks = {name: each["marks"] for name, each in outputs.items() if "marks" in each}
-    converted = Converted(replace(problem, a=written["a"], w=written["w"]), marks)
     if ahead is None:
-        return converted
+        return Converted(written)
 
-    # The matmul sees each of these operands twice: as converted, and under another name as stored.
-    renamed = tuple(replace(each, name=f"{each.name}_stored") for each in conversion.operands)
-    rest_args: dict[str, Argument] = {"claimed": counters}
-    next_counts = counters + 4
-    for name, each in zip(stored, renamed, strict=True):
-        rest_args |= operand_args(name, each) | {f"{each.name}_done": done[name], f"{each.name}_counts": next_counts}
+    rest, rest_args = _in_matmul(problem, decodes, outputs)
+    rest_args["claimed"], next_counts = counters, counters + 4
+    for name in stored:
+        rest_args |= {f"{name}_stored_done": done[name], f"{name}_stored_counts": next_counts}
         next_counts += 4 * counts[name]
-    return replace(converted, rest=Conversion(renamed, problem.grouping, OVERLAPPED_LOADS), rest_args=rest_args)
+    return Converted(written, rest, rest_args)

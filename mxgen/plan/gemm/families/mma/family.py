@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from mxgen.plan.gemm.config import MAY_SPLIT, Config
@@ -11,10 +11,10 @@ from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.decode import Decode
 from mxgen.plan.gemm.families.mma.kernel import CHEAP_WORK, MmaKernel, fragment_work, least_k, plan_kernel, shape_misfit
 from mxgen.plan.gemm.families.mma.route import Route, portable_route, scaled_route
-from mxgen.plan.gemm.passes.convert import convert, rewrites, shifted_matrices
+from mxgen.plan.gemm.passes.convert import convert, rewrites
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
-from mxgen.plan.program import Argument, Long, Pointer, Program
+from mxgen.plan.program import Program
 from mxgen.targets import Machine, Target
 
 ROW_BYTES = 128  # of a tile's rows, where they fit: a whole cache line
@@ -106,7 +106,11 @@ class MmaFamily:
     def emit(self, program: Program, problem: Problem, config: MmaConfig) -> None:
         kernel = self._kernel(problem, program.machine, config)
         problem = convert(program, problem, self.decodes(problem, program.machine, config)).problem
-        _launch(program, problem, config, kernel, config.work_items(problem))
+        signature, grid = kernel.signature, config.work_items(problem)
+        args = signature.args(problem, config) | signature.a.data_args(problem.a) | signature.w.data_args(problem.w)
+        program.launch(
+            kernel.name, "gemm/mma/kernel.cu.j2", kernel, args, grid=grid, threads=kernel.threads, shared=kernel.shared
+        )
 
     def _route(self, problem: Problem, machine: Machine, config: MmaConfig | None = None) -> Route:
         route = self.choose_route(problem, machine.target)
@@ -136,32 +140,3 @@ def _may_decode_first(problem: Problem, route: Route) -> bool:
     repeats = any(each.batch > 1 and not each.data.batch_stride for each in problem.operands.values())
     refused = problem.batch_invariant or problem.grouping == "k" or (repeats and problem.k > 0)
     return route.bits == 16 and not route.direct and not refused
-
-
-def _launch(program: Program, problem: Problem, config: Config, kernel: MmaKernel, grid: int, **more: Argument) -> None:
-    signature = kernel.signature
-    args = signature.args(problem, config) | signature.a.data_args(problem.a) | signature.w.data_args(problem.w) | more
-    program.launch(
-        kernel.name, "gemm/mma/kernel.cu.j2", kernel, args, grid=grid, threads=kernel.threads, shared=kernel.shared
-    )
-
-
-def redo_marked(program: Program, problem: Problem, marks: Mapping[str, Pointer]) -> None:
-    """Appends a launch that computes just the outputs whose row of A or row of W is marked.
-
-    `marks` maps "a", "w" or both to one byte for each row of that operand's stack, aligned and padded to 16 bytes.
-    """
-    machine = program.machine
-    route = portable_route(problem, machine.target)
-    signature = Signature.of(problem, route.decodes)
-    n = max(128, signature.epilogue.adjacent_columns)
-    config = MmaConfig(MMA.name, 64 * 128 // n, n, max(128, least_k(route)))
-    kernel = plan_kernel(signature, route, config, machine.target, "".join(marks))
-    args: dict[str, Argument] = {}
-    for name in sorted(marks):
-        operand = problem.operands[name]
-        args[f"{name}_marks"] = marks[name].to("const u8")
-        matrices = shifted_matrices(problem, operand)
-        args[f"{name}_marks_batch_stride"] = Long(operand.rows * (matrices > 1))
-        args[f"{name}_marks_count"] = matrices * operand.rows
-    _launch(program, problem, config, kernel, min(machine.sms, config.work_items(problem)), **args)

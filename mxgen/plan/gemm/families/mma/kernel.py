@@ -9,7 +9,7 @@ from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.decode import Decode
 from mxgen.plan.gemm.families.mma.panel import Panel, power_of_two_above
 from mxgen.plan.gemm.families.mma.route import Route
-from mxgen.plan.gemm.signature import KernelOperand, Signature
+from mxgen.plan.gemm.signature import Signature
 from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import Target
 
@@ -30,12 +30,10 @@ class MmaKernel:
     a: Panel
     w: Panel
     shared_limit: int
-    marked: tuple[KernelOperand, ...] = ()  # whose marks pick the outputs to compute; none means all outputs
 
     @property
     def name(self) -> str:
-        action = f"redo_marked_{''.join(each.name for each in self.marked)}" if self.marked else "gemm"
-        return f"{action}_{self.signature.label}_{self.route.label}_{self.config.label}"
+        return f"gemm_{self.signature.label}_{self.route.label}_{self.config.label}"
 
     @property
     def panels(self) -> tuple[Panel, Panel]:
@@ -89,7 +87,7 @@ class MmaKernel:
         few = self.accumulator_registers <= (32 if self.lean else 16) and not self.signature.epilogue.cast
         spare = self.threads <= 128 or few
         fits = max((self.config.stages or 3) * self.stage_bytes, self.staging_bytes) <= self._share(2)
-        return 2 if spare and fits and not self.marked else 1
+        return 2 if spare and fits else 1
 
     @property
     def copy_phases(self) -> int:
@@ -99,8 +97,7 @@ class MmaKernel:
 
     @property
     def stages(self) -> int:
-        most = 2 if self.marked else MAX_STAGES
-        return self.config.stages or max(2, min(most, self._share(self.blocks_per_sm) // self.stage_bytes))
+        return self.config.stages or max(2, min(MAX_STAGES, self._share(self.blocks_per_sm) // self.stage_bytes))
 
     @property
     def shared(self) -> SharedMemory:
@@ -148,12 +145,10 @@ def fragment_work(decode: Decode) -> float:
     return converts + 2.5 * (decode.scaling == "values")
 
 
-def plan_kernel(signature: Signature, route: Route, config: Config, target: Target, marked: str = "") -> MmaKernel:
+def plan_kernel(signature: Signature, route: Route, config: Config, target: Target) -> MmaKernel:
     """As many warps as the tile divides among, up to eight, arranged to load the fewest fragments."""
     m, n, k = config.tile
     shape = Config("", m, n, k, stages=config.stages)
-    marked_operands = tuple(each for each in signature.operands if each.name in marked)
-
     in_halves = signature.epilogue.gate == "halves"
 
     def merit(warps: tuple[int, int]) -> tuple[int, float]:
@@ -163,7 +158,7 @@ def plan_kernel(signature: Signature, route: Route, config: Config, target: Targ
         grids = [(down, across) for down in (1, 2, 4, 8) for across in (1, 2, 4, 8) if down * across <= most]
         down, across = max((g for g in grids if m % (FRAGMENT * g[0]) == n % (FRAGMENT * g[1]) == 0), key=merit)
         a, w = Panel(signature.a, route, m, k, down), Panel(signature.w, route, n, k, across, in_halves)
-        return MmaKernel(signature, route, shape, a, w, target.shared_bytes, marked_operands)
+        return MmaKernel(signature, route, shape, a, w, target.shared_bytes)
 
     # Two blocks of four full warps are better still: one multiplies while the other waits at its barrier.
     half = arranged(4)

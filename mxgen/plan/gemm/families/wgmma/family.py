@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from mxgen.plan.gemm.cost import Cost
-from mxgen.plan.gemm.decode import Shift
-from mxgen.plan.gemm.families.mma.family import redo_marked
-from mxgen.plan.gemm.families.wgmma import overlap, routes
+from mxgen.plan.gemm.families.wgmma import overlap, redo, routes
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.cycles import iteration_cycles, tile_cycles, typical_rows
 from mxgen.plan.gemm.families.wgmma.kernel import WgmmaKernel, plan_kernel
 from mxgen.plan.gemm.families.wgmma.output import OutputChunks
 from mxgen.plan.gemm.passes.align import align_operands
-from mxgen.plan.gemm.passes.convert import Converted, convert, counter_bytes, rewrites
+from mxgen.plan.gemm.passes.convert import Converted, convert, counter_bytes, leave_to_matmul, rewrites
 from mxgen.plan.gemm.problem import Output, Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
 from mxgen.plan.gemm.stream_k import StreamK
@@ -58,9 +56,9 @@ class WgmmaFamily:
         scales = kernel.stage.w.scales
         if scales and scales.gate == "halves" and problem.out_columns % scales.rows_per_scale:
             return "the rows of up must start with a block of scales"
-        marks = any(isinstance(each, Shift) and each.marks_rows for each in self._decodes(problem).values())
-        if problem.in_place and marks:
-            return "marked rows are computed again, and would find their input overwritten"
+        marks = redo.marked_operands(self._decodes(problem))
+        if marks and (reason := _redo_misfit(problem, machine, config)):
+            return reason
         if problem.out_order and (marks or (not problem.quantized and problem.out_columns % problem.out_order.span)):
             return "it cannot write these outputs in another order"
         return kernel.misfit
@@ -92,13 +90,32 @@ class WgmmaFamily:
         )
 
     def emit(self, program: Program, problem: Problem, config: WgmmaConfig) -> None:
+        if marked := redo.marked_operands(self._decodes(problem)):
+            return self._emit_with_redo(program, problem, config, marked)
         config = replace(config, overlap=config.overlap and problem.groups == 1 and problem.k > 0)
         ahead = overlap.first_rows(problem, program.machine, config) if config.overlap else None
         converted = convert(program, problem, self._decodes(problem), ahead)
         kernel = replace(self._kernel(problem, program.machine, config), overlapped=converted.rest)
         _launch(program, converted, kernel, config)
-        if converted.marks:
-            redo_marked(program, problem, converted.marks)
+
+    def _emit_with_redo(self, program: Program, problem: Problem, config: WgmmaConfig, names: tuple[str, ...]) -> None:
+        """The decoded operands take the place of the shifted ones in the workspace."""
+
+        def kernel(family: WgmmaFamily, config: WgmmaConfig) -> WgmmaKernel:
+            plain = family._kernel(problem, program.machine, config)
+            return replace(plain, marked=tuple(each for each in plain.signature.operands if each.name in names))
+
+        second = _redo_config(problem, program.machine, config)
+        assert second is not None
+        marks = redo.Marks.allocate(program, problem, names, second)
+        start = program.workspace_bytes
+        shifted = convert(program, problem, self._decodes(problem), None, **marks.pass_args())
+        _launch(program, shifted, kernel(self, config), config, **marks.fp8_args(problem))
+        end, program.workspace_bytes = program.workspace_bytes, start
+        decoded = leave_to_matmul(program, problem, WGMMA_DECODED._decodes(problem))
+        redoing = replace(kernel(WGMMA_DECODED, second), redoes=decoded.rest)
+        _launch(program, decoded, redoing, second, **marks.redo_args(problem))
+        program.workspace_bytes = max(program.workspace_bytes, end)
 
     def _route(self, problem: Problem) -> Decodes | None:
         """Planning asks this many times, and sizes do not count."""
@@ -121,6 +138,21 @@ class WgmmaFamily:
         # Families may arrive at the same kernel, and so may any number of splits.
         shape, staged = replace(config, family="", split_k=1), next(iter(_stageable_inputs(problem, signature)), "")
         return plan_kernel(signature, shape, fast_accum, machine.target.shared_bytes, staged, _has_scale_tiles(problem))
+
+
+def _redo_config(problem: Problem, machine: Machine, first: WgmmaConfig) -> WgmmaConfig | None:
+    offered = (replace(each, split_k=first.split_k) for each in redo.configs(WGMMA_DECODED.name, first))
+    return next((each for each in offered if not WGMMA_DECODED.misfit(problem, machine, each)), None)
+
+
+def _redo_misfit(problem: Problem, machine: Machine, config: WgmmaConfig) -> str | None:
+    if problem.in_place:
+        return "marked rows are computed again, and would find their input overwritten"
+    if problem.batch_invariant:
+        return "a marked row takes its whole tile to 16 bits, so a row's bits depend on its neighbours"
+    if config.overlap:
+        return "all rows must be marked before it starts"
+    return None if _redo_config(problem, machine, config) else "no 16-bit kernel fits, to compute marked rows again"
 
 
 def _has_scale_tiles(problem: Problem) -> bool:
@@ -169,9 +201,9 @@ def _scale_args(problem: Problem, kernel: WgmmaKernel) -> dict[str, Argument]:
     return args
 
 
-def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config: WgmmaConfig) -> None:
+def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config: WgmmaConfig, **more: Argument) -> None:
     problem = align_operands(program, converted.problem, kernel.signature.a.decode.k_order)
-    args = kernel.signature.args(problem, config) | dict(converted.rest_args)
+    args = kernel.signature.args(problem, config) | dict(converted.rest_args) | more
     for staged in kernel.stage.operands:
         name, placed = staged.operand.name, problem.operands[staged.operand.name]
         if staged.gated:
@@ -193,7 +225,8 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
             staged_input = _stageable_inputs(problem, kernel.signature)[kernel.staged_input]
             args["input_map"] = output_map(problem, staged_input, 1, *box)
     args["prefetch_k"] = PREFETCH_K if problem.m <= 64 and config.split_k == 1 else 0
-    clusters = min(config.work_items(problem), max(1, program.machine.sms // config.cluster))
+    wave = max(1, program.machine.sms // config.cluster)
+    clusters = wave if kernel.redoes else min(config.work_items(problem), wave)  # blocks with no tile still decode
     if config.stream_k:
         stream = StreamK.of(problem, program.machine, config)
         args, clusters = args | stream.args(program), stream.clusters
@@ -209,11 +242,12 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
     )
 
 
+WGMMA_DECODED = WgmmaFamily("wgmma_decoded", routes.decoded_decodes, routes.decoded_configs)
 WGMMA_LOOKUP = WgmmaFamily("wgmma_lookup", routes.lookup_decodes, routes.lookup_configs)
 WGMMA_FAMILIES = (
     WgmmaFamily("wgmma", routes.direct_decodes, routes.direct_configs),
     WgmmaFamily("wgmma_packed", routes.packed_decodes, routes.packed_configs),
-    WgmmaFamily("wgmma_decoded", routes.decoded_decodes, routes.decoded_configs),
+    WGMMA_DECODED,
     WgmmaFamily("wgmma_shifted", routes.shifted_decodes, routes.shifted_configs),
     WgmmaFamily("wgmma_reordered", routes.reordered_decodes, routes.reordered_configs),
     WGMMA_LOOKUP,

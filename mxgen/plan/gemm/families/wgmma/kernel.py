@@ -19,7 +19,7 @@ from mxgen.plan.gemm.families.wgmma.output import (
 from mxgen.plan.gemm.families.wgmma.stage import Stage
 from mxgen.plan.gemm.lookup import Lookup
 from mxgen.plan.gemm.passes.convert import Conversion
-from mxgen.plan.gemm.signature import Signature
+from mxgen.plan.gemm.signature import KernelOperand, Signature
 from mxgen.plan.shared_memory import Region, SharedMemory
 
 WARPGROUP = 128
@@ -50,12 +50,16 @@ class WgmmaKernel:
     shared_limit: int
     staged_input: str = ""  # the epilogue's input that TMA brings to the output's buffers
     overlapped: Conversion | None = None  # what the producer warpgroup's spare warps do
+    marked: tuple[KernelOperand, ...] = ()  # whose rows a shift may have marked
+    redoes: Conversion | None = None  # it follows the FP8 kernel: if rows are marked, it does this and then their tiles
 
     @property
     def name(self) -> str:
         instruction = "tma" if self.config.mma_sync else "wgmma"
-        stored = [f"{each.name}_{each.label}" for each in self.overlapped.operands] if self.overlapped else []
-        parts = ["gemm", self.signature.label, instruction, self.config.label, *stored]
+        converts = self.overlapped or self.redoes
+        stored = [f"{each.name}_{each.label}" for each in converts.operands] if converts else []
+        parts = ["redo" if self.redoes else "gemm", self.signature.label, instruction, self.config.label, *stored]
+        parts += [f"marked_{''.join(each.name for each in self.marked)}"] * bool(self.marked)
         parts += ["fast_accum"] * self.fast_accum + [f"staged_{self.staged_input}"] * bool(self.staged_input)
         return "_".join(parts + ["bulk_scales" for each in self.stage.scales if each.in_bulk])
 
