@@ -26,10 +26,11 @@ from mxgen.reference.grouped import swizzle_groups
 RUN = 4  # elements of any type fill whole bytes in fours
 RUNS = np.array(list(itertools.product((0, 1, -1, 2, -2), repeat=RUN)), np.float32)  # the first is all zeros
 DENSE_K = 2**16  # longer rows are thinned out, to keep their sums small
-GROUP_K = 128  # groups along K end on multiples of it, unless they are longer
+GROUP_K = 128  # the elements that may lie under a tiny scale
 
 # A row's scales may lie so far apart that a second kernel redoes it. The other operand has zeros under the tiny one.
 TINY_SCALE = 2.0**-30
+TINY_SEEDS, ZERO_SEEDS = (0, 3), (1, 2)  # A has the even seeds. Its wide row takes more of the tiles than W's
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def group_ends(problem: Problem) -> list[int]:
     """Uneven groups that cover the axis which is cut. A call with no offsets has none."""
     if problem.grouping == "batch":
         return []
-    along_k = max(GROUP_K, problem.a.format.group_k, problem.w.format.group_k)
+    along_k = max(16, problem.a.format.group_k, problem.w.format.group_k)
     extent, step = getattr(problem, problem.grouping), along_k if problem.grouping == "k" else 1
     shares = [(group + 0.3 * (group % 2)) / problem.groups for group in range(1, problem.groups)]
     return [int(extent * share) // step * step for share in shares] + [extent]
@@ -80,7 +81,7 @@ def make_operand(
 ) -> Known:
     """`matrix` says how it is stored. `cut` is the axis that offsets cut, and those offsets.
 
-    Seed 0 gives the first row a tiny scale in its first group, and seed 1 gives all rows zeros there.
+    `TINY_SEEDS` give the first row a tiny scale in its first group, and `ZERO_SEEDS` give all rows zeros there.
     """
     format, k = matrix.format, matrix.k
     random, stack = torch.Generator(place).manual_seed(seed), (matrix.batch,) * stacked
@@ -91,7 +92,7 @@ def make_operand(
         runs *= draw(k, shape, dtype=torch.int32) < DENSE_K
     runs[..., k // RUN :] = 0
     has_room = k >= 2 * GROUP_K and format.group_k <= GROUP_K
-    if seed == 1 and k >= 2 * GROUP_K:
+    if seed in ZERO_SEEDS and k >= 2 * GROUP_K:
         runs[..., : GROUP_K // RUN] = 0
     # Contiguous, and as far past an aligned address as the matrix says.
     offset, run_bytes = matrix.data.pointer.offset, _runs(format.element, place)[0]
@@ -102,11 +103,11 @@ def make_operand(
         return Known(data.view(TORCH_DTYPES[format.element]), matrix, runs, None)
 
     scales = draw(1, 3, (*stack, *format.scale_shape(matrix.rows, k)), dtype=torch.bfloat16)
-    if seed == 0 and has_room and format.scale == E8M0 and format.scaled_along_k:
+    if seed in TINY_SEEDS and has_room and format.scale == E8M0 and format.scaled_along_k:
         scales[..., 0, 0] = TINY_SCALE
     if format.zero_point and isinstance(format.element, IntegerType):
         shifts = draw(-1, 2, scales.shape, dtype=torch.bfloat16) * (k <= DENSE_K)
-        shifts[..., : ceil_div(GROUP_K, format.group_k or k)] *= seed != 1
+        shifts[..., : ceil_div(GROUP_K, format.group_k or k)] *= seed not in ZERO_SEEDS
         zeros, scale = (format.element.middle - shifts).to(torch.uint8), scales.to(TORCH_DTYPES[format.scale])
         return Known(QTensor(data, scale, format, k=k, zero_point=zeros), matrix, runs, scales, shifts)
     return Known(_quantized(data, scales.float().to(TORCH_DTYPES[format.scale]), matrix, cut), matrix, runs, scales)

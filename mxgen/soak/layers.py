@@ -27,7 +27,7 @@ class LayerRound:
     """As `Round`. Every other routing is skewed, and some ids are absent."""
 
     def __init__(self, layer: Layer, configs: Configs, place: torch.device) -> None:
-        w_in, w_out = (make_operand(w, place, 2, stacked=True).stored for w in (layer.w_in, layer.w_out))
+        w_in, w_out = (make_operand(w, place, 4, stacked=True).stored for w in (layer.w_in, layer.w_out))
         if layer.w_in.swizzled:  # the same kernels, which then read the rows' tops too
             w_in, w_out = (w.repack() if isinstance(w, QTensor) else w for w in (w_in, w_out))
         run = partial(

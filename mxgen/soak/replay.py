@@ -21,7 +21,7 @@ from mxgen.plan.moe.select import choose_ways
 from mxgen.runtime.device import Device
 from mxgen.soak.layers import LayerRound
 from mxgen.soak.rounds import Round, Weights
-from mxgen.soak.selection import Case, LayerCase, Soaked, cases_for, layer_cases_for, share_calls
+from mxgen.soak.selection import Case, LayerCase, Soaked, cases_for, gradient_cases, layer_cases_for, share_calls
 from mxgen.spec import Spec
 from mxgen.verify.first_use import gemm_machine, moe_machine
 
@@ -34,6 +34,7 @@ def run(specs: Sequence[Spec], all_tuned: bool, calls: int, watch: Watch) -> Ite
     place = contenders.current_gpu()
     machine, weights = contenders.machine_of(place), Weights(place)
     cases: list[Case | LayerCase] = [*cases_for(specs, machine, all_tuned=all_tuned), *layer_cases_for(specs, machine)]
+    cases += gradient_cases(machine) if all_tuned else []
     pending = list(zip(cases, share_calls(cases, machine, calls), strict=True))[watch.delivered :]
     kernels = {case: case.kernels(machine) for case, _ in pending}
     pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))  # it compiles while the GPU soaks

@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from mxgen.formats import get_format
 from mxgen.plan.gemm import cost, tuned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.epilogue import Epilogue
-from mxgen.plan.gemm.examples import resized
+from mxgen.plan.gemm.examples import example_problem, resized
 from mxgen.plan.gemm.problem import Problem
-from mxgen.plan.gemm.select import choose, estimate, plan_gemm
+from mxgen.plan.gemm.select import candidates, choose, estimate, plan_gemm
 from mxgen.plan.gemm.stream_k import StreamK
 from mxgen.plan.moe.examples import every_way, resized_layer
 from mxgen.plan.moe.layer import Layer
@@ -27,6 +28,15 @@ DOWN = 4096, 14336
 SPLITS = 4
 EXPERTS = 32, 4, 2048, 768  # how many, top, hidden and inner: those of Qwen3-30B-A3B, with fewer of them
 MAX_TILES_DOWN = 32
+
+GRADIENT = 1536, 2048, 8400  # M, N, and the tokens of all 8 experts
+GRADIENT_RECIPES = (
+    ("fp8_row", "exact"),
+    ("fp8_1x128", "exact"),
+    ("mxfp8", "exact"),
+    ("mxfp8", "fast"),
+    ("mxfp4", "exact"),
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class Case:
     def recipe(self) -> str:
         problem = self.problem
         notes = [problem.precision] * (problem.precision != "exact") + ["grouped"] * (problem.grouping != "batch")
+        notes += ["along K"] * (problem.grouping == "k")
         notes += ["with an epilogue"] * bool(problem.expression or problem.quantized)
         return ", ".join([f"{problem.a.format.name} by {problem.w.format.name}", *notes])
 
@@ -110,6 +121,16 @@ def cases_for(specs: Iterable[Spec], machine: Machine, *, all_tuned: bool) -> li
             covered.update(kernels)
             cases.append(case)
     return sorted(cases, key=lambda case: (case.recipe, repr(case.problem.w), repr(case.problem)))
+
+
+def gradient_cases(machine: Machine) -> list[Case]:
+    """The weight gradients of experts, where offsets cut K, with their three best configs. No shipped spec has them."""
+    cases = []
+    for name, precision in GRADIENT_RECIPES:
+        format = get_format(name)
+        problem = example_problem(format, format, *GRADIENT, precision=precision, grouping="k", groups=8)
+        cases += [Case(problem, config) for config in candidates(problem, machine)[:3]]
+    return cases
 
 
 def layer_cases_for(specs: Iterable[Spec], machine: Machine) -> list[LayerCase]:

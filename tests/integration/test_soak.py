@@ -26,7 +26,7 @@ from mxgen.plan.moe.select import choose_ways
 from mxgen.plan.variants import large_layer
 from mxgen.soak import exact, layers, replay, rounds
 from mxgen.soak.rounds import Round, Weights
-from mxgen.soak.selection import EXPERTS, Case, Soaked, cases_for, layer_cases_for, share_calls
+from mxgen.soak.selection import EXPERTS, Case, Soaked, cases_for, gradient_cases, layer_cases_for, share_calls
 from mxgen.spec import find_specs, load_spec
 from mxgen.targets import TARGETS, Machine
 from mxgen.tune.saving import add_choices
@@ -81,6 +81,12 @@ def test_every_tuned_choice_has_a_case_at_its_own_size():
     soaked = {(tuned.key_for(case.problem, HOPPER), case.config) for case in cases_for([], HOPPER, all_tuned=True)}
     assert soaked == set(tuned.read(tuned.SHIPPED_FILE).items())
     assert cases_for([], replace(HOPPER, sms=114), all_tuned=True) == []
+
+
+def test_weight_gradients_have_groups_that_end_inside_stages():
+    cases = gradient_cases(HOPPER)
+    assert {case.config.family for case in cases} == {"wgmma", "wgmma_decoded", "wgmma_shifted"}
+    assert any(end % 64 for end in exact.group_ends(cases[0].problem)[:-1])
 
 
 def test_a_users_choice_is_soaked_even_if_only_fewer_rows_take_it(tmp_path, monkeypatch):
