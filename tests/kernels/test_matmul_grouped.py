@@ -27,6 +27,7 @@ from tests.support.multiplying import (
     values,
     with_global,
 )
+from tests.support.watching import expecting
 
 SWIZZLED = SwizzleType.SWIZZLE_32_4_4
 ENDS = {"m": [0, 3, 3, 140, 157], "n": [0, 3, 3, 140, 157], "k": [128, 128, 384, 416]}
@@ -115,6 +116,20 @@ def test_ninety_scale_columns(device, a, layout):
 
 def test_many_groups(device):
     check(device, "bf16", "mxfp4", "m", ends=np.cumsum(np.arange(300 if HAS_GPU else 70) % 3).tolist(), k=32)
+
+
+@pytest.mark.parametrize("stray", [None, 40, 560])
+def test_a_few_rows_among_hundreds_of_groups(device, stray):
+    """One offset may be out of order. The last rows belong to no group."""
+    ends = np.cumsum(np.bincount([31, 31, 31, 32, 300, 511, 512, 570], minlength=600))
+    a, w = integers("bf16", 11, 32), integers("mxfp4", len(ends), 8, 32, seed=1)
+    if stray:
+        ends[stray] = -(2**31)
+    exact = expected(a, w, "m", np.maximum.accumulate(ends))
+    guarded = Guarded(exact.shape, torch.float32, device)
+    with expecting("gemv"):
+        mxgen.grouped_gemm(placed(a, device), placed(w, device), offsets(ends.tolist(), device), out=guarded.out)
+    assert_exact(guarded.values(), exact)
 
 
 @pytest.mark.parametrize("grouping", "mnk")
