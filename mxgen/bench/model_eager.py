@@ -23,7 +23,7 @@ MODELS: dict[str, dict[str, int]] = {
     "qwen3_moe": _EXPERTS | {"hidden_size": 2048, "num_hidden_layers": 12, "head_dim": 128, "vocab_size": 151936},
 }
 BATCHES = (1, 32)
-PROMPT_TOKENS, NEW_TOKENS, LORA_TOKENS, ROUNDS = 32, 32, 2048, 5
+PROMPT_TOKENS, NEW_TOKENS, LORA_TOKENS, ROUNDS = 32, 32, 2048, 7
 
 
 def _models(kind: str, place: torch.device, tiny: bool) -> dict[str, Any]:

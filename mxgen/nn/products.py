@@ -164,8 +164,11 @@ class _PackedProduct(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(data, scale, global_scale, zero_point, offs)
         ctx.format, ctx.k = format, k
-        w = layer_weight(data, scale, format, global_scale, k, zero_point)
-        y = bound(x) if bound else _multiply(x, w, bias, activation, precision, input_scale, offs)
+        if bound:
+            y = bound(x)
+        else:
+            w = layer_weight(data, scale, format, global_scale, k, zero_point)
+            y = _multiply(x, w, bias, activation, precision, input_scale, offs)
         # Autograd forbids in-place changes to a view that a Function returns.
         return y if bound and y._base is None else y.detach()
 

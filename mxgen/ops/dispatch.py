@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from mxgen.plan.program import NULL, WORKSPACE, Buffer, Pointer, Program
 from mxgen.runtime.device import Device, Launcher, OtherSms
 
 MAX_PREPARED = 4096
+KEPT_WORKSPACE_BYTES = 4 << 20  # calls that need no more are short, and would wait for the allocator
 
 Tensors = tuple[Any, ...]
 """A call's tensor arguments in the order of its operator's schema, with None for those left out."""
@@ -127,8 +129,21 @@ def allocator(place: torch.device, shape: Sequence[int], dtype: torch.dtype) -> 
     return allocate
 
 
-_Loaded = tuple[Launcher, Callable[[], torch.Tensor] | None]
-"""A launcher, and what allocates its workspace."""
+class _KeptWorkspaces(threading.local):
+    """For each GPU's default stream, which no graph can capture. Its kernels run in turn, so one thread's may share."""
+
+    def __init__(self) -> None:
+        self.by_gpu: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def make(self, place: torch.device) -> tuple[int, torch.Tensor]:
+        workspace = allocator(place, (KEPT_WORKSPACE_BYTES,), torch.uint8)()
+        return self.by_gpu.setdefault(place.index, (workspace.data_ptr(), workspace))
+
+
+_KEPT = _KeptWorkspaces()
+
+_Loaded = tuple[Launcher, Callable[[], torch.Tensor] | None, bool]
+"""A launcher, what allocates its workspace, and whether a kept one will do."""
 
 
 class Runner:
@@ -157,29 +172,33 @@ class Runner:
         """For another program with the same buffers, which the same device has already prepared."""
         new = Runner.__new__(Runner)
         new._place, new._index, new.buffers, new.device = self._place, self._index, self.buffers, self.device
-        new._stream, new._replan, new._last = self._stream, replan, (launcher, self._workspace(workspace_bytes))
+        new._stream, new._replan, new._last = self._stream, replan, (launcher, *self._workspace(workspace_bytes))
         new._by_device = {self.device: new._last}
         return new
 
     def _load(self, device: Device, program: Program) -> _Loaded:
-        return device.prepare(program, self.buffers), self._workspace(program.workspace_bytes)
+        return device.prepare(program, self.buffers), *self._workspace(program.workspace_bytes)
 
-    def _workspace(self, nbytes: int) -> Callable[[], torch.Tensor] | None:
-        return allocator(self._place, (nbytes,), torch.uint8) if nbytes else None
+    def _workspace(self, nbytes: int) -> tuple[Callable[[], torch.Tensor] | None, bool]:
+        small = self._place.type == "cuda" and nbytes <= KEPT_WORKSPACE_BYTES
+        return allocator(self._place, (nbytes,), torch.uint8) if nbytes else None, small
 
     def __call__(self, *addresses: int) -> None:
         self.run(addresses)
 
     def run(self, addresses: Sequence[int], loaded: _Loaded | None = None) -> None:
         """The same, for a caller that already holds the addresses in a list."""
-        launch, allocate = loaded or self._last
+        launch, allocate, small = loaded or self._last
+        stream = self._stream(self._index)
         try:
             if allocate is None:
-                launch(self._stream(self._index), addresses)
+                launch(stream, addresses)
+            elif small and not stream:
+                launch(0, (*addresses, (_KEPT.by_gpu.get(self._index) or _KEPT.make(self._place))[0]))
             else:
                 # Freed on return, which is safe: torch's allocator reuses it only for later work on this stream.
                 workspace = allocate()
-                launch(self._stream(self._index), (*addresses, workspace.data_ptr()))
+                launch(stream, (*addresses, workspace.data_ptr()))
         except OtherSms:
             device = device_for(self._place)
             if loaded or device is None:

@@ -32,6 +32,8 @@ _CLUSTER_DIMENSION = 4
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 _MAP_ALIGNMENT = 128  # of a CUtensorMap in host memory. Maps come first among the arguments
+_MAP_BYTES = 128
+_KNOWN_MAPS = 256
 
 # Drivers for CUDA 13.1 and earlier set a bit in a small tensor's map with which Blackwell's TMA can fault.
 LAST_DRIVER_WITH_MAP_FAULT = 13010
@@ -80,6 +82,8 @@ class _MapSlot:
         options = interleave, _MAP_SWIZZLES[map.swizzle], _L2_PROMOTION_128B, zeros_out_of_bounds
         self._description = self.shape, self.strides, self.box, element_strides, *options
         at_risk = target.capability >= FIRST_CHIP_WITH_MAP_FAULT and driver.start() <= LAST_DRIVER_WITH_MAP_FAULT
+        self.bytes = memoryview((ctypes.c_char * _MAP_BYTES).from_address(place)).cast("B")
+        self.known: dict[int, bytes] = {}  # by address: the layers that share a launcher take turns with their weights
         self._faulty_word = c_uint64.from_address(place + 8 * MAP_FAULT_WORD) if at_risk else None
 
     def cells(self, map: TensorMap) -> Iterator[_Cell]:
@@ -98,7 +102,9 @@ class _MapSlot:
             raise failure(status, f"describing {map}")
         if self._faulty_word is not None and self.span < SMALL_MAP_BYTES:
             self._faulty_word.value &= ~(1 << MAP_FAULT_BIT)
-        self.address = address
+        if len(self.known) >= _KNOWN_MAPS:
+            self.known.clear()
+        self.address, self.known[address] = address, self.bytes.tobytes()
 
 
 class _Step:
@@ -182,6 +188,7 @@ class ProgramLauncher:
             container[key] = value
         for slot in self._varying_maps:
             slot.address = 0
+            slot.known.clear()
         self._row = row
 
     def _check_sms(self, stream: int) -> None:
@@ -204,7 +211,10 @@ class ProgramLauncher:
                         words[word] = addresses[buffer] + offset
                     for slot in step.maps:
                         if (address := addresses[slot.buffer] + slot.offset) != slot.address:
-                            slot.point_at(address)
+                            if address in slot.known:
+                                slot.address, slot.bytes[:] = address, slot.known[address]
+                            else:
+                                slot.point_at(address)
                     step.config.stream = stream
                     if status := step.launch_anywhere() if unusual else step.launch_in_primary():
                         raise failure(status, f"launching {step.name}")
