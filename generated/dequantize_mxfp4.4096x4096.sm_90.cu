@@ -69,29 +69,34 @@ __device__ __forceinline__ u32 mul_fp16x2(u32 a, u32 b) {
     return product;
 }
 
+// One instruction, where the compiler would merge a power-of-two factor into its neighbours and end up with more.
+__device__ __forceinline__ u32 multiply_add(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+// The bits of `a` where MASK is set, and those of `b` elsewhere. Spelt in C++, this becomes two instructions.
+template <u32 MASK>
+__device__ __forceinline__ u32 blend(u32 a, u32 b) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(a), "r"(b), "n"(MASK));
+    return result;
+}
+
 __device__ __forceinline__ float fp16_to_float(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 }
 
-// Moves the sign and the magnitude of each half's code to their fp16 places. One multiply makes both shifts.
-// The exponent keeps its old bias, so the values come out 2^14 times too small, subnormals included.
-__device__ __forceinline__ u32 e2m1_spread_to_small_fp16(u32 halves) {
-    return (halves << 9 & 0x0E000E00u) | (halves << 12 & 0x80008000u);
-}
-
 __device__ __forceinline__ u32 e2m1_rebias_fp16(u32 small) {
     return mul_fp16x2(small, 0x74007400u);  // 2^14
 }
 
-// Two adjacent codes to the low bits of each half.
-__device__ __forceinline__ u32 spread_e2m1_pair(u32 codes) {
-    return codes * 0x1001u & 0x000F000Fu;
-}
-
+// Each multiply puts both codes where one of their fields belongs.
 __device__ __forceinline__ u32 e2m1_pair_to_small_fp16(u32 codes) {
-    return e2m1_spread_to_small_fp16(spread_e2m1_pair(codes));
+    return blend<0x80008000u>(multiply_add(codes, 0x1001 << 12, 0), multiply_add(codes, 0x1001 << 9, 0)) & 0x8E008E00u;
 }
 
 __device__ __forceinline__ u32 e2m1_pair_to_fp16(u32 codes) {

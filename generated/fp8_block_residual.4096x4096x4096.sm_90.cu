@@ -72,6 +72,7 @@ struct Params {
     int input0_type;
     i64 input0_row_stride;
     i64 input0_batch_stride;
+    int a_scale_in_fours;
     int out_has_map;
     int prefetch_k;
 };
@@ -105,6 +106,8 @@ __device__ __forceinline__ bool elect_one() {
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
     return elected;
 }
+
+__device__ __forceinline__ int in_lane(int value, int lane) { return __shfl_sync(0xFFFFFFFFu, value, lane); }
 
 // The same value, which the compiler can now neither compute again later nor move out of a loop. For whole warps.
 __device__ __forceinline__ u32 computed_here(u32 value) { return __shfl_sync(0xFFFFFFFFu, value, threadIdx.x % 32); }
@@ -352,7 +355,7 @@ __device__ __forceinline__ bool next_tile(const Params& p, Scheduler& scheduler,
     return true;
 }
 
-constexpr int PRODUCER_WARPS = 3;  // take turns at filling stages, so that their loads of scales overlap
+constexpr int PRODUCER_WARPS = 1;
 constexpr int CONSUMERS = 2;  // warpgroups
 constexpr int CONCURRENT_TILES = 1;
 constexpr int K_SLICES = 1;  // parts of each K tile, for different consumers
@@ -381,15 +384,9 @@ constexpr int STAGE_BYTES = round_up(RIGHT_BYTES, 1024) + round_up(LEFT_BYTES, 1
 
 constexpr int A_SCALE_ROWS = 256;
 constexpr int A_SCALE_COLUMNS = 1;
-constexpr int A_SCALES_PER_LOAD = 1;
-constexpr int A_ROW_LOADS = A_SCALE_COLUMNS / A_SCALES_PER_LOAD;
-constexpr int A_LANE_LOADS = (A_SCALE_ROWS * A_ROW_LOADS + 31) / 32;
 
 constexpr int W_SCALE_ROWS = 1;
 constexpr int W_SCALE_COLUMNS = 1;
-constexpr int W_SCALES_PER_LOAD = 1;
-constexpr int W_ROW_LOADS = W_SCALE_COLUMNS / W_SCALES_PER_LOAD;
-constexpr int W_LANE_LOADS = (W_SCALE_ROWS * W_ROW_LOADS + 31) / 32;
 
 struct StageScales {
     alignas(16) float a[A_SCALE_COLUMNS][A_SCALE_ROWS];
@@ -571,61 +568,50 @@ __device__ __forceinline__ Output* output_at(const Params& p, const Position& at
 __device__ __forceinline__ int a_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.m + i, tile.m_end - 1); }
 __device__ __forceinline__ int w_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.n + i, tile.n_end - 1); }
 
-// The row of this lane's load i. Rows past the end repeat the last.
-__device__ __forceinline__ int a_scale_row(const Params& p, const Tile& tile, int i, u32 lane = threadIdx.x % 32) {
-    return a_tile_row(p, tile, int(lane + 32 * i) / A_ROW_LOADS);
-}
-
-__device__ __forceinline__ int a_scale_column(u32 k) { return k / 128 + threadIdx.x % A_ROW_LOADS * A_SCALES_PER_LOAD; }
-
-// This lane's first scale of the stage at element k.
-__device__ __forceinline__ auto first_a_scale(const Params& p, const Tile& tile, int k) {
-    return p.a_scale + a_scale_index(p, tile.group, a_scale_row(p, tile, 0), a_scale_column(k));
-}
-
-// Starts this lane's loads, and moves `first` on to the next stage that the warp fills.
-__device__ __forceinline__ void fetch_a_scales(u32 (&codes)[A_LANE_LOADS], const u32*& first, const Params& p, const Tile& tile, int k) {
-    auto from = first;
-    first += PRODUCER_WARPS * A_SCALE_COLUMNS * p.a_scale_column_stride;
-    codes[0] = *reinterpret_cast<const u32*>(from);
-    const u32 lane = computed_here(threadIdx.x % 32);  // or every row's address would keep its registers
-    const i64 step = 32 / A_ROW_LOADS * p.a_scale_row_stride + lane / 32;
-    #pragma unroll
-    for (int i = 1; i < A_LANE_LOADS; ++i) {  // here, rows past the end get zeros
-        from += step;
-        codes[i] = tile.m + int(lane + 32 * i) / A_ROW_LOADS < tile.m_end ? *reinterpret_cast<const u32*>(from) : 0;
-    }
-}
-
-__device__ __forceinline__ void stage_a_scales(const u32 (&codes)[A_LANE_LOADS], int stage, float other) {
-    #pragma unroll
-    for (int i = 0; i < A_LANE_LOADS; ++i) {
-        const int item = threadIdx.x % 32 + 32 * i, row = item / A_ROW_LOADS, load = item % A_ROW_LOADS;
-        if (row >= A_SCALE_ROWS) break;
+// Two warps take half of the left rows each. Rows of scales are short, so a lane loads those of four stages at once.
+__device__ __forceinline__ void produce_scales(const Params& p, int warp) {
+    constexpr int LANE_ROWS = LEFT_ROWS / 64;
+    const int first_row = 32 * warp + threadIdx.x % 32;
+    Scheduler scheduler;
+    PipelineState state;
+    for (Tile tile; next_tile(p, scheduler, tile);) {
+        const int begin = u32(tile.k) / TILE_K, end = ceil_div(tile.k_end, TILE_K);
+        const u32* rows[LANE_ROWS];
         #pragma unroll
-        for (int j = 0; j < A_SCALES_PER_LOAD; ++j) {
-            stage_scales(stage).a[load * A_SCALES_PER_LOAD + j][row] = fp32_value(codes[i]) * other;
+        for (int i = 0; i < LANE_ROWS; ++i) rows[i] = p.a_scale + a_scale_index(p, tile.group, a_tile_row(p, tile, first_row + 64 * i), 0);
+        const u32* right_row = p.w_scale + w_scale_index(p, tile.group, w_tile_row(p, tile, 0), 0);
+        #pragma unroll 1
+        for (int column = begin & ~3; column < end; column += 4) {
+            alignas(16) u32 left[LANE_ROWS][4];
+            u32 right[4];
+            const bool at_once = p.a_scale_in_fours && column + 4 <= end;
+            #pragma unroll
+            for (int i = 0; i < LANE_ROWS; ++i) {
+                if (at_once) reinterpret_cast<uint4&>(left[i]) = *reinterpret_cast<const uint4*>(rows[i] + column);
+            }
+            #pragma unroll
+            for (int j = 0; j < 4; ++j) right[j] = right_row[min(column + j, end - 1) * p.w_scale_column_stride];
+            if (!at_once) {
+                #pragma unroll
+                for (int j = 0; j < 4; ++j) {
+                    #pragma unroll
+                    for (int i = 0; i < LANE_ROWS; ++i) left[i][j] = rows[i][min(column + j, end - 1) * p.a_scale_column_stride];
+                }
+            }
+            #pragma unroll
+            for (int j = 0; j < 4; ++j) {
+                if (column + j < begin || column + j >= end) continue;
+                await_empty(state);
+                #pragma unroll
+                for (int i = 0; i < LANE_ROWS; ++i) {
+                    stage_scales(state.stage).a[0][first_row + 64 * i] = fp32_value(left[i][j]) * fp32_value(right[j]);
+                }
+                __syncwarp();
+                if (elect_one()) barrier_arrive(full_barrier(state.stage));
+                advance(state);
+            }
         }
     }
-}
-
-// The row of this lane's load i. Rows past the end repeat the last.
-__device__ __forceinline__ int w_scale_row(const Params& p, const Tile& tile, int i, u32 lane = threadIdx.x % 32) {
-    return w_tile_row(p, tile, 0);
-}
-
-__device__ __forceinline__ int w_scale_column(u32 k) { return k / 128 + threadIdx.x % W_ROW_LOADS * W_SCALES_PER_LOAD; }
-
-// This lane's first scale of the stage at element k.
-__device__ __forceinline__ auto first_w_scale(const Params& p, const Tile& tile, int k) {
-    return p.w_scale + w_scale_index(p, tile.group, w_scale_row(p, tile, 0), w_scale_column(k));
-}
-
-// Starts this lane's loads, and moves `first` on to the next stage that the warp fills.
-__device__ __forceinline__ void fetch_w_scales(u32 (&codes)[W_LANE_LOADS], const u32*& first, const Params& p, const Tile& tile, int k) {
-    auto from = first;
-    first += PRODUCER_WARPS * W_SCALE_COLUMNS * p.w_scale_column_stride;
-    codes[0] = *reinterpret_cast<const u32*>(from);
 }
 
 // The rows of an operand that this block copies for one tile.
@@ -681,9 +667,9 @@ __device__ __forceinline__ void prefetch_weights(const Params& p) {
     Scheduler scheduler;
     Tile tile;
     if (!next_tile(p, scheduler, tile)) return;
-    constexpr int BOX_K = RIGHT_SPAN * 8 / 8;
+    constexpr int W_BOX_K = RIGHT_SPAN * 8 / 8;
     const Source w = w_source(p, tile);
-    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += BOX_K) {
+    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += W_BOX_K) {
         const int x = k / 8 * 8;
         tma_prefetch(*w.map, x, w.row, w.batch);
     }
@@ -698,53 +684,19 @@ __device__ __forceinline__ void produce_stages(const Params& p, int warp) {
         const int bytes = a_rows(p, tile) * (LEFT_BYTES / LEFT_ROWS) + w_rows(p, tile) * (RIGHT_BYTES / RIGHT_ROWS);
         const Source a = a_source(p, tile), w = w_source(p, tile);
         int k = tile.k + skip * TILE_K;
-        auto a_scales = first_a_scale(p, tile, k);
-        auto w_scales = first_w_scale(p, tile, k);
         #pragma unroll 1
         for (; k < tile.k_end; k += PRODUCER_WARPS * TILE_K, advance(state, PRODUCER_WARPS)) {
-            u32 a_codes[A_LANE_LOADS];
-            fetch_a_scales(a_codes, a_scales, p, tile, k);
-            u32 w_codes[W_LANE_LOADS];
-            fetch_w_scales(w_codes, w_scales, p, tile, k);
             await_empty(state);
             if (elect_one()) {
                 barrier_arrive_expecting(full_barrier(state.stage), bytes);
                 copy_w(p, w, k, state.stage);
                 copy_a(p, a, k, state.stage);
             }
-            // The consumers then have nothing to compute between their wgmmas.
-            stage_a_scales(a_codes, state.stage, fp32_value(w_codes[0]));
             __syncwarp();
-            barrier_arrive(full_barrier(state.stage));
         }
-        if (tile.k < tile.k_end) skip = (k - tile.k_end) / TILE_K;
     }
     // The other blocks signal this one's barriers, so it must stay until they are done with every stage.
     for (; skip < STAGES; skip += PRODUCER_WARPS, advance(state, PRODUCER_WARPS)) await_empty(state);
-}
-
-// One warp gathers the epilogue's terms for each tile, during its main loop.
-__device__ __forceinline__ void produce_terms(const Params& p) {
-    const int lane = threadIdx.x % 32;
-    Scheduler scheduler;
-    u32 count = 0;
-    for (Tile tile; next_tile(p, scheduler, tile);) {
-        const int slot = count % CONCURRENT_TILES;
-        TileTerms& to = tile_terms(slot);
-        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
-        #pragma unroll 4
-        for (int i = lane; i < TILE_M; i += 32) {
-            const int m = a_tile_row(p, tile, i);
-            to.a_factor[i] = load_a_factor(p, tile.group, m);
-        }
-        #pragma unroll 4
-        for (int i = lane; i < TILE_N; i += 32) {
-            const int n = w_tile_row(p, tile, i);
-            to.w_factor[i] = load_w_factor(p, tile.group, n);
-            to.bias[i] = load_bias(p, tile.group, n);
-        }
-        barrier_arrive(terms_full_barrier(slot));
-    }
 }
 
 constexpr int MMA_ROWS = 64, SECOND_ROW = 8;
@@ -758,6 +710,10 @@ struct Consumer {
     int first_row;  // of its warpgroup
     int row, column;
     bool leads;  // its warpgroup
+    u32 left_boxes, right_boxes;  // as `first_box` gives them
+    u32 left_now, right_now;      // the same, in the stage that it has last aimed at
+    int tile_row;
+    u32 first_empty;  // the barrier that this lane signals for stage 0, if any
 };
 
 __device__ __forceinline__ Consumer make_consumer(int warpgroup) {
@@ -770,39 +726,63 @@ __device__ __forceinline__ Consumer make_consumer(int warpgroup) {
 
 using Accumulator = float[MMAS_M][MMAS_N][MMA_N / 2];
 
-// wgmma's descriptor of rows in 128-byte swizzled boxes, at element `k` of this consumer's K slice.
+constexpr int BOX_K = 4 * MMA_K;
+
+// Where this consumer's K slice of an operand starts in stage 0, from `row` on. Descriptors count units of 16 bytes.
 template <int ROWS>
-__device__ __forceinline__ u64 descriptor(int stage, u32 offset, const Consumer& me, int row, int k) {
-    constexpr int BOX_K = 4 * MMA_K;
-    // The address counts units of 16 bytes.
-    const u32 in_first_stage = (shared_address(shared) & 0x3FFFF) + offset + me.k_slice * (SLICE_K / BOX_K) * ROWS * 128;
-    const u32 first = (in_first_stage >> 4) + stage * (STAGE_BYTES >> 4);
-    const u32 address = first + (k / BOX_K * ROWS + row) * (128 >> 4) + k % BOX_K / MMA_K * (32 >> 4);
+__device__ __forceinline__ u32 first_box(const Consumer& me, u32 offset, int row) {
+    return (((shared_address(shared) & 0x3FFFF) + offset + me.k_slice * (SLICE_K / BOX_K) * ROWS * 128) >> 4) + row * (128 >> 4);
+}
+
+// wgmma's descriptor of rows in 128-byte swizzled boxes, `row` rows and `k` elements after the `first`.
+template <int ROWS>
+__device__ __forceinline__ u64 descriptor(u32 first, int stage, int row, int k) {
+    const u32 address = first + stage * (STAGE_BYTES >> 4) + (k / BOX_K * ROWS + row) * (128 >> 4) + k % BOX_K / MMA_K * (32 >> 4);
     return u64(0x40000040) << 32 | address;  // the swizzle, and 1024 bytes from 8 rows to the next 8
+}
+
+__device__ __forceinline__ u64 left_descriptor(const Consumer& me, int stage, int mma_m, int k) {
+    return descriptor<LEFT_ROWS>(me.left_now, 0, 64 * mma_m, k);
+}
+
+__device__ __forceinline__ u64 right_descriptor(const Consumer& me, int stage, int row, int k) {
+    return descriptor<RIGHT_ROWS>(me.right_now, 0, row, k);
+}
+
+// The shuffles stop the compiler from computing these again between a product's promotion and the next wgmma.
+__device__ __forceinline__ void keep_addresses(Consumer& me) {
+    me.left_boxes = in_lane(first_box<LEFT_ROWS>(me, left_offset(0), me.first_row), 0);
+    me.right_boxes = in_lane(first_box<RIGHT_ROWS>(me, right_offset(0), 0), 0);
+    me.tile_row = computed_here(me.first_row + me.row);
+    me.first_empty = computed_here(me.lane < CLUSTER ? address_in_block(empty_barrier(0), me.lane) : 0);
+}
+
+__device__ __forceinline__ void aim_at(Consumer& me, int stage) {
+    me.left_now = me.left_boxes + stage * (STAGE_BYTES >> 4), me.right_now = me.right_boxes + stage * (STAGE_BYTES >> 4);
 }
 
 // Tells every block that loads into this stage that one warp is done with it.
 __device__ __forceinline__ void release(const Consumer& me, int stage) {
     // No proxy fence: only wgmma reads what TMA writes here, and it has been waited for.
     __syncwarp();
-    if (me.lane < CLUSTER) barrier_arrive_in_cluster(address_in_block(empty_barrier(stage), me.lane));
+    if (me.first_empty) barrier_arrive_in_cluster(me.first_empty + 8 * stage);
 }
 
 using Left = u64[MMAS_K];
 
 struct Fetched {
-    int stage, row, k;
+    int stage, mma_m, k;
 };
 
 // The tensor cores read the left operand from shared memory themselves, so all they need is its place.
 __device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int mma_m, int k) {
-    return {stage, me.first_row + 64 * mma_m, k};
+    return {stage, mma_m, k};
 }
 
 __device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
     #pragma unroll
     for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
-        left[mma_k] = descriptor<LEFT_ROWS>(from.stage, left_offset(0), me, from.row, from.k + mma_k * MMA_K);
+        left[mma_k] = left_descriptor(me, from.stage, from.mma_m, from.k + mma_k * MMA_K);
     }
 }
 
@@ -811,10 +791,9 @@ constexpr int IN_FLIGHT = 1;  // products of one consumer
 // Promotion: each product of COMMIT_K starts from zero and is then added in fp32, times its scales.
 // While one consumer adds, another has the tensor cores.
 __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, PipelineState& state, int depth) {
-    bool full_already = false;
-    #pragma unroll 1
-    for (PipelineState next = state; depth > 0; depth -= TILE_K, state = next) {
-        if (!full_already) await_full(state);
+    bool full_already = false;  // the next stage
+    const auto take_stage = [&] {
+        PipelineState next = state;
         advance(next);
         #pragma unroll
         for (int k = 0; k < SLICE_K; k += COMMIT_K) {
@@ -831,7 +810,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
                     for (int j = 0; j < IN_FLIGHT; ++j) {
                         #pragma unroll
                         for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
-                            const u64 right = descriptor<RIGHT_ROWS>(state.stage, right_offset(0), me, (first + j) * MMA_N, k + mma_k * MMA_K);
+                            const u64 right = right_descriptor(me, state.stage, (first + j) * MMA_N, k + mma_k * MMA_K);
                             wgmma(products[j], left[mma_k], right, mma_k > 0);
                         }
                         wgmma_commit();
@@ -839,7 +818,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
                     // Whatever can be done now costs nothing, since the consumer would only wait.
                     if (last) full_already = is_full(next);
                     __syncwarp();  // or the loads below would come between the wgmmas, and hold them up
-                    const int row = me.first_row + me.row + MMA_ROWS * mma_m;
+                    const int row = me.tile_row + MMA_ROWS * mma_m;
                     const float row_scales[] = {stage_scales(state.stage).a[(me.k_slice * SLICE_K + k) / 128][row], stage_scales(state.stage).a[(me.k_slice * SLICE_K + k) / 128][row + SECOND_ROW]};
                     #pragma unroll
                     for (int j = 0; j < IN_FLIGHT; ++j) {
@@ -856,6 +835,16 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
                 }
             }
         }
+        depth -= TILE_K, state = next;
+        aim_at(me, state.stage);
+    };
+    aim_at(me, state.stage);
+    #pragma unroll 1
+    while (depth > 0) {
+        await_full(state);
+        #pragma unroll 1
+        do take_stage();
+        while (full_already & (depth > 0));
     }
 }
 
@@ -941,17 +930,24 @@ __device__ __forceinline__ Position chunk_position(const Consumer& me, const Til
     return {tile.out_batch, tile.m + left, tile.n / PAIR + right};
 }
 
+__device__ __forceinline__ bool goes_by_hand(const Params& p, const Tile& tile, const Position& at) {
+    return !p.out_has_map;
+}
+
+__device__ __forceinline__ void start_store(const Params& p, const Position& at, u32 chunk) {
+    #pragma unroll
+    for (int column = 0; column < CHUNK_N; column += BOX_N) {
+        tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
+    }
+}
+
 __device__ __forceinline__ void store_chunk(const Params& p, const Consumer& me, const Tile& tile, u32 index) {
     const Position at = chunk_position(me, tile, index);
-    const u32 chunk = chunk_offset(me, index);
-    if (!p.out_has_map) {
-        store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk, min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
+    if (goes_by_hand(p, tile, at)) {
+        store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk_offset(me, index), min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
         publish_chunks(me);  // before TMA fills the buffer again
     } else if (me.leads) {
-        #pragma unroll
-        for (int column = 0; column < CHUNK_N; column += BOX_N) {
-            tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
-        }
+        start_store(p, at, chunk_offset(me, index));
     }
     if (me.leads) tma_store_commit();
 }
@@ -1020,8 +1016,33 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
     __syncwarp();  // a warp known to be whole keeps the main loop's descriptors in uniform registers
 }
 
+// One warp gathers the epilogue's terms for each tile, during its main loop.
+__device__ __forceinline__ void produce_terms(const Params& p) {
+    const int lane = threadIdx.x % 32;
+    Scheduler scheduler;
+    u32 count = 0;
+    for (Tile tile; next_tile(p, scheduler, tile);) {
+        const int slot = count % CONCURRENT_TILES;
+        TileTerms& to = tile_terms(slot);
+        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
+        #pragma unroll 4
+        for (int i = lane; i < TILE_M; i += 32) {
+            const int m = a_tile_row(p, tile, i);
+            to.a_factor[i] = load_a_factor(p, tile.group, m);
+        }
+        #pragma unroll 4
+        for (int i = lane; i < TILE_N; i += 32) {
+            const int n = w_tile_row(p, tile, i);
+            to.w_factor[i] = load_w_factor(p, tile.group, n);
+            to.bias[i] = load_bias(p, tile.group, n);
+        }
+        barrier_arrive(terms_full_barrier(slot));
+    }
+}
+
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
     Consumer me = make_consumer(warpgroup);
+    keep_addresses(me);
     Scheduler scheduler;
     PipelineState state;
     u32 parity = 0;  // of the tile barriers
@@ -1044,7 +1065,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 gemm_fp8_1x128_by_fp8_128x128_epilogue_c7309ae344_matrix_to_bf16_wgmma_256x128x128_cluster_n2_staged_input0(const __grid_constant__ Params p) {
     const int warp = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 32, 0);  // so that the compiler knows it is uniform
     if (threadIdx.x == 0) {
-        init_pipeline(1 + 32, 4 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
+        init_pipeline(3, 4 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
         for (int slot = 0; slot < CONCURRENT_TILES; ++slot) {
             barrier_init(terms_full_barrier(slot), 32);
             barrier_init(terms_empty_barrier(slot), 128 * CONSUMERS_PER_SLICE / CONCURRENT_TILES);
@@ -1065,6 +1086,7 @@ gemm_fp8_1x128_by_fp8_128x128_epilogue_c7309ae344_matrix_to_bf16_wgmma_256x128x1
         shrink_registers<56>();
         if (warp < PRODUCER_WARPS) produce_stages(p, warp);
         else if (warp == 3) produce_terms(p);
+        else produce_scales(p, warp - 1);
     } else {
         grow_registers<224>();
         consume_tiles(p, warp / 4 - 1);

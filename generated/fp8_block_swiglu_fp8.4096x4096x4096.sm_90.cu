@@ -98,6 +98,11 @@ __device__ __forceinline__ bool elect_one() {
     return elected;
 }
 
+__device__ __forceinline__ int in_lane(int value, int lane) { return __shfl_sync(0xFFFFFFFFu, value, lane); }
+
+// The same value, which the compiler can now neither compute again later nor move out of a loop. For whole warps.
+__device__ __forceinline__ u32 computed_here(u32 value) { return __shfl_sync(0xFFFFFFFFu, value, threadIdx.x % 32); }
+
 __device__ __forceinline__ void cluster_arrive() {
     asm volatile("barrier.cluster.arrive;" ::: "memory");
 }
@@ -754,9 +759,9 @@ __device__ __forceinline__ void prefetch_weights(const Params& p) {
     Scheduler scheduler;
     Tile tile;
     if (!next_tile(p, scheduler, tile)) return;
-    constexpr int BOX_K = RIGHT_SPAN * 8 / 8;
+    constexpr int W_BOX_K = RIGHT_SPAN * 8 / 8;
     const Source w = w_source(p, tile);
-    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += BOX_K) {
+    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += W_BOX_K) {
         const int x = k / 8 * 8;
         tma_prefetch(*w.map, x, w.row, w.batch);
     }
@@ -796,30 +801,6 @@ __device__ __forceinline__ void produce_stages(const Params& p, int warp) {
     for (; skip < STAGES; skip += PRODUCER_WARPS, advance(state, PRODUCER_WARPS)) await_empty(state);
 }
 
-// One warp gathers the epilogue's terms for each tile, during its main loop.
-__device__ __forceinline__ void produce_terms(const Params& p) {
-    const int lane = threadIdx.x % 32;
-    Scheduler scheduler;
-    u32 count = 0;
-    for (Tile tile; next_tile(p, scheduler, tile);) {
-        const int slot = count % CONCURRENT_TILES;
-        TileTerms& to = tile_terms(slot);
-        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
-        #pragma unroll 4
-        for (int i = lane; i < TILE_M; i += 32) {
-            const int m = a_tile_row(p, tile, i);
-            to.a_factor[i] = load_a_factor(p, tile.group, m);
-        }
-        #pragma unroll 4
-        for (int i = lane; i < TILE_N; i += 32) {
-            const int n = w_tile_row(p, tile, i);
-            to.w_factor[i] = load_w_factor(p, tile.group, n);
-            to.bias[i] = load_bias(p, tile.group, n);
-        }
-        barrier_arrive(terms_full_barrier(slot));
-    }
-}
-
 constexpr int MMA_ROWS = 64, SECOND_ROW = 8;
 
 // A consumer thread. Its accumulator i of a wgmma is at left row `row` + SECOND_ROW (i / 2 % 2) and at right row
@@ -831,6 +812,10 @@ struct Consumer {
     int first_row;  // of its warpgroup
     int row, column;
     bool leads;  // its warpgroup
+    u32 left_boxes, right_boxes;  // as `first_box` gives them
+    u32 left_now, right_now;      // the same, in the stage that it has last aimed at
+    int tile_row;
+    u32 first_empty;  // the barrier that this lane signals for stage 0, if any
 };
 
 __device__ __forceinline__ Consumer make_consumer(int warpgroup) {
@@ -843,39 +828,63 @@ __device__ __forceinline__ Consumer make_consumer(int warpgroup) {
 
 using Accumulator = float[MMAS_M][MMAS_N][MMA_N / 2];
 
-// wgmma's descriptor of rows in 128-byte swizzled boxes, at element `k` of this consumer's K slice.
+constexpr int BOX_K = 4 * MMA_K;
+
+// Where this consumer's K slice of an operand starts in stage 0, from `row` on. Descriptors count units of 16 bytes.
 template <int ROWS>
-__device__ __forceinline__ u64 descriptor(int stage, u32 offset, const Consumer& me, int row, int k) {
-    constexpr int BOX_K = 4 * MMA_K;
-    // The address counts units of 16 bytes.
-    const u32 in_first_stage = (shared_address(shared) & 0x3FFFF) + offset + me.k_slice * (SLICE_K / BOX_K) * ROWS * 128;
-    const u32 first = (in_first_stage >> 4) + stage * (STAGE_BYTES >> 4);
-    const u32 address = first + (k / BOX_K * ROWS + row) * (128 >> 4) + k % BOX_K / MMA_K * (32 >> 4);
+__device__ __forceinline__ u32 first_box(const Consumer& me, u32 offset, int row) {
+    return (((shared_address(shared) & 0x3FFFF) + offset + me.k_slice * (SLICE_K / BOX_K) * ROWS * 128) >> 4) + row * (128 >> 4);
+}
+
+// wgmma's descriptor of rows in 128-byte swizzled boxes, `row` rows and `k` elements after the `first`.
+template <int ROWS>
+__device__ __forceinline__ u64 descriptor(u32 first, int stage, int row, int k) {
+    const u32 address = first + stage * (STAGE_BYTES >> 4) + (k / BOX_K * ROWS + row) * (128 >> 4) + k % BOX_K / MMA_K * (32 >> 4);
     return u64(0x40000040) << 32 | address;  // the swizzle, and 1024 bytes from 8 rows to the next 8
+}
+
+__device__ __forceinline__ u64 left_descriptor(const Consumer& me, int stage, int mma_m, int k) {
+    return descriptor<LEFT_ROWS>(me.left_now, 0, 64 * mma_m, k);
+}
+
+__device__ __forceinline__ u64 right_descriptor(const Consumer& me, int stage, int row, int k) {
+    return descriptor<RIGHT_ROWS>(me.right_now, 0, row, k);
+}
+
+// The shuffles stop the compiler from computing these again between a product's promotion and the next wgmma.
+__device__ __forceinline__ void keep_addresses(Consumer& me) {
+    me.left_boxes = in_lane(first_box<LEFT_ROWS>(me, left_offset(0), me.first_row), 0);
+    me.right_boxes = in_lane(first_box<RIGHT_ROWS>(me, right_offset(0), 0), 0);
+    me.tile_row = computed_here(me.first_row + me.row);
+    me.first_empty = computed_here(me.lane < CLUSTER ? address_in_block(empty_barrier(0), me.lane) : 0);
+}
+
+__device__ __forceinline__ void aim_at(Consumer& me, int stage) {
+    me.left_now = me.left_boxes + stage * (STAGE_BYTES >> 4), me.right_now = me.right_boxes + stage * (STAGE_BYTES >> 4);
 }
 
 // Tells every block that loads into this stage that one warp is done with it.
 __device__ __forceinline__ void release(const Consumer& me, int stage) {
     // No proxy fence: only wgmma reads what TMA writes here, and it has been waited for.
     __syncwarp();
-    if (me.lane < CLUSTER) barrier_arrive_in_cluster(address_in_block(empty_barrier(stage), me.lane));
+    if (me.first_empty) barrier_arrive_in_cluster(me.first_empty + 8 * stage);
 }
 
 using Left = u64[MMAS_K];
 
 struct Fetched {
-    int stage, row, k;
+    int stage, mma_m, k;
 };
 
 // The tensor cores read the left operand from shared memory themselves, so all they need is its place.
 __device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int mma_m, int k) {
-    return {stage, me.first_row + 64 * mma_m, k};
+    return {stage, mma_m, k};
 }
 
 __device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
     #pragma unroll
     for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
-        left[mma_k] = descriptor<LEFT_ROWS>(from.stage, left_offset(0), me, from.row, from.k + mma_k * MMA_K);
+        left[mma_k] = left_descriptor(me, from.stage, from.mma_m, from.k + mma_k * MMA_K);
     }
 }
 
@@ -884,10 +893,9 @@ constexpr int IN_FLIGHT = 1;  // products of one consumer
 // Promotion: each product of COMMIT_K starts from zero and is then added in fp32, times its scales.
 // While one consumer adds, another has the tensor cores.
 __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, PipelineState& state, int depth) {
-    bool full_already = false;
-    #pragma unroll 1
-    for (PipelineState next = state; depth > 0; depth -= TILE_K, state = next) {
-        if (!full_already) await_full(state);
+    bool full_already = false;  // the next stage
+    const auto take_stage = [&] {
+        PipelineState next = state;
         advance(next);
         #pragma unroll
         for (int k = 0; k < SLICE_K; k += COMMIT_K) {
@@ -904,7 +912,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
                     for (int j = 0; j < IN_FLIGHT; ++j) {
                         #pragma unroll
                         for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
-                            const u64 right = descriptor<RIGHT_ROWS>(state.stage, right_offset(0), me, (first + j) * MMA_N, k + mma_k * MMA_K);
+                            const u64 right = right_descriptor(me, state.stage, (first + j) * MMA_N, k + mma_k * MMA_K);
                             wgmma(products[j], left[mma_k], right, mma_k > 0);
                         }
                         wgmma_commit();
@@ -912,7 +920,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
                     // Whatever can be done now costs nothing, since the consumer would only wait.
                     if (last) full_already = is_full(next);
                     __syncwarp();  // or the loads below would come between the wgmmas, and hold them up
-                    const int row = me.first_row + me.row + MMA_ROWS * mma_m;
+                    const int row = me.tile_row + MMA_ROWS * mma_m;
                     const float row_scales[] = {stage_scales(state.stage).a[(me.k_slice * SLICE_K + k) / 128][row], stage_scales(state.stage).a[(me.k_slice * SLICE_K + k) / 128][row + SECOND_ROW]};
                     constexpr int BLOCK_ROWS = 128;  // of the right operand, that have one scale
                     float block_scales[RIGHT_ROWS / BLOCK_ROWS];
@@ -933,6 +941,16 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
                 }
             }
         }
+        depth -= TILE_K, state = next;
+        aim_at(me, state.stage);
+    };
+    aim_at(me, state.stage);
+    #pragma unroll 1
+    while (depth > 0) {
+        await_full(state);
+        #pragma unroll 1
+        do take_stage();
+        while (full_already & (depth > 0));
     }
 }
 
@@ -1059,8 +1077,33 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
     barrier_arrive(terms_empty_barrier(me.slot));
 }
 
+// One warp gathers the epilogue's terms for each tile, during its main loop.
+__device__ __forceinline__ void produce_terms(const Params& p) {
+    const int lane = threadIdx.x % 32;
+    Scheduler scheduler;
+    u32 count = 0;
+    for (Tile tile; next_tile(p, scheduler, tile);) {
+        const int slot = count % CONCURRENT_TILES;
+        TileTerms& to = tile_terms(slot);
+        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
+        #pragma unroll 4
+        for (int i = lane; i < TILE_M; i += 32) {
+            const int m = a_tile_row(p, tile, i);
+            to.a_factor[i] = load_a_factor(p, tile.group, m);
+        }
+        #pragma unroll 4
+        for (int i = lane; i < TILE_N; i += 32) {
+            const int n = w_tile_row(p, tile, i);
+            to.w_factor[i] = load_w_factor(p, tile.group, n);
+            to.bias[i] = load_bias(p, tile.group, n);
+        }
+        barrier_arrive(terms_full_barrier(slot));
+    }
+}
+
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
     Consumer me = make_consumer(warpgroup);
+    keep_addresses(me);
     Scheduler scheduler;
     PipelineState state;
     u32 parity = 0;  // of the tile barriers
@@ -1076,7 +1119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 gemm_fp8_1x128_by_fp8_128x128_swiglu_to_fp8_1x128_wgmma_128x256x128_cluster_m2_one_product(const __grid_constant__ Params p) {
     const int warp = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 32, 0);  // so that the compiler knows it is uniform
     if (threadIdx.x == 0) {
-        init_pipeline(1 + 32, 4 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
+        init_pipeline(33, 4 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
         for (int slot = 0; slot < CONCURRENT_TILES; ++slot) {
             barrier_init(terms_full_barrier(slot), 32);
             barrier_init(terms_empty_barrier(slot), 128 * CONSUMERS_PER_SLICE / CONCURRENT_TILES);

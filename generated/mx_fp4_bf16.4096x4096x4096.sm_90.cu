@@ -3,8 +3,8 @@
 //
 // The kernels of an aligned call at MxNxK = 4096x4096x4096. `mxgen inspect` also prints those for other calls.
 //   shift_a_mxfp4_swizzled_to_e4m3_and_w_mxfp4_swizzled_to_e4m3
-//   gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2
-//   redo_marked_aw_mxfp4_swizzled_to_bf16_mma_64x128x128
+//   gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2_marked_aw
+//   redo_bf16_to_bf16_wgmma_128x256x64_cluster_m2_a_stored_mxfp4_swizzled_w_stored_mxfp4_swizzled_marked_aw
 
 
 // shift_a_mxfp4_swizzled_to_e4m3_and_w_mxfp4_swizzled_to_e4m3
@@ -30,6 +30,9 @@ struct Params {
     int groups;
     u32* counters;
     int counter_count;
+    u32* alarm;
+    u8* a_marks;
+    u8* w_marks;
     const u8* a_data;
     i64 a_row_stride;
     i64 a_batch_stride;
@@ -42,7 +45,6 @@ struct Params {
     i64 a_global_row_stride;
     uint4* a_to;
     float* a_factors;
-    u8* a_marks;
     int a_first_block;
     const u8* w_data;
     i64 w_row_stride;
@@ -56,7 +58,6 @@ struct Params {
     i64 w_global_row_stride;
     uint4* w_to;
     float* w_factors;
-    u8* w_marks;
     int w_first_block;
 };
 
@@ -105,9 +106,12 @@ struct Group {
 };
 
 constexpr int WARP_K = 512;  // each lane writes 16 bytes at a time
-constexpr int IN_FLIGHT = 4;  // loads of one lane
+constexpr int LANE_LOADS = 4;  // in flight together
 constexpr int NAN_BINADE = 255;
 constexpr int SAFE_BINADES = 56;  // two row factors this close to 1 have a normal fp32 product
+
+// Tells the next kernel that some row is marked. The workspace is never cleared, and a false alarm costs only time.
+constexpr u32 ALARM = 0x7FB1C65Du;
 
 // Code 0 is 2^-127, an fp32 subnormal, and code 255 is NaN.
 __device__ __forceinline__ float e8m0_value(u32 code) {
@@ -234,39 +238,36 @@ __device__ __forceinline__ uint4 a_shift_codes(const u32 (&codes)[2], u32 scale,
     return make_uint4(shifted[0], shifted[1], shifted[2], shifted[3]);
 }
 
-__device__ __forceinline__ void convert_a(const Params& p, int stacked_row, int) {
-    int row = stacked_row;
-    Group group;
-    if (!a_find_row(p, group, row)) return;
+// The elements of a row from `begin` to `end`, which get the factor number `factor`.
+__device__ __forceinline__ void a_shift_span(const Params& p, const Group& group, int row, uint4* to, int begin, int end, int factor) {
     const u8* from = a_row(p, group, row);
-    uint4* to = p.a_to + i64(stacked_row) * ceil_div(p.k, 16);
     const int lane = threadIdx.x % 32;
 
     // Guess the top binade from the scales alone. The guess fails only if a block of zeros holds the largest.
     int top = warp_max(a_binade(a_largest_scale(p, group, row)));
 
     Range range;
-    const int whole = p.a_aligned ? p.k - p.k % (WARP_K * IN_FLIGHT) : 0;
+    const int whole = p.a_aligned ? end - (end - begin) % (WARP_K * LANE_LOADS) : begin;
     for (;;) {
-        for (int k = 16 * lane; k < whole; k += WARP_K * IN_FLIGHT) {
-            u32 codes[IN_FLIGHT][2], scales[IN_FLIGHT];
+        for (int k = begin + 16 * lane; k < whole; k += WARP_K * LANE_LOADS) {
+            u32 codes[LANE_LOADS][2], scales[LANE_LOADS];
             #pragma unroll
-            for (int step = 0; step < IN_FLIGHT; ++step) a_load_whole(codes[step], from, k + step * WARP_K);
+            for (int step = 0; step < LANE_LOADS; ++step) a_load_whole(codes[step], from, k + step * WARP_K);
             #pragma unroll
-            for (int step = 0; step < IN_FLIGHT; ++step) {
-                scales[step] = a_scale_code(p, group, row, (k + step * WARP_K) / 32);
+            for (int step = 0; step < LANE_LOADS; ++step) {
+                scales[step] = a_scale_code(p, group, row, (k - begin + step * WARP_K) / 32);
             }
             #pragma unroll
-            for (int step = 0; step < IN_FLIGHT; ++step) {
+            for (int step = 0; step < LANE_LOADS; ++step) {
                 to[(k + step * WARP_K) / 16] = a_shift_codes(codes[step], scales[step], top, range);
             }
         }
         #pragma unroll 1
-        for (int k = whole + 16 * lane; k < p.k; k += WARP_K) {
+        for (int k = whole + 16 * lane; k < end; k += WARP_K) {
             u32 codes[2];
             if (p.a_aligned && k + 16 <= p.k) a_load_whole(codes, from, k);
             else a_load_ragged(codes, p, from, k);
-            to[k / 16] = a_shift_codes(codes, a_scale_code(p, group, row, k / 32), top, range);
+            to[k / 16] = a_shift_codes(codes, a_scale_code(p, group, row, (k - begin) / 32), top, range);
         }
         range.high = warp_max(range.high);
         if (range.high == top || range.high < 0) break;
@@ -276,8 +277,16 @@ __device__ __forceinline__ void convert_a(const Params& p, int stacked_row, int)
     const bool zeros = range.high < 0;
     const int low = -warp_max(-range.low);
     const bool lossy = !zeros && top != NAN_BINADE && (top - low > 14 || abs(top - 127) > SAFE_BINADES);
-    if (lane == 0) p.a_marks[stacked_row] = lossy;
-    if (lane == 0) p.a_factors[stacked_row] = zeros ? 1.0f : e8m0_value(top) * 0x1p-6f;
+    if (lane == 0) p.a_marks[factor] = lossy;
+    if (lane == 0 && lossy) atomicExch(p.alarm, ALARM);
+    if (lane == 0) p.a_factors[factor] = zeros ? 1.0f : e8m0_value(top) * 0x1p-6f;
+}
+
+__device__ __forceinline__ void convert_a(const Params& p, int stacked_row, int piece) {
+    int row = stacked_row;
+    Group group;
+    if (!a_find_row(p, group, row)) return;
+    a_shift_span(p, group, row, p.a_to + i64(stacked_row) * ceil_div(p.k, 16), 0, p.k, stacked_row);
 }
 
 __device__ __forceinline__ int w_batch(const Group& group) { return group.index; }
@@ -391,39 +400,36 @@ __device__ __forceinline__ uint4 w_shift_codes(const u32 (&codes)[2], u32 scale,
     return make_uint4(shifted[0], shifted[1], shifted[2], shifted[3]);
 }
 
-__device__ __forceinline__ void convert_w(const Params& p, int stacked_row, int) {
-    int row = stacked_row;
-    Group group;
-    if (!w_find_row(p, group, row)) return;
+// The elements of a row from `begin` to `end`, which get the factor number `factor`.
+__device__ __forceinline__ void w_shift_span(const Params& p, const Group& group, int row, uint4* to, int begin, int end, int factor) {
     const u8* from = w_row(p, group, row);
-    uint4* to = p.w_to + i64(stacked_row) * ceil_div(p.k, 16);
     const int lane = threadIdx.x % 32;
 
     // Guess the top binade from the scales alone. The guess fails only if a block of zeros holds the largest.
     int top = warp_max(w_binade(w_largest_scale(p, group, row)));
 
     Range range;
-    const int whole = p.w_aligned ? p.k - p.k % (WARP_K * IN_FLIGHT) : 0;
+    const int whole = p.w_aligned ? end - (end - begin) % (WARP_K * LANE_LOADS) : begin;
     for (;;) {
-        for (int k = 16 * lane; k < whole; k += WARP_K * IN_FLIGHT) {
-            u32 codes[IN_FLIGHT][2], scales[IN_FLIGHT];
+        for (int k = begin + 16 * lane; k < whole; k += WARP_K * LANE_LOADS) {
+            u32 codes[LANE_LOADS][2], scales[LANE_LOADS];
             #pragma unroll
-            for (int step = 0; step < IN_FLIGHT; ++step) w_load_whole(codes[step], from, k + step * WARP_K);
+            for (int step = 0; step < LANE_LOADS; ++step) w_load_whole(codes[step], from, k + step * WARP_K);
             #pragma unroll
-            for (int step = 0; step < IN_FLIGHT; ++step) {
-                scales[step] = w_scale_code(p, group, row, (k + step * WARP_K) / 32);
+            for (int step = 0; step < LANE_LOADS; ++step) {
+                scales[step] = w_scale_code(p, group, row, (k - begin + step * WARP_K) / 32);
             }
             #pragma unroll
-            for (int step = 0; step < IN_FLIGHT; ++step) {
+            for (int step = 0; step < LANE_LOADS; ++step) {
                 to[(k + step * WARP_K) / 16] = w_shift_codes(codes[step], scales[step], top, range);
             }
         }
         #pragma unroll 1
-        for (int k = whole + 16 * lane; k < p.k; k += WARP_K) {
+        for (int k = whole + 16 * lane; k < end; k += WARP_K) {
             u32 codes[2];
             if (p.w_aligned && k + 16 <= p.k) w_load_whole(codes, from, k);
             else w_load_ragged(codes, p, from, k);
-            to[k / 16] = w_shift_codes(codes, w_scale_code(p, group, row, k / 32), top, range);
+            to[k / 16] = w_shift_codes(codes, w_scale_code(p, group, row, (k - begin) / 32), top, range);
         }
         range.high = warp_max(range.high);
         if (range.high == top || range.high < 0) break;
@@ -433,8 +439,16 @@ __device__ __forceinline__ void convert_w(const Params& p, int stacked_row, int)
     const bool zeros = range.high < 0;
     const int low = -warp_max(-range.low);
     const bool lossy = !zeros && top != NAN_BINADE && (top - low > 14 || abs(top - 127) > SAFE_BINADES);
-    if (lane == 0) p.w_marks[stacked_row] = lossy;
-    if (lane == 0) p.w_factors[stacked_row] = zeros ? 1.0f : e8m0_value(top) * 0x1p-6f;
+    if (lane == 0) p.w_marks[factor] = lossy;
+    if (lane == 0 && lossy) atomicExch(p.alarm, ALARM);
+    if (lane == 0) p.w_factors[factor] = zeros ? 1.0f : e8m0_value(top) * 0x1p-6f;
+}
+
+__device__ __forceinline__ void convert_w(const Params& p, int stacked_row, int piece) {
+    int row = stacked_row;
+    Group group;
+    if (!w_find_row(p, group, row)) return;
+    w_shift_span(p, group, row, p.w_to + i64(stacked_row) * ceil_div(p.k, 16), 0, p.k, stacked_row);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -457,22 +471,22 @@ shift_a_mxfp4_swizzled_to_e4m3_and_w_mxfp4_swizzled_to_e4m3(const __grid_constan
 }  // namespace shift_a_mxfp4_swizzled_to_e4m3_and_w_mxfp4_swizzled_to_e4m3_source
 
 
-// gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2
+// gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2_marked_aw
 // out = A W^T, with A as fp8_row and W as fp8_row. A producer warpgroup loads with TMA, and 2 consumer
 // warpgroups multiply with wgmma. The left operand is A and the right operand is W.
 //
 // Generated by mxgen from templates/gemm/wgmma/kernel.cu.j2 for sm_90.
 // Compile: --gpu-architecture=sm_90a -std=c++17 --ftz=false --prec-div=true --prec-sqrt=true --ptxas-options=-v
 // Grid:    persistent, with at most one block for each SM, in clusters of 2
-// Block:   384 threads, 215632 bytes of shared memory:
+// Block:   384 threads, 215664 bytes of shared memory:
 //   offset   bytes
 //        0  147456  SMEM_STAGES           3 stages of both operands, as TMA writes them
 //   147456   65536  SMEM_OUTPUTS          outputs on their way to TMA
-//   212992    2560  SMEM_TERMS            what the epilogue needs for each row and column
-//   215552      32  SMEM_TILE_BARRIERS    full and empty for the terms
-//   215584      48  SMEM_BARRIERS         full and empty for each stage
+//   212992    2592  SMEM_TERMS            what the epilogue needs for each row and column
+//   215584      32  SMEM_TILE_BARRIERS    full and empty for the terms
+//   215616      48  SMEM_BARRIERS         full and empty for each stage
 
-namespace gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2_source {
+namespace gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2_marked_aw_source {
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -516,6 +530,13 @@ struct Params {
     const u16* bias;
     i64 bias_batch_stride;
     int bias_type;
+    u32* redo_state;
+    int redo_tiles;
+    u8* a_marks;
+    u8* w_marks;
+    int most_redone;
+    int a_marks_count;
+    int w_marks_count;
     int out_has_map;
     int prefetch_k;
 };
@@ -549,6 +570,11 @@ __device__ __forceinline__ bool elect_one() {
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
     return elected;
 }
+
+__device__ __forceinline__ int in_lane(int value, int lane) { return __shfl_sync(0xFFFFFFFFu, value, lane); }
+
+// The same value, which the compiler can now neither compute again later nor move out of a loop. For whole warps.
+__device__ __forceinline__ u32 computed_here(u32 value) { return __shfl_sync(0xFFFFFFFFu, value, threadIdx.x % 32); }
 
 __device__ __forceinline__ void cluster_arrive() {
     asm volatile("barrier.cluster.arrive;" ::: "memory");
@@ -647,6 +673,11 @@ __device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, int x, in
 // Asks L2 to fetch a box. It is only a hint, so it is safe while earlier kernels may still write there.
 __device__ __forceinline__ void tma_prefetch(const TensorMap& map, int x, int y, int z) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" :: "l"(&map), "r"(x), "r"(y), "r"(z));
+}
+
+// Asks L2 to fetch a multiple of 16 bytes, from an aligned address.
+__device__ __forceinline__ void prefetch_bytes(const void* from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes));
 }
 
 // One read of the box at (x, y, z) lands at `to`, and counts on `barrier`, in every block of the mask.
@@ -793,11 +824,19 @@ constexpr int LEFT_BYTES = LEFT_ROWS * TILE_K * 8 / 8;
 constexpr int RIGHT_BYTES = RIGHT_ROWS * TILE_K * 8 / 8;
 constexpr int STAGE_BYTES = round_up(RIGHT_BYTES, 1024) + round_up(LEFT_BYTES, 1024);
 
+// The tensor cores would idle while consumers found their next tile, so one warp does it for all, ahead of time.
+struct NextTile {
+    int m, m_end, n;  // m_end is 0 if there is none
+    Group group;
+    int k, k_end, out_batch, padding;
+};
+
 // What the epilogue needs for each of a tile's rows and columns.
 struct TileTerms {
     float a_factor[TILE_M];
     float w_factor[TILE_N];
     float bias[TILE_N];
+    NextTile next;
 };
 
 // Each consumer sends its outputs through a few buffers, one chunk at a time.
@@ -813,7 +852,7 @@ constexpr int SMEM_OUTPUTS = SMEM_STAGES + STAGES * STAGE_BYTES;
 constexpr int SMEM_TERMS = SMEM_OUTPUTS + OUTPUT_BYTES;
 constexpr int SMEM_TILE_BARRIERS = SMEM_TERMS + CONCURRENT_TILES * sizeof(TileTerms);
 constexpr int SMEM_BARRIERS = SMEM_TILE_BARRIERS + CONCURRENT_TILES * TILE_BARRIER_BYTES;
-static_assert(SMEM_BARRIERS + STAGES * 16 == 215632, "the launch gives another size");
+static_assert(SMEM_BARRIERS + STAGES * 16 == 215664, "the launch gives another size");
 
 __device__ __forceinline__ u32 right_offset(int stage) { return SMEM_STAGES + stage * STAGE_BYTES; }
 __device__ __forceinline__ u32 left_offset(int stage) { return SMEM_STAGES + stage * STAGE_BYTES + RIGHT_BYTES; }
@@ -957,6 +996,59 @@ __device__ __forceinline__ Output* output_at(const Params& p, const Position& at
 __device__ __forceinline__ int a_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.m + i, tile.m_end - 1); }
 __device__ __forceinline__ int w_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.n + i, tile.n_end - 1); }
 
+// Tells the next kernel that some row is marked. The workspace is never cleared, and a false alarm costs only time.
+constexpr u32 ALARM = 0x7FB1C65Du;
+
+constexpr u32 REDO_NOTHING = 0;
+constexpr u32 REDO_MARKED = 1;
+constexpr u32 REDO_ALL = 2;
+
+// The pass raises the alarm. The FP8 kernel sets the rest, and the 16-bit kernel lowers the alarm again.
+struct RedoState {
+    u32 alarm;
+    u32 verdict;
+    u32 claimed, finished;  // jobs
+};
+
+__device__ __forceinline__ RedoState& redo_state(const Params& p) { return *reinterpret_cast<RedoState*>(p.redo_state); }
+
+constexpr int BAND = 256;  // rows that one mark takes to the 16-bit kernel
+
+// The share of bands that have no mark. The whole block calls it.
+__device__ __forceinline__ float unmarked_share(const u8* marks, int count) {
+    const int bands = ceil_div(count, BAND);
+    int marked = 0;
+    #pragma unroll 1
+    for (int first = 0; first < bands; first += THREADS) {
+        int row = min(first + int(threadIdx.x), bands) * BAND;
+        const int end = min(row + BAND, count);
+        u32 found = 0;
+        #pragma unroll 4
+        for (; row + 16 <= end; row += 16) {
+            const uint4 words = *reinterpret_cast<const uint4*>(marks + row);
+            found |= words.x | words.y | words.z | words.w;
+        }
+        #pragma unroll 1
+        for (; row < end; ++row) found |= marks[row];
+        marked += __syncthreads_count(found != 0);
+    }
+    return 1.0f - __fdividef(marked, max(bands, 1));
+}
+
+// Whether so many tiles have a marked row that the 16-bit kernel may as well compute all. Every block finds the same.
+__device__ __forceinline__ bool leaves_all_to_redo(const Params& p) {
+    RedoState& state = redo_state(p);
+    u32 verdict = REDO_NOTHING;
+    if (state.alarm == ALARM) {
+        float unmarked = 1.0f;
+        unmarked *= unmarked_share(p.a_marks, p.a_marks_count);
+        unmarked *= unmarked_share(p.w_marks, p.w_marks_count);
+        verdict = (1.0f - unmarked) * p.redo_tiles > p.most_redone + 0.5f ? REDO_ALL : REDO_MARKED;
+    }
+    if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) state.verdict = verdict, state.claimed = state.finished = 0;
+    return __any_sync(0xFFFFFFFFu, verdict == REDO_ALL);
+}
+
 // The rows of an operand that this block copies for one tile.
 struct Source {
     const TensorMap* map;  // null if it has none
@@ -1010,9 +1102,9 @@ __device__ __forceinline__ void prefetch_weights(const Params& p) {
     Scheduler scheduler;
     Tile tile;
     if (!next_tile(p, scheduler, tile)) return;
-    constexpr int BOX_K = RIGHT_SPAN * 8 / 8;
+    constexpr int W_BOX_K = RIGHT_SPAN * 8 / 8;
     const Source w = w_source(p, tile);
-    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += BOX_K) {
+    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += W_BOX_K) {
         const int x = k / 8 * 8;
         tma_prefetch(*w.map, x, w.row, w.batch);
     }
@@ -1042,30 +1134,6 @@ __device__ __forceinline__ void produce_stages(const Params& p, int warp) {
     for (; skip < STAGES; skip += PRODUCER_WARPS, advance(state, PRODUCER_WARPS)) await_empty(state);
 }
 
-// One warp gathers the epilogue's terms for each tile, during its main loop.
-__device__ __forceinline__ void produce_terms(const Params& p) {
-    const int lane = threadIdx.x % 32;
-    Scheduler scheduler;
-    u32 count = 0;
-    for (Tile tile; next_tile(p, scheduler, tile);) {
-        const int slot = count % CONCURRENT_TILES;
-        TileTerms& to = tile_terms(slot);
-        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
-        #pragma unroll 4
-        for (int i = lane; i < TILE_M; i += 32) {
-            const int m = a_tile_row(p, tile, i);
-            to.a_factor[i] = load_a_factor(p, tile.group, m);
-        }
-        #pragma unroll 4
-        for (int i = lane; i < TILE_N; i += 32) {
-            const int n = w_tile_row(p, tile, i);
-            to.w_factor[i] = load_w_factor(p, tile.group, n);
-            to.bias[i] = load_bias(p, tile.group, n);
-        }
-        barrier_arrive(terms_full_barrier(slot));
-    }
-}
-
 constexpr int MMA_ROWS = 64, SECOND_ROW = 8;
 
 // A consumer thread. Its accumulator i of a wgmma is at left row `row` + SECOND_ROW (i / 2 % 2) and at right row
@@ -1077,6 +1145,10 @@ struct Consumer {
     int first_row;  // of its warpgroup
     int row, column;
     bool leads;  // its warpgroup
+    u32 left_boxes, right_boxes;  // as `first_box` gives them
+    u32 left_now, right_now;      // the same, in the stage that it has last aimed at
+    int tile_row;
+    u32 first_empty;  // the barrier that this lane signals for stage 0, if any
 };
 
 __device__ __forceinline__ Consumer make_consumer(int warpgroup) {
@@ -1089,39 +1161,63 @@ __device__ __forceinline__ Consumer make_consumer(int warpgroup) {
 
 using Accumulator = float[MMAS_M][MMAS_N][MMA_N / 2];
 
-// wgmma's descriptor of rows in 128-byte swizzled boxes, at element `k` of this consumer's K slice.
+constexpr int BOX_K = 4 * MMA_K;
+
+// Where this consumer's K slice of an operand starts in stage 0, from `row` on. Descriptors count units of 16 bytes.
 template <int ROWS>
-__device__ __forceinline__ u64 descriptor(int stage, u32 offset, const Consumer& me, int row, int k) {
-    constexpr int BOX_K = 4 * MMA_K;
-    // The address counts units of 16 bytes.
-    const u32 in_first_stage = (shared_address(shared) & 0x3FFFF) + offset + me.k_slice * (SLICE_K / BOX_K) * ROWS * 128;
-    const u32 first = (in_first_stage >> 4) + stage * (STAGE_BYTES >> 4);
-    const u32 address = first + (k / BOX_K * ROWS + row) * (128 >> 4) + k % BOX_K / MMA_K * (32 >> 4);
+__device__ __forceinline__ u32 first_box(const Consumer& me, u32 offset, int row) {
+    return (((shared_address(shared) & 0x3FFFF) + offset + me.k_slice * (SLICE_K / BOX_K) * ROWS * 128) >> 4) + row * (128 >> 4);
+}
+
+// wgmma's descriptor of rows in 128-byte swizzled boxes, `row` rows and `k` elements after the `first`.
+template <int ROWS>
+__device__ __forceinline__ u64 descriptor(u32 first, int stage, int row, int k) {
+    const u32 address = first + stage * (STAGE_BYTES >> 4) + (k / BOX_K * ROWS + row) * (128 >> 4) + k % BOX_K / MMA_K * (32 >> 4);
     return u64(0x40000040) << 32 | address;  // the swizzle, and 1024 bytes from 8 rows to the next 8
+}
+
+__device__ __forceinline__ u64 left_descriptor(const Consumer& me, int stage, int mma_m, int k) {
+    return descriptor<LEFT_ROWS>(me.left_now, 0, 64 * mma_m, k);
+}
+
+__device__ __forceinline__ u64 right_descriptor(const Consumer& me, int stage, int row, int k) {
+    return descriptor<RIGHT_ROWS>(me.right_now, 0, row, k);
+}
+
+// The shuffles stop the compiler from computing these again between a product's promotion and the next wgmma.
+__device__ __forceinline__ void keep_addresses(Consumer& me) {
+    me.left_boxes = in_lane(first_box<LEFT_ROWS>(me, left_offset(0), me.first_row), 0);
+    me.right_boxes = in_lane(first_box<RIGHT_ROWS>(me, right_offset(0), 0), 0);
+    me.tile_row = computed_here(me.first_row + me.row);
+    me.first_empty = computed_here(me.lane < CLUSTER ? address_in_block(empty_barrier(0), me.lane) : 0);
+}
+
+__device__ __forceinline__ void aim_at(Consumer& me, int stage) {
+    me.left_now = me.left_boxes + stage * (STAGE_BYTES >> 4), me.right_now = me.right_boxes + stage * (STAGE_BYTES >> 4);
 }
 
 // Tells every block that loads into this stage that one warp is done with it.
 __device__ __forceinline__ void release(const Consumer& me, int stage) {
     // No proxy fence: only wgmma reads what TMA writes here, and it has been waited for.
     __syncwarp();
-    if (me.lane < CLUSTER) barrier_arrive_in_cluster(address_in_block(empty_barrier(stage), me.lane));
+    if (me.first_empty) barrier_arrive_in_cluster(me.first_empty + 8 * stage);
 }
 
 using Left = u64[MMAS_K];
 
 struct Fetched {
-    int stage, row, k;
+    int stage, mma_m, k;
 };
 
 // The tensor cores read the left operand from shared memory themselves, so all they need is its place.
 __device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int mma_m, int k) {
-    return {stage, me.first_row + 64 * mma_m, k};
+    return {stage, mma_m, k};
 }
 
 __device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
     #pragma unroll
     for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
-        left[mma_k] = descriptor<LEFT_ROWS>(from.stage, left_offset(0), me, from.row, from.k + mma_k * MMA_K);
+        left[mma_k] = left_descriptor(me, from.stage, from.mma_m, from.k + mma_k * MMA_K);
     }
 }
 
@@ -1130,9 +1226,10 @@ constexpr int IN_FLIGHT = 2;  // products of one consumer
 // Promotion: each product of COMMIT_K starts from zero and is then added in fp32.
 // While one consumer adds, another has the tensor cores.
 __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, PipelineState& state, int depth) {
-    #pragma unroll 1
-    for (; depth > 0; depth -= TILE_K, advance(state)) {
-        await_full(state);
+    bool full_already = false;  // the next stage
+    const auto take_stage = [&] {
+        PipelineState next = state;
+        advance(next);
         #pragma unroll
         for (int k = 0; k < SLICE_K; k += COMMIT_K) {
             #pragma unroll
@@ -1148,7 +1245,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
                     for (int j = 0; j < IN_FLIGHT; ++j) {
                         #pragma unroll
                         for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
-                            const u64 right = descriptor<RIGHT_ROWS>(state.stage, right_offset(0), me, (first + j) * MMA_N, k + mma_k * MMA_K);
+                            const u64 right = right_descriptor(me, state.stage, (first + j) * MMA_N, k + mma_k * MMA_K);
                             wgmma(products[j], left[mma_k], right, mma_k > 0);
                         }
                         wgmma_commit();
@@ -1169,6 +1266,20 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
                 }
             }
         }
+        depth -= TILE_K, state = next;
+        aim_at(me, state.stage);
+    };
+    aim_at(me, state.stage);
+    // The first stage stands apart, so the accumulator's zeros are never written unless K is 0.
+    if (depth <= 0) return pin(reinterpret_cast<float (&)[sizeof(acc) / sizeof(float)]>(acc));
+    await_full(state);
+    take_stage();
+    #pragma unroll 1
+    while (depth > 0) {
+        await_full(state);
+        #pragma unroll 1
+        do take_stage();
+        while (full_already & (depth > 0));
     }
 }
 
@@ -1229,6 +1340,1270 @@ __device__ __noinline__ void store_chunk_by_hand(Output* to, i64 row_stride, u32
     }
 }
 
+// Of the chunk's first output.
+__device__ __forceinline__ Position chunk_position(const Consumer& me, const Tile& tile, u32 index) {
+    const int left = me.first_row + index / (CHUNKS / MMAS_M) * MMA_ROWS, right = index % (CHUNKS / MMAS_M) * CHUNK;
+    return {tile.out_batch, tile.m + left, tile.n / PAIR + right};
+}
+
+__device__ __forceinline__ bool goes_by_hand(const Params& p, const Tile& tile, const Position& at) {
+    return !p.out_has_map;
+}
+
+__device__ __forceinline__ void start_store(const Params& p, const Position& at, u32 chunk) {
+    #pragma unroll
+    for (int column = 0; column < CHUNK_N; column += BOX_N) {
+        tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
+    }
+}
+
+// Of all consumers' chunks.
+__device__ __forceinline__ void start_stores(const Params& p, const Tile& tile) {
+    if (elect_one()) {
+        #pragma unroll
+        for (int i = 0; i < CONSUMERS_PER_SLICE * CHUNKS; ++i) {
+            const Consumer owner = make_consumer(i / CHUNKS);
+            const Position at = chunk_position(owner, tile, i % CHUNKS);
+            if (!goes_by_hand(p, tile, at)) start_store(p, at, chunk_offset(owner, i % CHUNKS));
+        }
+        tma_store_commit();
+    }
+    __syncwarp();
+}
+
+__device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, const Consumer& me, const Tile& tile, u32 parity) {
+    await_terms(acc, p, me, parity);
+    // Lane 8i + r gives the address of row r of the i-th of four 8x8 matrices, among 16 right rows from j on.
+    const auto place_of = [&](int j) {
+        const int lane_left = me.row / 16 * 16 + me.lane / 8 % 2 * 8 + me.lane % 8;
+        const int lane_right = me.lane / 16 * 8;
+        return place_in_chunk(lane_left, j + lane_right);
+    };
+    #pragma unroll
+    for (int index = 0; index < CHUNKS; ++index) {
+        const int mma_m = index / (CHUNKS / MMAS_M), right = index % (CHUNKS / MMAS_M) * CHUNK;
+        const u32 chunk = chunk_offset(me, index);
+        constexpr int VALUES = CHUNK / 8 * PER_EIGHT;
+        float values[VALUES];
+        #pragma unroll
+        for (int j = 0; j < CHUNK; j += 8) finish_eight(values + j / 8 * PER_EIGHT, acc, p, me, tile, mma_m, right + j);
+        #pragma unroll
+        for (int j = 0; j < CHUNK; j += 16) {
+            u32 pairs[4];
+            #pragma unroll
+            for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16(values[j / 2 + 2 * i], values[j / 2 + 2 * i + 1]);
+            store_matrices(shared_address(shared) + chunk + place_of(j), pairs);
+        }
+    }
+    if (goes_by_hand(p, tile, chunk_position(me, tile, CHUNKS - 1))) {
+        sync_threads(1 + me.index, 128);
+        #pragma unroll 1
+        for (u32 index = 0; index < CHUNKS; ++index) {
+            const Position at = chunk_position(me, tile, index);
+            if (goes_by_hand(p, tile, at)) store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk_offset(me, index), min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
+        }
+    }
+    fence_async_proxy();
+    barrier_arrive(terms_empty_barrier(me.slot));
+    __syncwarp();  // a warp known to be whole keeps the main loop's descriptors in uniform registers
+}
+
+// One warp gathers the epilogue's terms for each tile, during its main loop. It also starts the stores of the tile before.
+__device__ __forceinline__ void produce_terms(const Params& p) {
+    const int lane = threadIdx.x % 32;
+    Scheduler scheduler;
+    u32 count = 0;
+    Tile last;
+    Tile next;
+    for (bool more = next_tile(p, scheduler, next); more;) {
+        const Tile tile = next;
+        more = next_tile(p, scheduler, next);
+        const int slot = count % CONCURRENT_TILES;
+        TileTerms& to = tile_terms(slot);
+        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
+        if (count > 1) start_stores(p, last);
+        last = tile;
+        #pragma unroll 4
+        for (int i = lane; i < TILE_M; i += 32) {
+            const int m = a_tile_row(p, tile, i);
+            to.a_factor[i] = load_a_factor(p, tile.group, m);
+        }
+        #pragma unroll 4
+        for (int i = lane; i < TILE_N; i += 32) {
+            const int n = w_tile_row(p, tile, i);
+            to.w_factor[i] = load_w_factor(p, tile.group, n);
+            to.bias[i] = load_bias(p, tile.group, n);
+        }
+        if (lane == 0) to.next = {next.m, more ? next.m_end : 0, next.n, next.group, next.k, next.k_end, next.out_batch};
+        tma_store_wait<0>();  // so the terms also say that the buffers of outputs are free
+        barrier_arrive(terms_full_barrier(slot));
+    }
+    if (!count) return;
+    barrier_wait(terms_empty_barrier(0), ~count & 1);
+    start_stores(p, last);
+    tma_store_wait<0>();  // shared memory must outlive the stores that read it
+}
+
+__device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
+    Consumer me = make_consumer(warpgroup);
+    keep_addresses(me);
+    Scheduler scheduler;
+    PipelineState state;
+    u32 parity = 0;  // of the tile barriers
+    Tile tile;
+    if (!next_tile(p, scheduler, tile)) return;
+    for (NextTile next; tile.m_end; tile = {next.group, next.m, next.m_end, next.n, p.n, next.k, next.k_end, next.out_batch}, parity ^= 1) {
+        Accumulator acc = {};
+        main_loop(acc, me, state, tile.k_end - tile.k);
+        barrier_wait(terms_full_barrier(0), parity);
+        next = tile_terms(0).next;
+        next.m = in_lane(next.m, 0), next.m_end = in_lane(next.m_end, 0), next.n = in_lane(next.n, 0);  // now known to be uniform
+        next.k = in_lane(next.k, 0), next.k_end = in_lane(next.k_end, 0), next.out_batch = in_lane(next.out_batch, 0);
+        store_tile(p, acc, me, tile, parity);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2_marked_aw(const __grid_constant__ Params p) {
+    if (threadIdx.x == 64) prefetch_bytes(p.redo_state, sizeof(RedoState));
+    const int warp = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 32, 0);  // so that the compiler knows it is uniform
+    if (threadIdx.x == 0) {
+        init_pipeline(1, 4 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
+        for (int slot = 0; slot < CONCURRENT_TILES; ++slot) {
+            barrier_init(terms_full_barrier(slot), 32);
+            barrier_init(terms_empty_barrier(slot), 128 * CONSUMERS_PER_SLICE / CONCURRENT_TILES);
+        }
+        barrier_publish();
+    } else if (threadIdx.x == 32) {
+        tma_prefetch_map(a_map_from(p, 0));
+        tma_prefetch_map(w_map_from(p, 0));
+    }
+    cluster_arrive();
+    cluster_wait();
+    admit_next_kernel();
+    if (threadIdx.x == 96) prefetch_weights(p);
+    await_earlier_kernels();
+    if (leaves_all_to_redo(p)) return;
+
+    if (warp < 4) {
+        shrink_registers<40>();
+        if (warp < PRODUCER_WARPS) produce_stages(p, warp);
+        else if (warp == 3) produce_terms(p);
+    } else {
+        grow_registers<232>();
+        consume_tiles(p, warp / 4 - 1);
+    }
+}
+
+}  // namespace gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2_marked_aw_source
+
+
+// redo_bf16_to_bf16_wgmma_128x256x64_cluster_m2_a_stored_mxfp4_swizzled_w_stored_mxfp4_swizzled_marked_aw
+// out = A W^T, with A as bf16 and W as bf16. A producer warpgroup loads with TMA, and 2 consumer
+// warpgroups multiply with wgmma. The left operand is A and the right operand is W.
+// It computes only the tiles that the FP8 kernel before it could not, and first decodes the operands for that.
+//
+// Generated by mxgen from templates/gemm/wgmma/kernel.cu.j2 for sm_90.
+// Compile: --gpu-architecture=sm_90a -std=c++17 --ftz=false --prec-div=true --prec-sqrt=true --ptxas-options=-v
+// Grid:    persistent, with at most one block for each SM, in clusters of 2
+// Block:   384 threads, 232064 bytes of shared memory:
+//   offset   bytes
+//        0  196608  SMEM_STAGES           4 stages of both operands, as TMA writes them
+//   196608   32768  SMEM_OUTPUTS          outputs on their way to TMA
+//   229376    2592  SMEM_TERMS            what the epilogue needs for each row and column
+//   231968      32  SMEM_TILE_BARRIERS    full and empty for the terms
+//   232000      64  SMEM_BARRIERS         full and empty for each stage
+
+namespace redo_bf16_to_bf16_wgmma_128x256x64_cluster_m2_a_stored_mxfp4_swizzled_w_stored_mxfp4_swizzled_marked_aw_source {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+struct Params {
+    TensorMap a_map;
+    TensorMap a_edge_map;
+    TensorMap w_map;
+    TensorMap w_edge_map;
+    TensorMap out_map;
+    int m;
+    int n;
+    int k;
+    int groups;
+    int split_k;
+    int k_per_split;
+    const float* a_global;
+    i64 a_global_batch_stride;
+    i64 a_global_row_stride;
+    const float* w_global;
+    i64 w_global_batch_stride;
+    i64 w_global_row_stride;
+    u16* out;
+    i64 out_row_stride;
+    i64 out_batch_stride;
+    const u16* bias;
+    i64 bias_batch_stride;
+    int bias_type;
+    const u8* a_stored_data;
+    i64 a_stored_row_stride;
+    i64 a_stored_batch_stride;
+    int a_stored_aligned;
+    const u8* a_stored_scale;
+    i64 a_stored_scale_batch_stride;
+    int a_stored_scale_in_words;
+    const float* a_stored_global;
+    i64 a_stored_global_batch_stride;
+    i64 a_stored_global_row_stride;
+    uint4* a_stored_to;
+    const u8* w_stored_data;
+    i64 w_stored_row_stride;
+    i64 w_stored_batch_stride;
+    int w_stored_aligned;
+    const u8* w_stored_scale;
+    i64 w_stored_scale_batch_stride;
+    int w_stored_scale_in_words;
+    const float* w_stored_global;
+    i64 w_stored_global_batch_stride;
+    i64 w_stored_global_row_stride;
+    uint4* w_stored_to;
+    int a_stored_rows;
+    int w_stored_rows;
+    u32* redo_state;
+    int redo_tiles;
+    u8* a_marks;
+    u8* w_marks;
+    u8* redone;
+    int a_marks_batch_stride;
+    int w_marks_batch_stride;
+    int out_has_map;
+    int prefetch_k;
+};
+
+constexpr int THREADS = 384;
+
+extern __shared__ __align__(1024) u8 shared[];
+
+__device__ __forceinline__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+__device__ constexpr int round_up(int a, int b) { return (a + b - 1) / b * b; }
+
+// This kernel may start early: global memory is off limits until this returns.
+__device__ __forceinline__ void await_earlier_kernels() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Lets the next kernel's blocks start, and wait, as soon as there is room for them.
+__device__ __forceinline__ void admit_next_kernel() {
+    asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// A barrier among `threads` threads of the block. Barrier 0 belongs to __syncthreads.
+__device__ __forceinline__ void sync_threads(int barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
+
+// True for one lane of a whole warp. Unlike a test of the lane's number, this tells the compiler that only one goes on.
+__device__ __forceinline__ bool elect_one() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+__device__ __forceinline__ int in_lane(int value, int lane) { return __shfl_sync(0xFFFFFFFFu, value, lane); }
+
+__device__ __forceinline__ void cluster_arrive() {
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() {
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// A whole warpgroup gives up registers, so that others may take them.
+template <int COUNT>
+__device__ __forceinline__ void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
+
+template <int COUNT>
+__device__ __forceinline__ void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
+
+__device__ __forceinline__ u32 shared_address(const void* pointer) {
+    return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8x8 matrices of 16-bit values. Lane 8i + r gives the address of row r of matrix i.
+__device__ __forceinline__ void store_matrices(u32 row, const u32 (&r)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(row), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
+__device__ __forceinline__ void add_release(u32* to, u32 value) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" :: "l"(to), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ u32 load_acquire_u32(const u32* from) {
+    u32 value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
+__device__ __forceinline__ u32 pack_bf16(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Subnormals are kept, in the inputs and in the result.
+__device__ __forceinline__ u32 mul_bf16x2(u32 a, u32 b) {
+    u32 product;
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
+// One instruction, where the compiler would merge a power-of-two factor into its neighbours and end up with more.
+__device__ __forceinline__ u32 multiply_add(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+__device__ __forceinline__ float fp16_to_float(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+__device__ __forceinline__ void barrier_init(u32 barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Makes new barriers visible to the copy engine and to the cluster's other blocks.
+__device__ __forceinline__ void barrier_publish() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void barrier_arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+}
+
+// Arrives, and holds the phase open until asynchronous copies have delivered `bytes` more.
+__device__ __forceinline__ void barrier_arrive_expecting(u32 barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+
+// The same shared address in another block of the cluster.
+__device__ __forceinline__ u32 address_in_block(u32 address, int rank) {
+    u32 mapped;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+    return mapped;
+}
+
+__device__ __forceinline__ void barrier_arrive_in_cluster(u32 mapped_barrier) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(mapped_barrier) : "memory");
+}
+
+// Whether the phase with this parity has ended. May wait for a while.
+__device__ __forceinline__ bool barrier_try_wait(u32 barrier, u32 parity) {
+    u32 done;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+    return done;
+}
+
+// Waits for the end of the phase with this parity. A new barrier counts as just past a phase of parity 1.
+__device__ __forceinline__ void barrier_wait(u32 barrier, u32 parity) {
+    while (!barrier_try_wait(barrier, parity)) {}
+}
+
+__device__ __forceinline__ void tma_prefetch_map(const TensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory");
+}
+
+// Copies the box at (x, y, z) to shared memory and counts its bytes on `barrier`. Out of bounds reads as zero.
+__device__ __forceinline__ void tma_load(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+                 :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
+}
+
+// Asks L2 to fetch a multiple of 16 bytes, from an aligned address.
+__device__ __forceinline__ void prefetch_bytes(const void* from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes));
+}
+
+// One read of the box at (x, y, z) lands at `to`, and counts on `barrier`, in every block of the mask.
+__device__ __forceinline__ void tma_multicast(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u16 blocks) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :: "r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(blocks) : "memory");
+}
+
+// Copies a box from shared memory to (x, y, z). What falls out of bounds is not written.
+__device__ __forceinline__ void tma_store(const TensorMap& map, int x, int y, int z, u32 from) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 :: "l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
+}
+
+__device__ __forceinline__ void tma_store_commit() {
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until all but the last PENDING of this thread's stores have read their shared memory.
+template <int PENDING>
+__device__ __forceinline__ void tma_store_wait() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory");
+}
+
+// Orders this thread's ordinary shared-memory loads and stores before the accesses of the copy engine and the tensor
+// cores. Barriers alone do not.
+__device__ __forceinline__ void fence_async_proxy() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Lets the copy engine read what this thread knows to be written to global memory.
+__device__ __forceinline__ void fence_async_proxy_global() {
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// Must come between ordinary accesses to a wgmma's registers and the wgmma.
+__device__ __forceinline__ void wgmma_fence() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING>
+__device__ __forceinline__ void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
+
+// Emits nothing, but keeps the compiler from moving uses of these accumulators across a wait.
+template <int COUNT>
+__device__ __forceinline__ void pin(float (&acc)[COUNT]) {
+    #pragma unroll
+    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(acc[i]) :: "memory");
+}
+
+// Starts d = left (64 x 16) times right (256 x 16) transposed, plus d if `accumulate`.
+__device__ __forceinline__ void wgmma(float (&d)[128], u64 left, u64 right, bool accumulate) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %130, 0;"
+        " wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
+        " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"
+        " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
+        " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63,"
+        " %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79,"
+        " %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95,"
+        " %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111,"
+        " %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127},"
+        " %128, %129, p, 1, 1, 0, 0; }"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
+          "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
+          "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
+          "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]),
+          "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
+          "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
+          "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
+          "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63]),
+          "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]),
+          "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79]),
+          "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]),
+          "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95]),
+          "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]),
+          "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111]),
+          "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119]),
+          "+f"(d[120]), "+f"(d[121]), "+f"(d[122]), "+f"(d[123]), "+f"(d[124]), "+f"(d[125]), "+f"(d[126]), "+f"(d[127])
+        : "l"(left), "l"(right), "r"(int(accumulate)));
+}
+
+constexpr int TILE_M = 128;
+constexpr int TILE_N = 256;
+constexpr int TILE_K = 64;
+constexpr int CLUSTER_M = 2;
+constexpr int CLUSTER_N = 1;
+constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
+constexpr int RASTER_GROUP = 8;  // rows of tiles that are taken together
+
+// The tensor cores idle while the next tile is found, and most of these divisions are trivial.
+__device__ __forceinline__ int quotient(u32 a, u32 b) { return a < b ? 0 : b == 1 ? a : a / b; }
+
+struct Group {
+    int index;  // of the matrix in the batch
+};
+
+// A block's share of the work starts at (m, n, k) and stops at its tile's edge or at the `_end`s.
+// In a cluster it may be empty, and the block must still keep pace with the others.
+struct Tile {
+    Group group;
+    int m, m_end, n, n_end, k, k_end;
+    int out_batch;
+};
+
+struct Scheduler {
+    int next = blockIdx.x / CLUSTER;  // the next tile of this cluster
+    int first = 0, skipped = blockIdx.x / CLUSTER;  // from tile `first` on, so many that are redone come before its next
+};
+
+__device__ __forceinline__ bool next_of_all_tiles(const Params& p, Scheduler& scheduler, Tile& tile) {
+    const int tiles_m = ceil_div(p.m, TILE_M * CLUSTER_M);
+    const int tiles_n = ceil_div(p.n, TILE_N * CLUSTER_N);
+    const int matrix = quotient(scheduler.next, tiles_m * tiles_n);
+    if (matrix >= p.groups * p.split_k) return false;
+    const int index = scheduler.next - matrix * tiles_m * tiles_n;
+    tile.group.index = quotient(matrix, p.split_k);
+    tile.out_batch = matrix;
+    tile.k = (matrix - tile.group.index * p.split_k) * p.k_per_split;
+    tile.k_end = min(tile.k + p.k_per_split, p.k);
+    scheduler.next += gridDim.x / CLUSTER;
+
+    // Down a raster group's rows, then across: tiles that run together share operands in L2.
+    const int raster = quotient(index, RASTER_GROUP * tiles_n);
+    const int within = index - raster * RASTER_GROUP * tiles_n;
+    const int height = min(RASTER_GROUP, tiles_m - raster * RASTER_GROUP);
+    const int across = height == RASTER_GROUP ? u32(within) / RASTER_GROUP : quotient(within, height);
+    const int rank = blockIdx.x % CLUSTER;
+    tile.m = ((raster * RASTER_GROUP + within - across * height) * CLUSTER_M + rank % CLUSTER_M) * TILE_M;
+    tile.n = (across * CLUSTER_N + rank / CLUSTER_M) * TILE_N;
+    tile.m_end = p.m;
+    tile.n_end = p.n;
+    return true;
+}
+
+constexpr int PRODUCER_WARPS = 1;
+constexpr int CONSUMERS = 2;  // warpgroups
+constexpr int CONCURRENT_TILES = 1;
+constexpr int K_SLICES = 1;  // parts of each K tile, for different consumers
+constexpr int CONSUMERS_PER_SLICE = CONSUMERS / K_SLICES;
+constexpr int SLICE_K = TILE_K / K_SLICES;
+constexpr int LEFT_ROWS = TILE_M;
+constexpr int RIGHT_ROWS = TILE_N;
+constexpr int PAIR = 1;  // columns of the product for each output
+constexpr int OUT_N = TILE_N / PAIR;
+
+// One wgmma takes 64 left rows, MMA_N right rows and MMA_K of K.
+constexpr int MMA_N = 256;
+constexpr int MMA_K = 16;
+constexpr int COMMIT_K = 64;  // between waits
+constexpr int FETCH_K = 64;  // of the left operand, that a thread loads at once
+constexpr int MMAS_M = LEFT_ROWS / 64 * CONCURRENT_TILES / CONSUMERS_PER_SLICE;  // in one consumer
+constexpr int MMAS_N = RIGHT_ROWS / MMA_N;
+constexpr int MMAS_K = COMMIT_K / MMA_K;
+
+// A stage holds the right operand's boxes and then the left's. A box has all the tile's rows, each SPAN bytes long.
+constexpr int STAGES = 4;
+constexpr int LEFT_SPAN = 128;
+constexpr int RIGHT_SPAN = 128;
+constexpr int LEFT_BYTES = LEFT_ROWS * TILE_K * 16 / 8;
+constexpr int RIGHT_BYTES = RIGHT_ROWS * TILE_K * 16 / 8;
+constexpr int STAGE_BYTES = round_up(RIGHT_BYTES, 1024) + round_up(LEFT_BYTES, 1024);
+
+// The tensor cores would idle while consumers found their next tile, so one warp does it for all, ahead of time.
+struct NextTile {
+    int m, m_end, n;  // m_end is 0 if there is none
+    Group group;
+    int k, k_end, out_batch, padding;
+};
+
+// What the epilogue needs for each of a tile's rows and columns.
+struct TileTerms {
+    float a_factor[TILE_M];
+    float w_factor[TILE_N];
+    float bias[TILE_N];
+    NextTile next;
+};
+
+// Each consumer sends its outputs through a few buffers, one chunk at a time.
+constexpr int CHUNK = 64;  // right rows; a chunk has the left rows of one wgmma
+constexpr int CHUNK_BYTES = round_up(64 * CHUNK * 2, 1024);
+constexpr int BUFFERS = 2;
+constexpr int OUTPUT_BYTES = CONSUMERS_PER_SLICE * BUFFERS * CHUNK_BYTES;
+constexpr int TILE_BARRIER_BYTES = 32;
+
+// Offsets into shared memory.
+constexpr int SMEM_STAGES = 0;
+constexpr int SMEM_OUTPUTS = SMEM_STAGES + STAGES * STAGE_BYTES;
+constexpr int SMEM_TERMS = SMEM_OUTPUTS + OUTPUT_BYTES;
+constexpr int SMEM_TILE_BARRIERS = SMEM_TERMS + CONCURRENT_TILES * sizeof(TileTerms);
+constexpr int SMEM_BARRIERS = SMEM_TILE_BARRIERS + CONCURRENT_TILES * TILE_BARRIER_BYTES;
+static_assert(SMEM_BARRIERS + STAGES * 16 == 232064, "the launch gives another size");
+
+__device__ __forceinline__ u32 right_offset(int stage) { return SMEM_STAGES + stage * STAGE_BYTES; }
+__device__ __forceinline__ u32 left_offset(int stage) { return SMEM_STAGES + stage * STAGE_BYTES + RIGHT_BYTES; }
+__device__ __forceinline__ TileTerms& tile_terms(int slot) { return reinterpret_cast<TileTerms*>(shared + SMEM_TERMS)[slot]; }
+__device__ __forceinline__ u32 terms_full_barrier(int slot) { return shared_address(shared) + SMEM_TILE_BARRIERS + TILE_BARRIER_BYTES * slot; }
+__device__ __forceinline__ u32 terms_empty_barrier(int slot) { return terms_full_barrier(slot) + 8; }
+
+// Where TMA keeps a byte of a box with rows this wide: the row picks which 16-byte pieces change places.
+template <int SPAN>
+__device__ __forceinline__ u32 swizzled(u32 offset) {
+    return SPAN == 32 || SPAN == 64 || SPAN == 128 ? offset ^ (offset >> 3 & (SPAN - 16)) : offset;
+}
+
+// A place in the ring of stages. Producers wait until a stage is empty and signal that it is full; consumers do the reverse.
+struct PipelineState {
+    int stage = 0;
+    u32 parity = 0;  // flips each time round
+};
+
+__device__ __forceinline__ void advance(PipelineState& state, int stages = 1) {
+    state.stage += stages;
+    if (state.stage >= STAGES) state.stage -= STAGES, state.parity ^= 1;
+}
+
+__device__ __forceinline__ u32 full_barrier(int stage) { return shared_address(shared) + SMEM_BARRIERS + 8 * stage; }
+__device__ __forceinline__ u32 empty_barrier(int stage) { return full_barrier(STAGES + stage); }
+__device__ __forceinline__ void await_full(const PipelineState& state) { barrier_wait(full_barrier(state.stage), state.parity); }
+__device__ __forceinline__ void await_empty(const PipelineState& state) { barrier_wait(empty_barrier(state.stage), state.parity ^ 1); }
+
+__device__ __forceinline__ void init_pipeline(int producer_arrivals, int consumer_arrivals) {
+    for (int stage = 0; stage < STAGES; ++stage) {
+        barrier_init(full_barrier(stage), producer_arrivals);
+        barrier_init(empty_barrier(stage), consumer_arrivals);
+    }
+}
+
+__device__ __forceinline__ int a_batch(const Group& group) { return group.index; }
+
+// The part of a row's scale that does not change along K, and so can wait for the epilogue.
+__device__ __forceinline__ float a_factor(const Params& p, const Group& group, int row) {
+    const float global = p.a_global ? p.a_global[group.index * p.a_global_batch_stride + row * p.a_global_row_stride] : 1.0f;
+    return global;
+}
+
+__device__ __forceinline__ int w_batch(const Group& group) { return group.index; }
+
+// The part of a row's scale that does not change along K, and so can wait for the epilogue.
+__device__ __forceinline__ float w_factor(const Params& p, const Group& group, int row) {
+    const float global = p.w_global ? p.w_global[group.index * p.w_global_batch_stride + row * p.w_global_row_stride] : 1.0f;
+    return global;
+}
+
+__device__ __forceinline__ float load_a_factor(const Params& p, const Group& group, int m) { return a_factor(p, group, m); }
+
+__device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
+
+// An element of bf16, fp16 or fp32, which are types 0, 1 and 2. It has no branch, so many loads can be in flight.
+__device__ __forceinline__ float load_wide(const u16* data, i64 row_start, u32 column, int type, bool wanted) {
+    const bool two_halves = type == 2;
+    const u32 size = two_halves ? 4 : 2;
+    const u16* at = reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(data) + row_start * size + u64(column) * size);
+    const u32 first = wanted ? at[0] : 0, second = wanted && two_halves ? at[1] : 0;
+    return type == 1 ? fp16_to_float(first) : __uint_as_float(two_halves ? first | second << 16 : first << 16);
+}
+
+__device__ __forceinline__ float load_bias(const Params& p, const Group& group, int n) {
+    return load_wide(p.bias, group.index * p.bias_batch_stride, n, p.bias_type, p.bias);
+}
+
+struct RowTerms {
+    float a_factor;
+};
+
+struct ColumnTerms {
+    float w_factor;
+    float bias;
+};
+
+// Of an output: its matrix, row and column.
+struct Position {
+    int batch, m, n;
+};
+
+// The factors meet first, since either alone may take an accumulator out of range.
+__device__ __forceinline__ float product_of(float acc, const RowTerms& row, const ColumnTerms& column) {
+    return fmaf(acc, row.a_factor * column.w_factor, column.bias);
+}
+
+struct Inputs {
+};
+
+__device__ __forceinline__ float evaluate(const Params& p, float y, const Inputs& inputs) {
+    return y;
+}
+
+using Output = u16;
+
+__device__ __forceinline__ Output* output_at(const Params& p, const Position& at) {
+    return p.out + at.batch * p.out_batch_stride + at.m * p.out_row_stride + at.n;
+}
+
+// The row of the operand that is the tile's row i. Rows past the end repeat the last.
+__device__ __forceinline__ int a_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.m + i, tile.m_end - 1); }
+__device__ __forceinline__ int w_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.n + i, tile.n_end - 1); }
+
+constexpr u32 REDO_NOTHING = 0;
+constexpr u32 REDO_ALL = 2;
+
+// The pass raises the alarm. The FP8 kernel sets the rest, and the 16-bit kernel lowers the alarm again.
+struct RedoState {
+    u32 alarm;
+    u32 verdict;
+    u32 claimed, finished;  // jobs
+};
+
+__device__ __forceinline__ RedoState& redo_state(const Params& p) { return *reinterpret_cast<RedoState*>(p.redo_state); }
+
+constexpr int WARP_K = 256;  // each lane writes 16 bytes at a time
+constexpr int LANE_LOADS = 8;  // in flight together
+
+__device__ __forceinline__ int row_pieces(const Params& p) { return ceil_div(p.k, WARP_K * LANE_LOADS); }
+
+__device__ __forceinline__ int a_stored_batch(const Group& group) { return group.index; }
+
+__device__ __forceinline__ const u8* a_stored_row(const Params& p, const Group& group, int row) {
+    return p.a_stored_data + a_stored_batch(group) * p.a_stored_batch_stride + row * p.a_stored_row_stride;
+}
+
+// Code 0 is 2^-127, an fp32 subnormal, and code 255 is NaN.
+__device__ __forceinline__ float e8m0_value(u32 code) {
+    return __uint_as_float(code << 23 | (code == 0 || code == 255) << 22);
+}
+
+__device__ __forceinline__ int a_stored_scale_columns(const Params& p, const Group& group) {
+    return ceil_div(p.k, 32);
+}
+
+__device__ __forceinline__ i64 a_stored_scale_index(const Params& p, const Group& group, int row, int column) {
+    // Tiles of 128 rows by 4 columns take 512 bytes each.
+    const int tiles_across = ceil_div(a_stored_scale_columns(p, group), 4);
+    const i64 first = group.index * p.a_stored_scale_batch_stride;
+    return first + (i64(row >> 7) * tiles_across + (column >> 2)) * 512 + ((row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3));
+}
+
+// The bits of a scale. Past the last column they are 0, a finite scale: padding may hold anything.
+__device__ __forceinline__ u32 a_stored_scale_code(const Params& p, const Group& group, int row, int column) {
+    const i64 index = a_stored_scale_index(p, group, row, column);
+    return column < a_stored_scale_columns(p, group) ? p.a_stored_scale[index] : 0;
+}
+
+__device__ __forceinline__ float a_stored_scale(const Params& p, const Group& group, int row, int column) {
+    return e8m0_value(a_stored_scale_code(p, group, row, column));
+}
+
+// Turns a row of the whole stack into a group and a row. False if no group has it. A whole warp calls it.
+__device__ __forceinline__ bool a_stored_find_row(const Params& p, Group& group, int& row) {
+    group.index = row / p.m;
+    row -= group.index * p.m;
+    return group.index < p.groups;
+}
+
+// The 8 codes of an aligned row from element k on.
+__device__ __forceinline__ void a_stored_load_whole(u32 (&codes)[1], const u8* row, int k) {
+    const u8* from = row + k / 8 * 4;
+    #pragma unroll
+    for (int i = 0; i < 1; ++i) codes[i] = reinterpret_cast<const u32*>(from)[i];
+}
+
+// The same for any row, byte by byte, with zeros past the end.
+__device__ __forceinline__ void a_stored_load_ragged(u32 (&codes)[1], const Params& p, const u8* row, int k) {
+    const u8* from = row + k / 8 * 4;
+    const int bytes = min(p.k - k, 8) * 4 / 8;
+    #pragma unroll
+    for (int i = 0; i < 1; ++i) codes[i] = 0;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) codes[i / 4] |= i < bytes ? u32(from[i]) << i % 4 * 8 : 0;
+}
+
+// Codes 2i and 2i + 1.
+__device__ __forceinline__ u32 e2m1_pair_at(const u32 (&codes)[1], int i) {
+    return codes[i / 4] >> i % 4 * 8 & 0xFFu;
+}
+
+__device__ __forceinline__ u32 e2m1_rebias_bf16(u32 small) {
+    return mul_bf16x2(small, 0x7E807E80u);  // 2^126
+}
+
+// The same for a sign-extended byte of two codes, in three instructions. The extension carries the second code's sign
+// up to bit 31, and the addends keep the lower copies of the byte from borrowing.
+__device__ __forceinline__ u32 e2m1_signed_pair_to_small_bf16(u32 byte) {
+    const u32 all_but_first_sign = byte * (1 << 18 | 1 << 6) + (128 << 6);
+    const u32 first_sign = multiply_add(byte, 1 << 12, 128 << 12);
+    return (all_but_first_sign | first_sign) & 0x81C081C0u;
+}
+
+__device__ __forceinline__ u32 e2m1_pair_to_small_bf16(u32 codes) { return e2m1_signed_pair_to_small_bf16(static_cast<signed char>(codes)); }
+
+__device__ __forceinline__ u32 e2m1_pair_to_bf16(u32 codes) {
+    return e2m1_rebias_bf16(e2m1_pair_to_small_bf16(codes));
+}
+
+// Two adjacent codes, with zeros above them.
+__device__ __forceinline__ u32 a_stored_decode_pair(u32 codes) { return e2m1_pair_to_bf16(codes); }
+
+__device__ __forceinline__ uint4 a_stored_decode_codes(const Params& p, const Group& group, int row, int k, const u32 (&codes)[1]) {
+    const float scale = a_stored_scale(p, group, row, k / 32);
+    u32 pairs[4];
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        pairs[i] = a_stored_decode_pair(e2m1_pair_at(codes, i));
+        pairs[i] = mul_bf16x2(pairs[i], pack_bf16(scale, scale));
+    }
+    return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+}
+
+// WARP_K * LANE_LOADS elements of a row from `start` on, or those before `end`.
+__device__ __forceinline__ void a_stored_decode_piece(const Params& p, const Group& group, int row, uint4* to, int start, int end) {
+    const u8* from = a_stored_row(p, group, row);
+    const int first = start + threadIdx.x % 32 * 8;
+
+    if (p.a_stored_aligned && start + WARP_K * LANE_LOADS <= end) {
+        uint4 values[LANE_LOADS];
+        #pragma unroll
+        for (int step = 0; step < LANE_LOADS; ++step) {
+            u32 codes[1];
+            a_stored_load_whole(codes, from, first + step * WARP_K);
+            values[step] = a_stored_decode_codes(p, group, row, first + step * WARP_K, codes);
+        }
+        #pragma unroll
+        for (int step = 0; step < LANE_LOADS; ++step) to[(first + step * WARP_K) / 8] = values[step];
+        return;
+    }
+    #pragma unroll 1
+    for (int k = first; k < min(start + WARP_K * LANE_LOADS, end); k += WARP_K) {
+        u32 codes[1];
+        if (p.a_stored_aligned && k + 8 <= p.k) a_stored_load_whole(codes, from, k);
+        else a_stored_load_ragged(codes, p, from, k);
+        to[k / 8] = a_stored_decode_codes(p, group, row, k, codes);
+    }
+}
+
+__device__ __forceinline__ void convert_a_stored(const Params& p, int row, int piece) {
+    uint4* to = p.a_stored_to + i64(row) * ceil_div(p.k, 8);
+    Group group;
+    if (!a_stored_find_row(p, group, row)) return;
+    a_stored_decode_piece(p, group, row, to, piece * WARP_K * LANE_LOADS, p.k);
+}
+
+__device__ __forceinline__ int w_stored_batch(const Group& group) { return group.index; }
+
+__device__ __forceinline__ const u8* w_stored_row(const Params& p, const Group& group, int row) {
+    return p.w_stored_data + w_stored_batch(group) * p.w_stored_batch_stride + row * p.w_stored_row_stride;
+}
+
+__device__ __forceinline__ int w_stored_scale_columns(const Params& p, const Group& group) {
+    return ceil_div(p.k, 32);
+}
+
+__device__ __forceinline__ i64 w_stored_scale_index(const Params& p, const Group& group, int row, int column) {
+    // Tiles of 128 rows by 4 columns take 512 bytes each.
+    const int tiles_across = ceil_div(w_stored_scale_columns(p, group), 4);
+    const i64 first = group.index * p.w_stored_scale_batch_stride;
+    return first + (i64(row >> 7) * tiles_across + (column >> 2)) * 512 + ((row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3));
+}
+
+// The bits of a scale. Past the last column they are 0, a finite scale: padding may hold anything.
+__device__ __forceinline__ u32 w_stored_scale_code(const Params& p, const Group& group, int row, int column) {
+    const i64 index = w_stored_scale_index(p, group, row, column);
+    return column < w_stored_scale_columns(p, group) ? p.w_stored_scale[index] : 0;
+}
+
+__device__ __forceinline__ float w_stored_scale(const Params& p, const Group& group, int row, int column) {
+    return e8m0_value(w_stored_scale_code(p, group, row, column));
+}
+
+// Turns a row of the whole stack into a group and a row. False if no group has it. A whole warp calls it.
+__device__ __forceinline__ bool w_stored_find_row(const Params& p, Group& group, int& row) {
+    group.index = row / p.n;
+    row -= group.index * p.n;
+    return group.index < p.groups;
+}
+
+// The 8 codes of an aligned row from element k on.
+__device__ __forceinline__ void w_stored_load_whole(u32 (&codes)[1], const u8* row, int k) {
+    const u8* from = row + k / 8 * 4;
+    #pragma unroll
+    for (int i = 0; i < 1; ++i) codes[i] = reinterpret_cast<const u32*>(from)[i];
+}
+
+// The same for any row, byte by byte, with zeros past the end.
+__device__ __forceinline__ void w_stored_load_ragged(u32 (&codes)[1], const Params& p, const u8* row, int k) {
+    const u8* from = row + k / 8 * 4;
+    const int bytes = min(p.k - k, 8) * 4 / 8;
+    #pragma unroll
+    for (int i = 0; i < 1; ++i) codes[i] = 0;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) codes[i / 4] |= i < bytes ? u32(from[i]) << i % 4 * 8 : 0;
+}
+
+// Two adjacent codes, with zeros above them.
+__device__ __forceinline__ u32 w_stored_decode_pair(u32 codes) { return e2m1_pair_to_bf16(codes); }
+
+__device__ __forceinline__ uint4 w_stored_decode_codes(const Params& p, const Group& group, int row, int k, const u32 (&codes)[1]) {
+    const float scale = w_stored_scale(p, group, row, k / 32);
+    u32 pairs[4];
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        pairs[i] = w_stored_decode_pair(e2m1_pair_at(codes, i));
+        pairs[i] = mul_bf16x2(pairs[i], pack_bf16(scale, scale));
+    }
+    return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+}
+
+// WARP_K * LANE_LOADS elements of a row from `start` on, or those before `end`.
+__device__ __forceinline__ void w_stored_decode_piece(const Params& p, const Group& group, int row, uint4* to, int start, int end) {
+    const u8* from = w_stored_row(p, group, row);
+    const int first = start + threadIdx.x % 32 * 8;
+
+    if (p.w_stored_aligned && start + WARP_K * LANE_LOADS <= end) {
+        uint4 values[LANE_LOADS];
+        #pragma unroll
+        for (int step = 0; step < LANE_LOADS; ++step) {
+            u32 codes[1];
+            w_stored_load_whole(codes, from, first + step * WARP_K);
+            values[step] = w_stored_decode_codes(p, group, row, first + step * WARP_K, codes);
+        }
+        #pragma unroll
+        for (int step = 0; step < LANE_LOADS; ++step) to[(first + step * WARP_K) / 8] = values[step];
+        return;
+    }
+    #pragma unroll 1
+    for (int k = first; k < min(start + WARP_K * LANE_LOADS, end); k += WARP_K) {
+        u32 codes[1];
+        if (p.w_stored_aligned && k + 8 <= p.k) w_stored_load_whole(codes, from, k);
+        else w_stored_load_ragged(codes, p, from, k);
+        to[k / 8] = w_stored_decode_codes(p, group, row, k, codes);
+    }
+}
+
+__device__ __forceinline__ void convert_w_stored(const Params& p, int row, int piece) {
+    uint4* to = p.w_stored_to + i64(row) * ceil_div(p.k, 8);
+    Group group;
+    if (!w_stored_find_row(p, group, row)) return;
+    w_stored_decode_piece(p, group, row, to, piece * WARP_K * LANE_LOADS, p.k);
+}
+
+constexpr int JOBS_PER_WARP = 8;  // of decoding, roughly
+
+// Whether any row of the cluster's tile is marked. A whole warp calls it.
+__device__ __forceinline__ bool has_marked_row(const Params& p, const Tile& tile) {
+    static_assert(CLUSTER_N == 1);
+    u32 found = 0;
+    const u8* a_marks = p.a_marks + tile.group.index * p.a_marks_batch_stride;
+    #pragma unroll
+    for (int i = 0; i < TILE_M * CLUSTER_M; i += 32) found |= a_marks[a_tile_row(p, tile, i + int(threadIdx.x % 32) - int(blockIdx.x % CLUSTER) * TILE_M)];
+    const u8* w_marks = p.w_marks + tile.group.index * p.w_marks_batch_stride;
+    #pragma unroll
+    for (int i = 0; i < TILE_N * CLUSTER_N; i += 32) found |= w_marks[w_tile_row(p, tile, i + int(threadIdx.x % 32))];
+    return __any_sync(0xFFFFFFFFu, found);
+}
+
+// All warps find the tiles to compute and decode the operands, and then wait for each other's work. Since any warp may
+// take any job, no block ever waits for one that has not started.
+__device__ __forceinline__ void prepare_redo(const Params& p, bool all) {
+    RedoState& state = redo_state(p);
+    const bool leads = threadIdx.x % 32 == 0;
+    const auto claim = [&] { return __shfl_sync(0xFFFFFFFFu, leads ? atomicAdd(&state.claimed, 1) : 0, 0); };
+    if (blockIdx.x == 0 && threadIdx.x == 0) state.alarm = 0;
+
+    u32 job = claim(), jobs = p.redo_tiles, done = 0;
+    for (Scheduler scheduler; job < jobs; job = claim(), ++done) {
+        Tile tile;
+        scheduler.next = job;
+        const bool redone = next_of_all_tiles(p, scheduler, tile) && (all || has_marked_row(p, tile));
+        if (leads) p.redone[job] = redone;
+    }
+    const u32 pieces = row_pieces(p);
+    const u32 run = (p.a_stored_rows + p.w_stored_rows) * pieces / (JOBS_PER_WARP * gridDim.x * THREADS / 32) + 1;
+    const u32 a_stored_first = jobs, a_stored_pieces = p.a_stored_rows * pieces;
+    for (jobs += (a_stored_pieces + run - 1) / run; job < jobs; job = claim(), ++done) {
+        const u32 first = (job - a_stored_first) * run;
+        #pragma unroll 1
+        for (u32 i = first; i < min(first + run, a_stored_pieces); ++i) convert_a_stored(p, i / pieces, i % pieces);
+    }
+    const u32 w_stored_first = jobs, w_stored_pieces = p.w_stored_rows * pieces;
+    for (jobs += (w_stored_pieces + run - 1) / run; job < jobs; job = claim(), ++done) {
+        const u32 first = (job - w_stored_first) * run;
+        #pragma unroll 1
+        for (u32 i = first; i < min(first + run, w_stored_pieces); ++i) convert_w_stored(p, i / pieces, i % pieces);
+    }
+    __syncwarp();
+    if (leads && done) add_release(&state.finished, done);
+    if (threadIdx.x == 0) {
+        while (load_acquire_u32(&state.finished) < jobs) __nanosleep(200);
+    }
+    __syncthreads();
+    fence_async_proxy_global();
+}
+
+// Clusters take the tiles that are redone in turn, so that each gets as many, wherever those lie.
+__device__ __forceinline__ bool next_tile(const Params& p, Scheduler& scheduler, Tile& tile) {
+    const int lane = threadIdx.x % 32;
+    for (; scheduler.first < p.redo_tiles; scheduler.first += 32) {
+        const u32 redone = __ballot_sync(0xFFFFFFFFu, scheduler.first + lane < p.redo_tiles && p.redone[scheduler.first + lane]);
+        if (const u32 reached = __ballot_sync(0xFFFFFFFFu, __popc(redone << 31 - lane) > scheduler.skipped)) {
+            scheduler.next = scheduler.first + __ffs(reached) - 1;
+            scheduler.skipped += gridDim.x / CLUSTER;
+            return next_of_all_tiles(p, scheduler, tile);
+        }
+        scheduler.skipped -= __popc(redone);
+    }
+    return false;
+}
+
+// The rows of an operand that this block copies for one tile.
+struct Source {
+    const TensorMap* map;  // null if it has none
+    int row, batch;
+};
+
+// TMA is slow at filling rows past the end with zeros, so they are left out. Their outputs are never stored.
+__device__ __forceinline__ int a_rows(const Params& p, const Tile& tile) { return max(min(p.m - tile.m, LEFT_ROWS), 0); }
+__device__ __forceinline__ const TensorMap& a_map_from(const Params& p, int row) { return p.m - row < 128 ? p.a_edge_map : p.a_map; }
+
+__device__ __forceinline__ Source a_source(const Params& p, const Tile& tile) {
+    const int row = tile.m;
+    return {row >= p.m ? nullptr : &a_map_from(p, row), row, a_batch(tile.group)};
+}
+
+__device__ __forceinline__ void copy_a(const Params& p, const Source& from, int k, int stage) {
+    if (!from.map) return;
+    const u32 to = shared_address(shared) + left_offset(stage);
+    #pragma unroll
+    for (int box = 0; box < LEFT_BYTES / (LEFT_ROWS * LEFT_SPAN); ++box) {
+        const int x = k + box * LEFT_SPAN / 2;
+        tma_load(to + box * LEFT_ROWS * LEFT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage));
+    }
+}
+
+// TMA is slow at filling rows past the end with zeros, so they are left out. Their outputs are never stored.
+__device__ __forceinline__ int w_rows(const Params& p, const Tile& tile) { return max(min(p.n - tile.n, RIGHT_ROWS), 0); }
+__device__ __forceinline__ const TensorMap& w_map_from(const Params& p, int row) { return p.n - row < 128 ? p.w_edge_map : p.w_map; }
+
+__device__ __forceinline__ Source w_source(const Params& p, const Tile& tile) {
+    const int row = tile.n + blockIdx.x % CLUSTER_M * (TILE_N / CLUSTER_M);
+    return {row >= p.n ? nullptr : &w_map_from(p, row), row, w_batch(tile.group)};
+}
+
+__device__ __forceinline__ void copy_w(const Params& p, const Source& from, int k, int stage) {
+    if (!from.map) return;
+    const u32 to = shared_address(shared) + right_offset(stage);
+    // Each of the blocks that need these rows fetches a share of them for all.
+    const int row = blockIdx.x % CLUSTER_M * (TILE_N / CLUSTER_M);
+    constexpr int FIRST_COLUMN = (1 << CLUSTER_M) - 1;
+    const u16 blocks = FIRST_COLUMN << blockIdx.x % CLUSTER / CLUSTER_M * CLUSTER_M;
+    #pragma unroll
+    for (int box = 0; box < RIGHT_BYTES / (RIGHT_ROWS * RIGHT_SPAN); ++box) {
+        const int x = k + box * RIGHT_SPAN / 2;
+        tma_multicast(to + (box * RIGHT_ROWS + row) * RIGHT_SPAN, *from.map, x, from.row, from.batch, full_barrier(stage), blocks);
+    }
+}
+
+// Every instruction here holds up the consumer warps that share its scheduler, so the loop is kept short.
+__device__ __forceinline__ void produce_stages(const Params& p, int warp) {
+    Scheduler scheduler;
+    PipelineState state = {warp};
+    int skip = warp;  // stages before the next that this warp fills
+    for (Tile tile; next_tile(p, scheduler, tile);) {
+        const int bytes = a_rows(p, tile) * (LEFT_BYTES / LEFT_ROWS) + w_rows(p, tile) * (RIGHT_BYTES / RIGHT_ROWS);
+        const Source a = a_source(p, tile), w = w_source(p, tile);
+        int k = tile.k + skip * TILE_K;
+        #pragma unroll 1
+        for (; k < tile.k_end; k += PRODUCER_WARPS * TILE_K, advance(state, PRODUCER_WARPS)) {
+            await_empty(state);
+            if (elect_one()) {
+                barrier_arrive_expecting(full_barrier(state.stage), bytes);
+                copy_w(p, w, k, state.stage);
+                copy_a(p, a, k, state.stage);
+            }
+            __syncwarp();
+        }
+    }
+    // The other blocks signal this one's barriers, so it must stay until they are done with every stage.
+    for (; skip < STAGES; skip += PRODUCER_WARPS, advance(state, PRODUCER_WARPS)) await_empty(state);
+}
+
+constexpr int MMA_ROWS = 64, SECOND_ROW = 8;
+
+// A consumer thread. Its accumulator i of a wgmma is at left row `row` + SECOND_ROW (i / 2 % 2) and at right row
+// 8 (i / 4) + `column` + i % 2 of that wgmma. The next wgmma's left rows start MMA_ROWS further on.
+struct Consumer {
+    int slot;   // which of the concurrent tiles it has
+    int index;  // of its warpgroup, within the K slice
+    int k_slice, lane;
+    int first_row;  // of its warpgroup
+    int row, column;
+    bool leads;  // its warpgroup
+};
+
+__device__ __forceinline__ Consumer make_consumer(int warpgroup) {
+    const int thread = threadIdx.x % 128, lane = thread % 32;
+    const int index = K_SLICES == 1 ? warpgroup : warpgroup % CONSUMERS_PER_SLICE;
+    const int k_slice = K_SLICES == 1 ? 0 : warpgroup / CONSUMERS_PER_SLICE;
+    const int slot = CONCURRENT_TILES == 1 ? 0 : warpgroup;
+    return {slot, index, k_slice, lane, (index - slot) * MMAS_M * MMA_ROWS, thread / 32 * (MMA_ROWS / 4) + lane / 4, lane % 4 * 2, thread == 0};
+}
+
+using Accumulator = float[MMAS_M][MMAS_N][MMA_N / 2];
+
+constexpr int BOX_K = 4 * MMA_K;
+
+// Where this consumer's K slice of an operand starts in stage 0, from `row` on. Descriptors count units of 16 bytes.
+template <int ROWS>
+__device__ __forceinline__ u32 first_box(const Consumer& me, u32 offset, int row) {
+    return (((shared_address(shared) & 0x3FFFF) + offset + me.k_slice * (SLICE_K / BOX_K) * ROWS * 128) >> 4) + row * (128 >> 4);
+}
+
+// wgmma's descriptor of rows in 128-byte swizzled boxes, `row` rows and `k` elements after the `first`.
+template <int ROWS>
+__device__ __forceinline__ u64 descriptor(u32 first, int stage, int row, int k) {
+    const u32 address = first + stage * (STAGE_BYTES >> 4) + (k / BOX_K * ROWS + row) * (128 >> 4) + k % BOX_K / MMA_K * (32 >> 4);
+    return u64(0x40000040) << 32 | address;  // the swizzle, and 1024 bytes from 8 rows to the next 8
+}
+
+__device__ __forceinline__ u64 left_descriptor(const Consumer& me, int stage, int mma_m, int k) {
+    return descriptor<LEFT_ROWS>(first_box<LEFT_ROWS>(me, left_offset(0), me.first_row), stage, 64 * mma_m, k);
+}
+
+__device__ __forceinline__ u64 right_descriptor(const Consumer& me, int stage, int row, int k) {
+    return descriptor<RIGHT_ROWS>(first_box<RIGHT_ROWS>(me, right_offset(0), 0), stage, row, k);
+}
+
+// Tells every block that loads into this stage that one warp is done with it.
+__device__ __forceinline__ void release(const Consumer& me, int stage) {
+    // No proxy fence: only wgmma reads what TMA writes here, and it has been waited for.
+    __syncwarp();
+    if (me.lane < CLUSTER) barrier_arrive_in_cluster(address_in_block(empty_barrier(stage), me.lane));
+}
+
+using Left = u64[MMAS_K];
+
+struct Fetched {
+    int stage, mma_m, k;
+};
+
+// The tensor cores read the left operand from shared memory themselves, so all they need is its place.
+__device__ __forceinline__ Fetched fetch_left(const Consumer& me, int stage, int mma_m, int k) {
+    return {stage, mma_m, k};
+}
+
+__device__ __forceinline__ void make_left(Left& left, const Consumer& me, const Fetched& from, int k) {
+    #pragma unroll
+    for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
+        left[mma_k] = left_descriptor(me, from.stage, from.mma_m, from.k + mma_k * MMA_K);
+    }
+}
+
+// The tensor cores accumulate to the end. One group of wgmmas runs while the next is prepared, so a stage is released
+// one group late.
+__device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, PipelineState& state, int depth) {
+    if (depth <= 0) return;
+    Fetched fetched[MMAS_M];
+    const auto fetch = [&](int k) {
+        if (k == 0) await_full(state);
+        #pragma unroll
+        for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) fetched[mma_m] = fetch_left(me, state.stage, mma_m, k);
+    };
+    int previous = -1;
+    #pragma unroll 1
+    do {
+        const int stage = state.stage;
+        depth -= TILE_K;
+        #pragma unroll
+        for (int k = 0; k < SLICE_K; k += COMMIT_K) {
+            fetch(k);
+            Left left[MMAS_M];
+            #pragma unroll
+            for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) make_left(left[mma_m], me, fetched[mma_m], k % FETCH_K);
+            if (k + COMMIT_K == SLICE_K) advance(state);
+            wgmma_fence();
+            #pragma unroll
+            for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
+                const u64 right = right_descriptor(me, stage, 0, k + mma_k * MMA_K);
+                #pragma unroll
+                for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) wgmma(acc[mma_m][0], left[mma_m][mma_k], right, true);
+            }
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (k == 0 && previous >= 0) release(me, previous);
+        }
+        previous = stage;
+    } while (depth > 0);
+    wgmma_wait<0>();
+    release(me, previous);
+    #pragma unroll
+    for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) pin(acc[mma_m][0]);
+}
+
+// The terms of right row `right` and of the next.
+__device__ __forceinline__ void load_term_pair(ColumnTerms (&to)[2], const TileTerms& terms, int right) {
+    const float2 w_factor = reinterpret_cast<const float2&>(terms.w_factor[right]);
+    const float2 bias = reinterpret_cast<const float2&>(terms.bias[right]);
+    to[0] = {w_factor.x, bias.x}, to[1] = {w_factor.y, bias.y};
+}
+
+// A thread's four accumulators among the 8 right rows from `right` on: two neighbours, in each of two left rows.
+__device__ __forceinline__ const float* four_at(const Accumulator& acc, int mma_m, int right) { return acc[mma_m][right / MMA_N] + right % MMA_N / 2; }
+
+// The factors and the bias have a step of their own, since many calls have none.
+__device__ __forceinline__ void await_terms(Accumulator& acc, const Params& p, const Consumer& me, u32 parity) {
+    barrier_wait(terms_full_barrier(me.slot), parity);
+    if (!p.bias && !p.a_global && !p.w_global) return;
+    const TileTerms& terms = tile_terms(me.slot);
+    #pragma unroll
+    for (int right = 0; right < RIGHT_ROWS; right += 8) {
+        ColumnTerms pair[2];
+        load_term_pair(pair, terms, right + me.column);
+        #pragma unroll
+        for (int i = 0; i < 4 * MMAS_M; ++i) {
+            const int left = me.first_row + i / 4 * MMA_ROWS + me.row + i / 2 % 2 * SECOND_ROW;
+            float& value = acc[i / 4][right / MMA_N][right % MMA_N / 2 + i % 4];
+            value = product_of(value, {terms.a_factor[left]}, pair[i % 2]);
+        }
+    }
+}
+
+constexpr int PER_EIGHT = 4;
+
+// Finishes the thread's PER_EIGHT outputs among those rows.
+__device__ __forceinline__ void finish_eight(float* values, const Accumulator& acc, const Params& p, const Consumer& me, const Tile& tile, int mma_m, int right) {
+    const TileTerms& terms = tile_terms(me.slot);
+    const float* four = four_at(acc, mma_m, right);
+    #pragma unroll
+    for (int i = 0; i < PER_EIGHT; ++i) {
+        const int m = me.first_row + MMA_ROWS * mma_m + me.row + i / 2 * 8, n = right + me.column + i % 2;
+        const float y = four[i];
+        Inputs inputs;
+        values[i] = evaluate(p, y, inputs);
+    }
+}
+
+constexpr int CHUNK_M = MMA_ROWS;
+constexpr int CHUNK_N = CHUNK;
+constexpr int RIGHT_OUTPUTS = OUT_N;
+constexpr int CHUNKS = MMAS_M * RIGHT_OUTPUTS / CHUNK;
+constexpr int OUT_SPAN = 128;  // bytes in a row of one stored box
+constexpr int BOX_N = OUT_SPAN / sizeof(Output);
+
+__device__ __forceinline__ u32 chunk_offset(const Consumer& me, u32 index) {
+    return SMEM_OUTPUTS + (BUFFERS * me.index + index % BUFFERS) * CHUNK_BYTES;
+}
+
+__device__ __forceinline__ u32 place_in_chunk(int m, int n) {
+    return swizzled<OUT_SPAN>((u32(n) / BOX_N * CHUNK_M + m) * OUT_SPAN + u32(n) % BOX_N * sizeof(Output));
+}
+
+// For outputs that TMA cannot write: rows not aligned to 16 bytes, and chunks that cross the end of a group.
+// Inlined, each chunk's copy of this loop would hold registers through the main loop.
+__device__ __noinline__ void store_chunk_by_hand(Output* to, i64 row_stride, u32 chunk, int rows, int columns) {
+    #pragma unroll 1
+    for (int i = threadIdx.x % 128; i < rows * CHUNK_N; i += 128) {
+        const int row = u32(i) / CHUNK_N, column = u32(i) % CHUNK_N;
+        if (column < columns) to[row * row_stride + column] = *reinterpret_cast<const Output*>(shared + chunk + place_in_chunk(row, column));
+    }
+}
+
 __device__ __forceinline__ void publish_chunks(const Consumer& me) {
     fence_async_proxy();
     sync_threads(1 + me.index, 128);
@@ -1240,16 +2615,23 @@ __device__ __forceinline__ Position chunk_position(const Consumer& me, const Til
     return {tile.out_batch, tile.m + left, tile.n / PAIR + right};
 }
 
+__device__ __forceinline__ bool goes_by_hand(const Params& p, const Tile& tile, const Position& at) {
+    return !p.out_has_map;
+}
+
+__device__ __forceinline__ void start_store(const Params& p, const Position& at, u32 chunk) {
+    #pragma unroll
+    for (int column = 0; column < CHUNK_N; column += BOX_N) {
+        tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
+    }
+}
+
 __device__ __forceinline__ void store_chunk(const Params& p, const Consumer& me, const Tile& tile, u32 index) {
     const Position at = chunk_position(me, tile, index);
-    const u32 chunk = chunk_offset(me, index);
-    if (!p.out_has_map) {
-        store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk, min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
+    if (goes_by_hand(p, tile, at)) {
+        store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk_offset(me, index), min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
     } else if (me.leads) {
-        #pragma unroll
-        for (int column = 0; column < CHUNK_N; column += BOX_N) {
-            tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
-        }
+        start_store(p, at, chunk_offset(me, index));
     }
     if (me.leads) tma_store_commit();
 }
@@ -1281,12 +2663,39 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
             for (int i = 0; i < 4; ++i) pairs[i] = pack_bf16(values[j / 2 + 2 * i], values[j / 2 + 2 * i + 1]);
             store_matrices(shared_address(shared) + chunk + place_of(j), pairs);
         }
+        publish_chunks(me);
+        store_chunk(p, me, tile, index);
     }
     barrier_arrive(terms_empty_barrier(me.slot));
-    publish_chunks(me);
-    #pragma unroll 1
-    for (u32 index = 0; index < CHUNKS; ++index) store_chunk(p, me, tile, index);
     __syncwarp();  // a warp known to be whole keeps the main loop's descriptors in uniform registers
+}
+
+// One warp gathers the epilogue's terms for each tile, during its main loop.
+__device__ __forceinline__ void produce_terms(const Params& p) {
+    const int lane = threadIdx.x % 32;
+    Scheduler scheduler;
+    u32 count = 0;
+    Tile next;
+    for (bool more = next_tile(p, scheduler, next); more;) {
+        const Tile tile = next;
+        more = next_tile(p, scheduler, next);
+        const int slot = count % CONCURRENT_TILES;
+        TileTerms& to = tile_terms(slot);
+        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
+        #pragma unroll 4
+        for (int i = lane; i < TILE_M; i += 32) {
+            const int m = a_tile_row(p, tile, i);
+            to.a_factor[i] = load_a_factor(p, tile.group, m);
+        }
+        #pragma unroll 4
+        for (int i = lane; i < TILE_N; i += 32) {
+            const int n = w_tile_row(p, tile, i);
+            to.w_factor[i] = load_w_factor(p, tile.group, n);
+            to.bias[i] = load_bias(p, tile.group, n);
+        }
+        if (lane == 0) to.next = {next.m, more ? next.m_end : 0, next.n, next.group, next.k, next.k_end, next.out_batch};
+        barrier_arrive(terms_full_barrier(slot));
+    }
 }
 
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
@@ -1294,17 +2703,29 @@ __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
     Scheduler scheduler;
     PipelineState state;
     u32 parity = 0;  // of the tile barriers
-    for (Tile tile; next_tile(p, scheduler, tile);) {
+    Tile tile;
+    if (!next_tile(p, scheduler, tile)) return;
+    for (NextTile next; tile.m_end; tile = {next.group, next.m, next.m_end, next.n, p.n, next.k, next.k_end, next.out_batch}, parity ^= 1) {
         Accumulator acc = {};
         main_loop(acc, me, state, tile.k_end - tile.k);
+        barrier_wait(terms_full_barrier(0), parity);
+        next = tile_terms(0).next;
+        next.m = in_lane(next.m, 0), next.m_end = in_lane(next.m_end, 0), next.n = in_lane(next.n, 0);  // now known to be uniform
+        next.k = in_lane(next.k, 0), next.k_end = in_lane(next.k_end, 0), next.out_batch = in_lane(next.out_batch, 0);
         store_tile(p, acc, me, tile, parity);
-        parity ^= 1;
     }
     if (me.leads) tma_store_wait<0>();  // shared memory must outlive the stores that read it
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2(const __grid_constant__ Params p) {
+redo_bf16_to_bf16_wgmma_128x256x64_cluster_m2_a_stored_mxfp4_swizzled_w_stored_mxfp4_swizzled_marked_aw(const __grid_constant__ Params p) {
+    if (threadIdx.x == 64) prefetch_bytes(p.redo_state, sizeof(RedoState));
+    admit_next_kernel();
+    await_earlier_kernels();
+    const u32 verdict = __shfl_sync(0xFFFFFFFFu, redo_state(p).verdict, 0);
+    if (verdict == REDO_NOTHING) return;
+    prepare_redo(p, verdict == REDO_ALL);
+
     const int warp = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 32, 0);  // so that the compiler knows it is uniform
     if (threadIdx.x == 0) {
         init_pipeline(1, 4 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
@@ -1319,940 +2740,15 @@ gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2(const __grid_constant__ Params
     }
     cluster_arrive();
     cluster_wait();
-    admit_next_kernel();
-    if (threadIdx.x == 96) prefetch_weights(p);
-    await_earlier_kernels();
 
     if (warp < 4) {
-        shrink_registers<40>();
+        shrink_registers<56>();
         if (warp < PRODUCER_WARPS) produce_stages(p, warp);
         else if (warp == 3) produce_terms(p);
     } else {
-        grow_registers<232>();
+        grow_registers<224>();
         consume_tiles(p, warp / 4 - 1);
     }
 }
 
-}  // namespace gemm_fp8_row_to_bf16_wgmma_128x256x128_cluster_m2_source
-
-
-// redo_marked_aw_mxfp4_swizzled_to_bf16_mma_64x128x128
-// Recomputes the marked rows of A times W transposed with mma.sync, from tiles that cp.async brings to shared memory as they are stored.
-// W takes the instruction's 16-row side, so that few rows of A waste little.
-//
-// Generated by mxgen from templates/gemm/mma/kernel.cu.j2 for sm_90.
-// Compile: --gpu-architecture=sm_90a -std=c++17 --ftz=false --prec-div=true --prec-sqrt=true --ptxas-options=-v
-// Grid:    any number of blocks, which stride over the tiles
-// Block:   256 threads, 33792 bytes of shared memory:
-//   offset   bytes
-//        0   26112  SMEM_STAGES           2 stages of both operands, as stored
-//   and in turn with those:
-//        0   33792  SMEM_STAGING          the tile's accumulators, on their way to the epilogue
-
-namespace redo_marked_aw_mxfp4_swizzled_to_bf16_mma_64x128x128_source {
-
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
-
-struct Params {
-    int m;
-    int n;
-    int k;
-    int groups;
-    int split_k;
-    int k_per_split;
-    const u8* a_scale;
-    i64 a_scale_batch_stride;
-    int a_scale_in_words;
-    const float* a_global;
-    i64 a_global_batch_stride;
-    i64 a_global_row_stride;
-    const u8* w_scale;
-    i64 w_scale_batch_stride;
-    int w_scale_in_words;
-    const float* w_global;
-    i64 w_global_batch_stride;
-    i64 w_global_row_stride;
-    u16* out;
-    i64 out_row_stride;
-    i64 out_batch_stride;
-    const u16* bias;
-    i64 bias_batch_stride;
-    int bias_type;
-    const u8* a_data;
-    i64 a_row_stride;
-    i64 a_batch_stride;
-    int a_aligned;
-    const u8* w_data;
-    i64 w_row_stride;
-    i64 w_batch_stride;
-    int w_aligned;
-    const u8* a_marks;
-    i64 a_marks_batch_stride;
-    int a_marks_count;
-    const u8* w_marks;
-    i64 w_marks_batch_stride;
-    int w_marks_count;
-};
-
-constexpr int THREADS = 256;
-
-extern __shared__ __align__(1024) u8 shared[];
-
-__device__ __forceinline__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
-__device__ constexpr int round_up(int a, int b) { return (a + b - 1) / b * b; }
-
-// This kernel may start early: global memory is off limits until this returns.
-__device__ __forceinline__ void await_earlier_kernels() {
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-// Lets the next kernel's blocks start, and wait, as soon as there is room for them.
-__device__ __forceinline__ void admit_next_kernel() {
-    asm volatile("griddepcontrol.launch_dependents;");
-}
-
-__device__ __forceinline__ u32 shared_address(const void* pointer) {
-    return static_cast<u32>(__cvta_generic_to_shared(pointer));
-}
-
-// Starts a 16-byte copy to shared memory. Only the first `bytes` are read; the rest become zero.
-__device__ __forceinline__ void cp_async_16(u32 to, const void* from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
-}
-
-__device__ __forceinline__ void cp_async_4(u32 to, const void* from, int bytes) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
-}
-
-__device__ __forceinline__ void cp_async_commit() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-template <int PENDING>
-__device__ __forceinline__ void cp_async_wait() {
-    asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
-}
-
-__device__ __forceinline__ u32 pack_bf16(float low, float high) {
-    u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
-// Subnormals are kept, in the inputs and in the result.
-__device__ __forceinline__ u32 mul_bf16x2(u32 a, u32 b) {
-    u32 product;
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-    return product;
-}
-
-__device__ __forceinline__ u32 fma_bf16x2(u32 a, u32 b, u32 c) {
-    u32 result;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-    return result;
-}
-
-__device__ __forceinline__ u32 max_bf16x2(u32 a, u32 b) {
-    u32 result;
-    asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-    return result;
-}
-
-// Like __byte_perm, but a selector digit with its top bit set gives the byte's sign in all eight bits.
-__device__ __forceinline__ u32 permute_bytes(u32 low, u32 high, u32 selector) {
-    u32 result;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
-    return result;
-}
-
-// Both halves the same. A packed multiply takes this form of operand at no cost.
-__device__ __forceinline__ u32 twice(u16 half) {
-    u32 pair;
-    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
-    return pair;
-}
-
-__device__ __forceinline__ float fp16_to_float(u16 bits) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-}
-
-constexpr int TILE_M = 64;
-constexpr int TILE_N = 128;
-constexpr int TILE_K = 128;
-constexpr int CLUSTER_M = 1;
-constexpr int CLUSTER_N = 1;
-constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
-constexpr int RASTER_GROUP = 32;  // rows of tiles that are taken together
-
-// The tensor cores idle while the next tile is found, and most of these divisions are trivial.
-__device__ __forceinline__ int quotient(u32 a, u32 b) { return a < b ? 0 : b == 1 ? a : a / b; }
-
-struct Group {
-    int index;  // of the matrix in the batch
-};
-
-// A block's share of the work starts at (m, n, k) and stops at its tile's edge or at the `_end`s.
-// In a cluster it may be empty, and the block must still keep pace with the others.
-struct Tile {
-    Group group;
-    int m, m_end, n, n_end, k, k_end;
-    int out_batch;
-};
-
-struct Scheduler {
-    int next = blockIdx.x / CLUSTER;  // the next tile of this cluster
-};
-
-__device__ __forceinline__ bool next_tile(const Params& p, Scheduler& scheduler, Tile& tile) {
-    const int tiles_m = ceil_div(p.m, TILE_M * CLUSTER_M);
-    const int tiles_n = ceil_div(p.n, TILE_N * CLUSTER_N);
-    const int matrix = quotient(scheduler.next, tiles_m * tiles_n);
-    if (matrix >= p.groups * p.split_k) return false;
-    const int index = scheduler.next - matrix * tiles_m * tiles_n;
-    tile.group.index = quotient(matrix, p.split_k);
-    tile.out_batch = matrix;
-    tile.k = (matrix - tile.group.index * p.split_k) * p.k_per_split;
-    tile.k_end = min(tile.k + p.k_per_split, p.k);
-    scheduler.next += gridDim.x / CLUSTER;
-
-    // Down a raster group's rows, then across: tiles that run together share operands in L2.
-    const int raster = quotient(index, RASTER_GROUP * tiles_n);
-    const int within = index - raster * RASTER_GROUP * tiles_n;
-    const int height = min(RASTER_GROUP, tiles_m - raster * RASTER_GROUP);
-    const int across = height == RASTER_GROUP ? u32(within) / RASTER_GROUP : quotient(within, height);
-    const int rank = blockIdx.x % CLUSTER;
-    tile.m = ((raster * RASTER_GROUP + within - across * height) * CLUSTER_M + rank % CLUSTER_M) * TILE_M;
-    tile.n = (across * CLUSTER_N + rank / CLUSTER_M) * TILE_N;
-    tile.m_end = p.m;
-    tile.n_end = p.n;
-    return true;
-}
-
-constexpr int WARPS_M = 2;
-constexpr int WARPS_N = 4;
-constexpr int A_ROWS = TILE_M / WARPS_M / 8;  // of which a lane holds a part
-constexpr int W_ROWS = TILE_N / WARPS_N / 8;
-constexpr int FRAGMENT_K = 32;  // K that a warp reads from shared memory at a time
-constexpr int COPY_PHASES = 1;  // fragments among which the copies of a later tile are spread
-constexpr int REGISTERS = FRAGMENT_K * 16 / 128;  // that hold a lane's part of one row of a fragment
-
-// A stage holds A's panel and then W's. A panel has the tile's rows, and then any words of scales for each row.
-constexpr int STAGES = 2;
-constexpr int A_ROW_BYTES = TILE_K * 4 / 8;
-constexpr int A_PITCH = A_ROW_BYTES;
-constexpr int A_SCALE_WORDS = 1;
-constexpr int A_PANEL = 0;
-constexpr int A_PANEL_SCALES = A_PANEL + TILE_M * A_PITCH;
-constexpr int A_PANEL_BYTES = round_up(TILE_M * (A_PITCH + 4 * A_SCALE_WORDS), 128);
-constexpr int W_ROW_BYTES = TILE_K * 4 / 8;
-constexpr int W_PITCH = W_ROW_BYTES;
-constexpr int W_SCALE_WORDS = 1;
-constexpr int W_PANEL = A_PANEL + A_PANEL_BYTES;
-constexpr int W_PANEL_SCALES = W_PANEL + TILE_N * W_PITCH;
-constexpr int W_PANEL_BYTES = round_up(TILE_N * (W_PITCH + 4 * W_SCALE_WORDS), 128);
-constexpr int STAGE_BYTES = A_PANEL_BYTES + W_PANEL_BYTES;
-
-constexpr int STAGING_PITCH = TILE_N + 4;  // the padding avoids bank conflicts, and holds the row's terms
-
-// Offsets into shared memory.
-constexpr int SMEM_STAGES = 0;
-static_assert(SMEM_STAGES + STAGES * STAGE_BYTES == 26112, "the launch gives another size");
-constexpr int SMEM_STAGING = 0;
-static_assert(SMEM_STAGING + TILE_M * STAGING_PITCH * 4 == 33792, "the launch gives another size");
-
-using Accumulator = float[W_ROWS / 2][A_ROWS][4];
-
-__device__ __forceinline__ u32 a_warp_row() { return threadIdx.x / 32 / WARPS_N * (8 * A_ROWS); }
-__device__ __forceinline__ u32 w_warp_row() { return threadIdx.x / 32 % WARPS_N * (8 * W_ROWS); }
-
-__device__ __forceinline__ int a_batch(const Group& group) { return group.index; }
-
-__device__ __forceinline__ const u8* a_row(const Params& p, const Group& group, int row) {
-    return p.a_data + a_batch(group) * p.a_batch_stride + row * p.a_row_stride;
-}
-
-// Code 0 is 2^-127, an fp32 subnormal, and code 255 is NaN.
-__device__ __forceinline__ float e8m0_value(u32 code) {
-    return __uint_as_float(code << 23 | (code == 0 || code == 255) << 22);
-}
-
-__device__ __forceinline__ int a_scale_columns(const Params& p, const Group& group) {
-    return ceil_div(p.k, 32);
-}
-
-__device__ __forceinline__ i64 a_scale_index(const Params& p, const Group& group, int row, int column) {
-    // Tiles of 128 rows by 4 columns take 512 bytes each.
-    const int tiles_across = ceil_div(a_scale_columns(p, group), 4);
-    const i64 first = group.index * p.a_scale_batch_stride;
-    return first + (i64(row >> 7) * tiles_across + (column >> 2)) * 512 + ((row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3));
-}
-
-// The bits of a scale. Past the last column they are 0, a finite scale: padding may hold anything.
-__device__ __forceinline__ u32 a_scale_code(const Params& p, const Group& group, int row, int column) {
-    const i64 index = a_scale_index(p, group, row, column);
-    return column < a_scale_columns(p, group) ? p.a_scale[index] : 0;
-}
-
-__device__ __forceinline__ float a_scale(const Params& p, const Group& group, int row, int column) {
-    return e8m0_value(a_scale_code(p, group, row, column));
-}
-
-// Four one-byte scales from a column that is a multiple of 4, the first in the low byte.
-__device__ __forceinline__ u32 a_scale_quad(const Params& p, const Group& group, int row, int column) {
-    const i64 index = a_scale_index(p, group, row, column);
-    if (p.a_scale_in_words && column + 4 <= a_scale_columns(p, group)) {
-        return *reinterpret_cast<const u32*>(p.a_scale + index);
-    }
-    u32 quad = 0;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) quad |= a_scale_code(p, group, row, column + i) << 8 * i;
-    return quad;
-}
-
-// The part of a row's scale that does not change along K, and so can wait for the epilogue.
-__device__ __forceinline__ float a_factor(const Params& p, const Group& group, int row) {
-    const float global = p.a_global ? p.a_global[group.index * p.a_global_batch_stride + row * p.a_global_row_stride] : 1.0f;
-    return global;
-}
-
-__device__ __forceinline__ int w_batch(const Group& group) { return group.index; }
-
-__device__ __forceinline__ const u8* w_row(const Params& p, const Group& group, int row) {
-    return p.w_data + w_batch(group) * p.w_batch_stride + row * p.w_row_stride;
-}
-
-__device__ __forceinline__ int w_scale_columns(const Params& p, const Group& group) {
-    return ceil_div(p.k, 32);
-}
-
-__device__ __forceinline__ i64 w_scale_index(const Params& p, const Group& group, int row, int column) {
-    // Tiles of 128 rows by 4 columns take 512 bytes each.
-    const int tiles_across = ceil_div(w_scale_columns(p, group), 4);
-    const i64 first = group.index * p.w_scale_batch_stride;
-    return first + (i64(row >> 7) * tiles_across + (column >> 2)) * 512 + ((row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3));
-}
-
-// The bits of a scale. Past the last column they are 0, a finite scale: padding may hold anything.
-__device__ __forceinline__ u32 w_scale_code(const Params& p, const Group& group, int row, int column) {
-    const i64 index = w_scale_index(p, group, row, column);
-    return column < w_scale_columns(p, group) ? p.w_scale[index] : 0;
-}
-
-__device__ __forceinline__ float w_scale(const Params& p, const Group& group, int row, int column) {
-    return e8m0_value(w_scale_code(p, group, row, column));
-}
-
-// Four one-byte scales from a column that is a multiple of 4, the first in the low byte.
-__device__ __forceinline__ u32 w_scale_quad(const Params& p, const Group& group, int row, int column) {
-    const i64 index = w_scale_index(p, group, row, column);
-    if (p.w_scale_in_words && column + 4 <= w_scale_columns(p, group)) {
-        return *reinterpret_cast<const u32*>(p.w_scale + index);
-    }
-    u32 quad = 0;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) quad |= w_scale_code(p, group, row, column + i) << 8 * i;
-    return quad;
-}
-
-// The part of a row's scale that does not change along K, and so can wait for the epilogue.
-__device__ __forceinline__ float w_factor(const Params& p, const Group& group, int row) {
-    const float global = p.w_global ? p.w_global[group.index * p.w_global_batch_stride + row * p.w_global_row_stride] : 1.0f;
-    return global;
-}
-
-__device__ __forceinline__ float load_a_factor(const Params& p, const Group& group, int m) { return a_factor(p, group, m); }
-
-__device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
-
-// An element of bf16, fp16 or fp32, which are types 0, 1 and 2. It has no branch, so many loads can be in flight.
-__device__ __forceinline__ float load_wide(const u16* data, i64 row_start, u32 column, int type, bool wanted) {
-    const bool two_halves = type == 2;
-    const u32 size = two_halves ? 4 : 2;
-    const u16* at = reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(data) + row_start * size + u64(column) * size);
-    const u32 first = wanted ? at[0] : 0, second = wanted && two_halves ? at[1] : 0;
-    return type == 1 ? fp16_to_float(first) : __uint_as_float(two_halves ? first | second << 16 : first << 16);
-}
-
-__device__ __forceinline__ float load_bias(const Params& p, const Group& group, int n) {
-    return load_wide(p.bias, group.index * p.bias_batch_stride, n, p.bias_type, p.bias);
-}
-
-struct RowTerms {
-    float a_factor;
-};
-
-__device__ __forceinline__ RowTerms row_terms(const Params& p, const Group& group, int m) {
-    return {load_a_factor(p, group, m)};
-}
-
-struct ColumnTerms {
-    float w_factor;
-    float bias;
-};
-
-__device__ __forceinline__ ColumnTerms column_terms(const Params& p, const Group& group, int n) {
-    return {load_w_factor(p, group, n), load_bias(p, group, n)};
-}
-
-// Of an output: its matrix, row and column.
-struct Position {
-    int batch, m, n;
-};
-
-// The factors meet first, since either alone may take an accumulator out of range.
-__device__ __forceinline__ float product_of(float acc, const RowTerms& row, const ColumnTerms& column) {
-    return fmaf(acc, row.a_factor * column.w_factor, column.bias);
-}
-
-struct Inputs {
-};
-
-__device__ __forceinline__ Inputs load_inputs(const Params& p, const Position& at, bool wanted) {
-    return {};
-}
-
-__device__ __forceinline__ float evaluate(const Params& p, float y, const Inputs& inputs) {
-    return y;
-}
-
-// Turns N accumulators into the N outputs of a row from `at` on. Only the first `count` exist.
-template <int N>
-__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns, int count = N) {
-    #pragma unroll
-    for (int i = 0; i < N; ++i) {
-        const Inputs inputs = load_inputs(p, {at.batch, at.m, at.n + i}, i < count);
-        values[i] = evaluate(p, product_of(values[i], row, columns[i]), inputs);
-    }
-}
-
-using Output = u16;
-
-__device__ __forceinline__ u16 bf16_code(float value) { return pack_bf16(value, 0.0f); }
-
-__device__ __forceinline__ Output to_output(float value) { return bf16_code(value); }
-
-__device__ __forceinline__ Output* output_at(const Params& p, const Position& at) {
-    return p.out + at.batch * p.out_batch_stride + at.m * p.out_row_stride + at.n;
-}
-
-// The row of the operand that is the tile's row i. Rows past the end repeat the last.
-__device__ __forceinline__ int a_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.m + i, tile.m_end - 1); }
-__device__ __forceinline__ int w_tile_row(const Params& p, const Tile& tile, int i) { return min(tile.n + i, tile.n_end - 1); }
-
-// One tile of K in shared memory.
-struct KTile {
-    const u8* stage;
-    u32 depth;
-};
-
-// Scale columns count from the start of the group's K.
-__device__ __forceinline__ u32 depth_of(const Tile& tile, int k) { return k; }
-
-// What one thread copies of one operand: 16 bytes of every STRIDE-th row.
-struct Source {
-    const u8* first;
-    int rows;  // from its first row to the tile's edge
-    bool aligned;
-};
-
-// What cp_async_16 does, from any address, and at once.
-__device__ __forceinline__ void copy_unaligned(u8* to, const u8* from, int bytes) {
-    u32 words[4] = {};
-    #pragma unroll
-    for (int i = 0; i < 16; ++i) words[i / 4] |= i < bytes ? u32(from[i]) << i % 4 * 8 : 0;
-    *reinterpret_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
-}
-
-constexpr int A_LANES = 4;  // threads that copy one row, 16 bytes each
-constexpr int A_STRIDE = THREADS / A_LANES;
-
-// Where a byte of A's tile lies in a stage.
-__device__ __forceinline__ u32 a_place(u32 row, u32 byte) {
-    // Rows that are read together have their 16-byte pieces in different orders, and so in different banks.
-    const u32 order = row / 2 % 4;
-    return A_PANEL + row * A_PITCH + (byte ^ order * 16);
-}
-
-__device__ __forceinline__ Source a_source(const Params& p, const Tile& tile) {
-    const int row = threadIdx.x / A_LANES, byte = threadIdx.x % A_LANES * 16;
-    const int rows = min(tile.m_end - tile.m, TILE_M) - row;
-    const i64 start = i64(tile.k) * 4 >> 3;
-    const u8* first = a_row(p, tile.group, tile.m + row) + start + byte;
-    return Source{first, rows, p.a_aligned != 0};
-}
-
-// Copies the elements from k on, however they lie. Zeros follow the end of K; rows past the edge stay as they are.
-__device__ __forceinline__ void a_fill_ragged(const Params& p, const Tile& tile, const Source& source, u8* stage, int k) {
-    const int byte = threadIdx.x % A_LANES * 16;
-    const int bytes = min(max((min(tile.k_end - k, TILE_K) * 4 >> 3) - byte, 0), 16);
-    const u8* from = source.first + u32(k - tile.k) / TILE_K * A_ROW_BYTES;
-    #pragma unroll 1
-    for (int row = 0; row < source.rows; row += A_STRIDE, from += A_STRIDE * p.a_row_stride) {
-        u8* to = stage + a_place(threadIdx.x / A_LANES + row, byte);
-        if (source.aligned) cp_async_16(shared_address(to), from, bytes);
-        else copy_unaligned(to, from, bytes);
-    }
-}
-
-__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted, int phase) {
-    const int rows = wanted ? source.rows : 0;
-    const u8* from = source.first + u32(k - tile.k) / TILE_K * A_ROW_BYTES;
-    #pragma unroll
-    for (int row = 0; row < TILE_M; row += A_STRIDE, from += A_STRIDE * p.a_row_stride) {
-        // The order of a row's pieces repeats every 8 rows.
-        const u32 to = (a_place(threadIdx.x / A_LANES + row % 8, threadIdx.x % A_LANES * 16)) + row / 8 * 8 * A_PITCH;
-        if (row * COPY_PHASES / TILE_M == phase && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
-    }
-}
-
-constexpr int A_SCALED_K = A_SCALE_WORDS * 4 * 32;  // that a row's words of scales cover
-constexpr int A_SCALE_STRIDE = THREADS / A_SCALE_WORDS;
-constexpr int A_SCALE_COPIES = (TILE_M + A_SCALE_STRIDE - 1) / A_SCALE_STRIDE;
-
-// As `Source`, for the words of scales that this thread copies. `first` is at the start of the group's K.
-struct AScales {
-    const u8* first[A_SCALE_COPIES];
-    int rows;
-    bool aligned;
-};
-
-__device__ __forceinline__ AScales a_scale_source(const Params& p, const Tile& tile) {
-    const int row = tile.m + threadIdx.x / A_SCALE_WORDS;
-    AScales source;
-    source.rows = min(tile.m_end, tile.m + TILE_M) - row;
-    source.aligned = p.a_scale_in_words;
-    #pragma unroll
-    for (int i = 0; i < A_SCALE_COPIES; ++i) {
-        const int copied_row = min(row + i * A_SCALE_STRIDE, tile.m_end - 1);
-        source.first[i] = p.a_scale + a_scale_index(p, tile.group, copied_row, threadIdx.x % A_SCALE_WORDS * 4);
-    }
-    return source;
-}
-
-__device__ __forceinline__ u32* a_scale_words(u8* stage) { return reinterpret_cast<u32*>(stage + A_PANEL_SCALES) + threadIdx.x; }
-
-// Copies the words that hold the scales from element k on, however they lie. Zeros follow the last scale.
-__device__ __forceinline__ void a_fill_ragged(const Params& p, const Tile& tile, const AScales& source, u8* stage, int k) {
-    const int column = (depth_of(tile, k) / A_SCALED_K * A_SCALE_WORDS + threadIdx.x % A_SCALE_WORDS) * 4;
-    const int bytes = min(max(a_scale_columns(p, tile.group) - column, 0), 4);
-    u32* to = a_scale_words(stage);
-    #pragma unroll 1
-    for (int down = 0; down < source.rows; down += A_SCALE_STRIDE, to += THREADS) {
-        const int row = tile.m + threadIdx.x / A_SCALE_WORDS + down;
-        if (source.aligned) cp_async_4(shared_address(to), p.a_scale + a_scale_index(p, tile.group, row, column), bytes);
-        else *to = a_scale_quad(p, tile.group, row, column);
-    }
-}
-
-__device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, const AScales& source, u8* stage, int k, bool wanted, int phase) {
-    const i64 along = i64(depth_of(tile, k) / A_SCALED_K * A_SCALE_WORDS) * 512;
-    #pragma unroll
-    for (int i = 0; i < A_SCALE_COPIES; ++i) {
-        if (phase == 0 && wanted && i * A_SCALE_STRIDE < source.rows) cp_async_4(shared_address(a_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
-    }
-}
-
-// The scale of a row at element k of the K tile.
-__device__ __forceinline__ const u8* a_staged_scale(const KTile& k_tile, u32 row, u32 k) {
-    const u32 column = (k_tile.depth % A_SCALED_K / TILE_K * TILE_K + k) / 32;
-    return reinterpret_cast<const u8*>(k_tile.stage + A_PANEL_SCALES + row * A_SCALE_WORDS * 4) + column;
-}
-
-constexpr int W_LANES = 4;  // threads that copy one row, 16 bytes each
-constexpr int W_STRIDE = THREADS / W_LANES;
-
-// Where a byte of W's tile lies in a stage.
-__device__ __forceinline__ u32 w_place(u32 row, u32 byte) {
-    // Rows that are read together have their 16-byte pieces in different orders, and so in different banks.
-    const u32 order = row / 2 % 4;
-    return W_PANEL + row * W_PITCH + (byte ^ order * 16);
-}
-
-__device__ __forceinline__ Source w_source(const Params& p, const Tile& tile) {
-    const int row = threadIdx.x / W_LANES, byte = threadIdx.x % W_LANES * 16;
-    const int rows = min(tile.n_end - tile.n, TILE_N) - row;
-    const i64 start = i64(tile.k) * 4 >> 3;
-    const u8* first = w_row(p, tile.group, tile.n + row) + start + byte;
-    return Source{first, rows, p.w_aligned != 0};
-}
-
-// Copies the elements from k on, however they lie. Zeros follow the end of K; rows past the edge stay as they are.
-__device__ __forceinline__ void w_fill_ragged(const Params& p, const Tile& tile, const Source& source, u8* stage, int k) {
-    const int byte = threadIdx.x % W_LANES * 16;
-    const int bytes = min(max((min(tile.k_end - k, TILE_K) * 4 >> 3) - byte, 0), 16);
-    const u8* from = source.first + u32(k - tile.k) / TILE_K * W_ROW_BYTES;
-    #pragma unroll 1
-    for (int row = 0; row < source.rows; row += W_STRIDE, from += W_STRIDE * p.w_row_stride) {
-        u8* to = stage + w_place(threadIdx.x / W_LANES + row, byte);
-        if (source.aligned) cp_async_16(shared_address(to), from, bytes);
-        else copy_unaligned(to, from, bytes);
-    }
-}
-
-__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const Source& source, u8* stage, int k, bool wanted, int phase) {
-    const int rows = wanted ? source.rows : 0;
-    const u8* from = source.first + u32(k - tile.k) / TILE_K * W_ROW_BYTES;
-    #pragma unroll
-    for (int row = 0; row < TILE_N; row += W_STRIDE, from += W_STRIDE * p.w_row_stride) {
-        // The order of a row's pieces repeats every 8 rows.
-        const u32 to = (w_place(threadIdx.x / W_LANES + row % 8, threadIdx.x % W_LANES * 16)) + row / 8 * 8 * W_PITCH;
-        if (row * COPY_PHASES / TILE_N == phase && row < rows) cp_async_16(shared_address(stage) + to, from, 16);
-    }
-}
-
-constexpr int W_SCALED_K = W_SCALE_WORDS * 4 * 32;  // that a row's words of scales cover
-constexpr int W_SCALE_STRIDE = THREADS / W_SCALE_WORDS;
-constexpr int W_SCALE_COPIES = (TILE_N + W_SCALE_STRIDE - 1) / W_SCALE_STRIDE;
-
-// As `Source`, for the words of scales that this thread copies. `first` is at the start of the group's K.
-struct WScales {
-    const u8* first[W_SCALE_COPIES];
-    int rows;
-    bool aligned;
-};
-
-__device__ __forceinline__ WScales w_scale_source(const Params& p, const Tile& tile) {
-    const int row = tile.n + threadIdx.x / W_SCALE_WORDS;
-    WScales source;
-    source.rows = min(tile.n_end, tile.n + TILE_N) - row;
-    source.aligned = p.w_scale_in_words;
-    #pragma unroll
-    for (int i = 0; i < W_SCALE_COPIES; ++i) {
-        const int copied_row = min(row + i * W_SCALE_STRIDE, tile.n_end - 1);
-        source.first[i] = p.w_scale + w_scale_index(p, tile.group, copied_row, threadIdx.x % W_SCALE_WORDS * 4);
-    }
-    return source;
-}
-
-__device__ __forceinline__ u32* w_scale_words(u8* stage) { return reinterpret_cast<u32*>(stage + W_PANEL_SCALES) + threadIdx.x; }
-
-// Copies the words that hold the scales from element k on, however they lie. Zeros follow the last scale.
-__device__ __forceinline__ void w_fill_ragged(const Params& p, const Tile& tile, const WScales& source, u8* stage, int k) {
-    const int column = (depth_of(tile, k) / W_SCALED_K * W_SCALE_WORDS + threadIdx.x % W_SCALE_WORDS) * 4;
-    const int bytes = min(max(w_scale_columns(p, tile.group) - column, 0), 4);
-    u32* to = w_scale_words(stage);
-    #pragma unroll 1
-    for (int down = 0; down < source.rows; down += W_SCALE_STRIDE, to += THREADS) {
-        const int row = tile.n + threadIdx.x / W_SCALE_WORDS + down;
-        if (source.aligned) cp_async_4(shared_address(to), p.w_scale + w_scale_index(p, tile.group, row, column), bytes);
-        else *to = w_scale_quad(p, tile.group, row, column);
-    }
-}
-
-__device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, const WScales& source, u8* stage, int k, bool wanted, int phase) {
-    const i64 along = i64(depth_of(tile, k) / W_SCALED_K * W_SCALE_WORDS) * 512;
-    #pragma unroll
-    for (int i = 0; i < W_SCALE_COPIES; ++i) {
-        if (phase == 0 && wanted && i * W_SCALE_STRIDE < source.rows) cp_async_4(shared_address(w_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
-    }
-}
-
-// The scale of a row at element k of the K tile.
-__device__ __forceinline__ const u8* w_staged_scale(const KTile& k_tile, u32 row, u32 k) {
-    const u32 column = (k_tile.depth % W_SCALED_K / TILE_K * TILE_K + k) / 32;
-    return reinterpret_cast<const u8*>(k_tile.stage + W_PANEL_SCALES + row * W_SCALE_WORDS * 4) + column;
-}
-
-struct Sources {
-    Source a, w;
-    AScales a_scales;
-    WScales w_scales;
-};
-
-__device__ __forceinline__ Sources sources_of(const Params& p, const Tile& tile) {
-    return Sources{a_source(p, tile), w_source(p, tile), a_scale_source(p, tile), w_scale_source(p, tile)};
-}
-
-// Whether `fill_whole` can copy this thread's part of the tile at k.
-__device__ __forceinline__ bool is_whole(const Tile& tile, const Sources& sources, int k) {
-    return k + TILE_K <= tile.k_end && sources.w.aligned && sources.a.aligned && sources.a_scales.aligned && sources.w_scales.aligned;
-}
-
-__device__ __forceinline__ void fill_ragged(const Params& p, const Tile& tile, const Sources& sources, u8* stage, int k) {
-    w_fill_ragged(p, tile, sources.w, stage, k);
-    a_fill_ragged(p, tile, sources.a, stage, k);
-    a_fill_ragged(p, tile, sources.a_scales, stage, k);
-    w_fill_ragged(p, tile, sources.w_scales, stage, k);
-}
-
-// It has no branch, not even on `wanted`, so that the copies can be issued between multiplies.
-__device__ __forceinline__ void fill_whole(const Params& p, const Tile& tile, const Sources& sources, u8* stage, int k, bool wanted, int phase) {
-    w_fill_whole(p, tile, sources.w, stage, k, wanted, phase);
-    a_fill_whole(p, tile, sources.a, stage, k, wanted, phase);
-    a_fill_whole(p, tile, sources.a_scales, stage, k, wanted, phase);
-    w_fill_whole(p, tile, sources.w_scales, stage, k, wanted, phase);
-}
-
-// Moves the sign and the magnitude of each half's code to their bf16 places. One multiply makes both shifts.
-// The exponent keeps its old bias, so the values come out 2^126 times too small, subnormals included.
-__device__ __forceinline__ u32 e2m1_spread_to_small_bf16(u32 halves) {
-    return halves * 0x1040u & 0x81C081C0u;
-}
-
-__device__ __forceinline__ u32 e2m1_rebias_bf16(u32 small) {
-    return mul_bf16x2(small, 0x7E807E80u);  // 2^126
-}
-
-__device__ __forceinline__ u32 e2m1_spread_to_bf16(u32 halves) {
-    return e2m1_rebias_bf16(e2m1_spread_to_small_bf16(halves));
-}
-
-// Two codes, each in the low bits of a half.
-__device__ __forceinline__ u32 a_decode_spread(u32 halves) { return e2m1_spread_to_bf16(halves); }
-
-// A code is bf16's exponent, but code 0 is a subnormal, and code 255 must go from Inf to NaN.
-__device__ __forceinline__ u32 e8m0_scales_to_bf16(u32 codes) {
-    const u32 pair = max_bf16x2(__byte_perm(codes, 0, 0x4140) << 7, 0x00400040u);
-    return fma_bf16x2(pair, 0, pair);
-}
-
-// Two adjacent codes of scales.
-__device__ __forceinline__ u32 a_decode_scales(u32 codes) { return e8m0_scales_to_bf16(codes); }
-
-__device__ __forceinline__ u32 a_scaled(u32 pair, u16 scale) { return mul_bf16x2(pair, twice(scale)); }
-
-// A lane takes 8 adjacent elements. That is not the instruction's order of K, but both operands agree on it.
-__device__ __forceinline__ void a_fragments(u32 (&to)[A_ROWS][REGISTERS], const KTile& k_tile, int k) {
-    const u32 row = a_warp_row() + threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-    const u8* from = k_tile.stage + a_place(row, k / FRAGMENT_K * 16 + quarter * 4);
-    #pragma unroll
-    for (int i = 0; i < A_ROWS; ++i, from += 8 * A_PITCH) {
-        const u32 codes = *reinterpret_cast<const u32*>(from);
-        // Two rows share one conversion.
-        const u32 upper = row + i / 2 * 16;
-        const u32 scales = a_decode_scales(*a_staged_scale(k_tile, upper, k) + (*a_staged_scale(k_tile, upper + 8, k) << 8));
-        #pragma unroll
-        for (int r = 0; r < REGISTERS; ++r) {
-            // Byte r's nibbles, each below a byte of copied sign bits, which are 0.
-            const u32 spread = permute_bytes(codes & 0x0F0F0F0Fu, codes >> 4 & 0x0F0F0F0Fu, 0x8480 + 0x0101 * r);
-            to[i][r] = a_decode_spread(spread);
-            to[i][r] = a_scaled(to[i][r], scales >> i % 2 * 16);
-        }
-    }
-}
-
-// Two codes, each in the low bits of a half.
-__device__ __forceinline__ u32 w_decode_spread(u32 halves) { return e2m1_spread_to_bf16(halves); }
-
-// Two adjacent codes of scales.
-__device__ __forceinline__ u32 w_decode_scales(u32 codes) { return e8m0_scales_to_bf16(codes); }
-
-__device__ __forceinline__ u32 w_scaled(u32 pair, u16 scale) { return mul_bf16x2(pair, twice(scale)); }
-
-// A lane takes 8 adjacent elements. That is not the instruction's order of K, but both operands agree on it.
-__device__ __forceinline__ void w_fragments(u32 (&to)[W_ROWS][REGISTERS], const KTile& k_tile, int k) {
-    const u32 row = w_warp_row() + threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-    const u8* from = k_tile.stage + w_place(row, k / FRAGMENT_K * 16 + quarter * 4);
-    #pragma unroll
-    for (int i = 0; i < W_ROWS; ++i, from += 8 * W_PITCH) {
-        const u32 codes = *reinterpret_cast<const u32*>(from);
-        // Two rows share one conversion.
-        const u32 upper = row + i / 2 * 16;
-        const u32 scales = w_decode_scales(*w_staged_scale(k_tile, upper, k) + (*w_staged_scale(k_tile, upper + 8, k) << 8));
-        #pragma unroll
-        for (int r = 0; r < REGISTERS; ++r) {
-            // Byte r's nibbles, each below a byte of copied sign bits, which are 0.
-            const u32 spread = permute_bytes(codes & 0x0F0F0F0Fu, codes >> 4 & 0x0F0F0F0Fu, 0x8480 + 0x0101 * r);
-            to[i][r] = w_decode_spread(spread);
-            to[i][r] = w_scaled(to[i][r], scales >> i % 2 * 16);
-        }
-    }
-}
-
-// d[i] gains the product of a's row lane / 4 + 8 * (i / 2) and b's row 2 * (lane % 4) + i % 2.
-__device__ __forceinline__ void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-
-__device__ __forceinline__ void add_products(Accumulator& acc, const u32 (&a)[A_ROWS][REGISTERS], const u32 (&w)[W_ROWS][REGISTERS]) {
-    #pragma unroll
-    for (int r = 0; r < REGISTERS; r += 2) {
-        #pragma unroll
-        for (int i = 0; i < W_ROWS; i += 2) {
-            #pragma unroll
-            for (int j = 0; j < A_ROWS; ++j) {
-                mma(acc[i / 2][j], w[i][r], w[i + 1][r], w[i][r + 1], w[i + 1][r + 1], a[j][r], a[j][r + 1]);
-            }
-        }
-    }
-}
-
-__device__ __forceinline__ void multiply(Accumulator& acc, const KTile& k_tile, int k) {
-    u32 a[A_ROWS][REGISTERS], w[W_ROWS][REGISTERS];
-    a_fragments(a, k_tile, k);
-    w_fragments(w, k_tile, k);
-    add_products(acc, a, w);
-}
-
-template <class Work>
-__device__ __forceinline__ void multiply_tile(Accumulator& acc, const KTile& k_tile, Work meanwhile) {
-    #pragma unroll
-    for (int k = 0; k < TILE_K; k += FRAGMENT_K) {
-        multiply(acc, k_tile, k);
-        if (k / FRAGMENT_K < COPY_PHASES) meanwhile(k / FRAGMENT_K);
-    }
-}
-
-// Whether the tile's row i is marked.
-__device__ __forceinline__ bool a_marked(const Params& p, const Tile& tile, int i) {
-    return p.a_marks[a_batch(tile.group) * p.a_marks_batch_stride + a_tile_row(p, tile, i)];
-}
-
-// Whether the tile's row i is marked.
-__device__ __forceinline__ bool w_marked(const Params& p, const Tile& tile, int i) {
-    return p.w_marks[w_batch(tile.group) * p.w_marks_batch_stride + w_tile_row(p, tile, i)];
-}
-
-constexpr int SCAN_LOADS = 8;  // in flight for each thread and operand
-
-// Starts this thread's loads of one round of marks.
-__device__ __forceinline__ void load_marks(uint4 (&to)[SCAN_LOADS], const u8* marks, int count, int first) {
-    #pragma unroll
-    for (int i = 0; i < SCAN_LOADS; ++i) {
-        const int at = first + 16 * (i * THREADS + threadIdx.x);
-        to[i] = at < count ? *reinterpret_cast<const uint4*>(marks + at) : make_uint4(0, 0, 0, 0);
-    }
-}
-
-// Whether any of those marks is set. The bytes from `count` on hold anything.
-__device__ __forceinline__ bool any_of(const uint4 (&marks)[SCAN_LOADS], int count, int first) {
-    u32 found = 0;
-    #pragma unroll
-    for (int i = 0; i < SCAN_LOADS; ++i) {
-        const int valid = count - first - 16 * int(i * THREADS + threadIdx.x);
-        const u32 words[] = {marks[i].x, marks[i].y, marks[i].z, marks[i].w};
-        if (!(words[0] | words[1] | words[2] | words[3])) continue;
-        #pragma unroll
-        for (int j = 0; j < 4; ++j) found |= u32(u64(words[j]) << 8 * min(max(4 * j + 4 - valid, 0), 4));
-    }
-    return found;
-}
-
-// Nearly always false. Every block reads all the marks, with loads that do not wait for each other.
-__device__ __forceinline__ bool anything_marked(const Params& p) {
-    bool found = false;
-    for (int first = 0; first < p.a_marks_count || first < p.w_marks_count; first += 16 * SCAN_LOADS * THREADS) {
-        uint4 a[SCAN_LOADS];
-        load_marks(a, p.a_marks, p.a_marks_count, first);
-        uint4 w[SCAN_LOADS];
-        load_marks(w, p.w_marks, p.w_marks_count, first);
-        found |= any_of(a, p.a_marks_count, first);
-        found |= any_of(w, p.w_marks_count, first);
-    }
-    return __syncthreads_or(found);
-}
-
-__device__ __forceinline__ bool tile_marked(const Params& p, const Tile& tile) {
-    bool found = false;
-    for (int row = threadIdx.x; row < TILE_M; row += THREADS) found |= a_marked(p, tile, row);
-    for (int row = threadIdx.x; row < TILE_N; row += THREADS) found |= w_marked(p, tile, row);
-    return __syncthreads_or(found);
-}
-
-static_assert(sizeof(RowTerms) <= 4 * (STAGING_PITCH - TILE_N));
-__device__ __forceinline__ RowTerms& staged_terms(float* staging, int row) { return reinterpret_cast<RowTerms&>(staging[row * STAGING_PITCH + TILE_N]); }
-
-// Accumulators lie in the registers with N across the lanes. Shared memory turns them into rows.
-__device__ __forceinline__ void stage_accumulator(const Params& p, const Tile& tile, float* staging, const Accumulator& acc) {
-    float* first = staging + (a_warp_row() + threadIdx.x % 4 * 2) * STAGING_PITCH + w_warp_row() + threadIdx.x % 32 / 4;
-    #pragma unroll
-    for (int i = 0; i < W_ROWS; ++i) {
-        #pragma unroll
-        for (int j = 0; j < 2 * A_ROWS; ++j) first[(j / 2 * 8 + j % 2) * STAGING_PITCH + 8 * i] = acc[i / 2][j / 2][i % 2 * 2 + j % 2];
-    }
-    for (int row = threadIdx.x; row < min(tile.m_end - tile.m, TILE_M); row += THREADS) {
-        staged_terms(staging, row) = row_terms(p, tile.group, tile.m + row);
-    }
-}
-
-constexpr int RUN = 4;  // outputs that a thread takes together
-constexpr int PAIR = 1;  // columns of the tile for each output
-
-// Whether the output at column `column` of the tile has a marked row.
-__device__ __forceinline__ bool output_marked(const Params& p, const Tile& tile, int row, int column) {
-    bool marked = false;
-    marked |= a_marked(p, tile, row);
-    #pragma unroll
-    for (int i = 0; i < PAIR; ++i) marked |= w_marked(p, tile, column + i);
-    return marked;
-}
-
-// A thread keeps to a few columns and goes down the rows.
-__device__ __forceinline__ void store_rows(const Params& p, const Tile& tile, float* staging) {
-    constexpr int LANES = 32;
-    const int column = threadIdx.x % LANES * RUN * PAIR, rows = min(tile.m_end - tile.m, TILE_M);
-    const int columns_left = (min(tile.n_end - tile.n, TILE_N) - column) / PAIR;
-    if (columns_left <= 0) return;
-    ColumnTerms columns[RUN * PAIR];
-    #pragma unroll
-    for (int i = 0; i < RUN * PAIR; ++i) columns[i] = column_terms(p, tile.group, w_tile_row(p, tile, column + i));
-    #pragma unroll 2
-    for (int row = threadIdx.x / LANES; row < rows; row += THREADS / LANES) {
-        const int count = columns_left;
-        float values[RUN * PAIR];
-        #pragma unroll
-        for (int i = 0; i < RUN * PAIR; i += 4) {
-            const float4 loaded = *reinterpret_cast<const float4*>(staging + row * STAGING_PITCH + column + i);
-            values[i] = loaded.x, values[i + 1] = loaded.y, values[i + 2] = loaded.z, values[i + 3] = loaded.w;
-        }
-        const RowTerms terms = staged_terms(staging, row);
-        const Position at = {tile.out_batch, tile.m + row, (tile.n + column) / PAIR};
-        finish<RUN>(p, at, values, terms, columns, count);
-        Output* to = output_at(p, at);
-        #pragma unroll
-        for (int i = 0; i < RUN; ++i) {
-            if (i < count && output_marked(p, tile, row, column + i * PAIR)) to[i] = to_output(values[i]);
-        }
-    }
-}
-
-__device__ __forceinline__ void store_tile(const Params& p, const Tile& tile, const Accumulator& acc) {
-    float* staging = reinterpret_cast<float*>(shared + SMEM_STAGING);
-    __syncthreads();  // every warp has done with the stages
-    stage_accumulator(p, tile, staging, acc);
-    __syncthreads();
-    store_rows(p, tile, staging);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-redo_marked_aw_mxfp4_swizzled_to_bf16_mma_64x128x128(const __grid_constant__ Params p) {
-    await_earlier_kernels();
-    admit_next_kernel();
-    if (!anything_marked(p)) return;
-    Scheduler scheduler;
-    for (Tile tile; next_tile(p, scheduler, tile);) {
-        if (!tile_marked(p, tile)) continue;
-        const Sources sources = sources_of(p, tile);
-        Accumulator acc = {};
-        int stage = 0;
-        // Copies run STAGES - 1 tiles ahead, so the first iterations have nothing to multiply.
-        for (int k = tile.k - (STAGES - 1) * TILE_K; k < tile.k_end; k += TILE_K) {
-            // After this, tile k has arrived, and nobody still reads the stage that is filled next.
-            cp_async_wait<STAGES - 2>();
-            __syncthreads();
-            u8* vacant = shared + SMEM_STAGES + stage * STAGE_BYTES;
-            stage = stage + 1 < STAGES ? stage + 1 : 0;
-
-            const int ahead = k + (STAGES - 1) * TILE_K;
-            const bool whole = k >= tile.k && is_whole(tile, sources, ahead);
-            if (!whole && ahead < tile.k_end) fill_ragged(p, tile, sources, vacant, ahead);
-            if (k >= tile.k) {
-                const KTile k_tile{shared + SMEM_STAGES + stage * STAGE_BYTES, depth_of(tile, k)};
-                multiply_tile(acc, k_tile, [&](int phase) { fill_whole(p, tile, sources, vacant, ahead, whole, phase); });
-            }
-            cp_async_commit();
-        }
-        store_tile(p, tile, acc);
-    }
-}
-
-}  // namespace redo_marked_aw_mxfp4_swizzled_to_bf16_mma_64x128x128_source
+}  // namespace redo_bf16_to_bf16_wgmma_128x256x64_cluster_m2_a_stored_mxfp4_swizzled_w_stored_mxfp4_swizzled_marked_aw_source

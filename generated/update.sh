@@ -15,6 +15,7 @@ build weight_nvfp4 --target sm_90 --shape 256x8192x8192                         
 build weight_mxfp4 --target sm_90 --shape 8192x8192x8192                         # wgmma_decoded, with stream-K
 build mx_fp4_bf16 --target sm_90 --shape 4096x4096x4096                          # wgmma_shifted
 build grouped_weight_mxfp4_swiglu_oai --target sm_90 --shape 32x128x5760x2880    # wgmma_reordered, in groups
+build weight_nf4 --target sm_90 --shape 16x8192x8192                             # wgmma_summed
 build fp8_row_mxfp4 --target sm_90 --shape 64x8192x8192                          # wgmma_lookup
 
 # The other families

@@ -86,13 +86,6 @@ __device__ __forceinline__ u32 pack_bf16(float low, float high) {
     return pair;
 }
 
-// Subnormals are kept, in the inputs and in the result.
-__device__ __forceinline__ u32 mul_bf16x2(u32 a, u32 b) {
-    u32 product;
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-    return product;
-}
-
 __device__ __forceinline__ u32 fma_bf16x2(u32 a, u32 b, u32 c) {
     u32 result;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -105,13 +98,6 @@ __device__ __forceinline__ u32 blend(u32 a, u32 b) {
     u32 result;
     asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(a), "r"(b), "n"(MASK));
     return result;
-}
-
-// Both halves the same. A packed multiply takes this form of operand at no cost.
-__device__ __forceinline__ u32 twice(u16 half) {
-    u32 pair;
-    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
-    return pair;
 }
 
 __device__ __forceinline__ float fp16_to_float(u16 bits) {
@@ -170,7 +156,8 @@ __device__ __forceinline__ float w_factor(const Params& p, const Group& group, i
 
 __device__ __forceinline__ float load_a_factor(const Params& p, const Group& group, int m) { return a_factor(p, group, m); }
 
-__device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n); }
+// The decoded weights were 2^2 times too small.
+__device__ __forceinline__ float load_w_factor(const Params& p, const Group& group, int n) { return w_factor(p, group, n) * 0x1p2f; }
 
 // An element of bf16, fp16 or fp32, which are types 0, 1 and 2. It has no branch, so many loads can be in flight.
 __device__ __forceinline__ float load_wide(const u16* data, i64 row_start, u32 column, int type, bool wanted) {
@@ -223,6 +210,16 @@ __device__ __forceinline__ float evaluate(const Params& p, float y, const Inputs
     return y;
 }
 
+// Turns N accumulators into the N outputs of a row from `at` on. Only the first `count` exist.
+template <int N>
+__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns, int count = N) {
+    #pragma unroll
+    for (int i = 0; i < N; ++i) {
+        const Inputs inputs = load_inputs(p, {at.batch, at.m, at.n + i}, i < count);
+        values[i] = evaluate(p, product_of(values[i], row, columns[i]), inputs);
+    }
+}
+
 using Output = u16;
 
 __device__ __forceinline__ u16 bf16_code(float value) { return pack_bf16(value, 0.0f); }
@@ -255,6 +252,37 @@ __device__ __forceinline__ void store_outputs(const Params& p, const Position& a
     }
 }
 
+constexpr int TILE_M = 2;
+constexpr int TILE_N = 16;
+constexpr int TILE_K = 2048;
+constexpr int K_SLICES = 4;  // each warp takes one slice of K and one of N
+constexpr int N_SLICES = 1;
+constexpr int SLICE_K = TILE_K / K_SLICES;
+constexpr int SLICE_N = TILE_N / N_SLICES;
+constexpr int PAIR = 1;  // columns of the product for each output
+constexpr int OUT_N = TILE_N / PAIR;
+constexpr int LANE_K = 32;  // elements that a lane takes from a row at once
+constexpr int LANE_BYTES = LANE_K * 4 / 8;  // of W
+constexpr int A_BYTES = 2;  // of one element
+constexpr int GROUP_K = 128;
+constexpr int LANE_SCALES = (LANE_K + GROUP_K - 1) / GROUP_K;
+
+// mma gives each row four lanes, but L2 serves whole lines much faster. So a row of either operand is spread over
+// several of mma's rows, each with its own part of K. Only the products whose two parts are the same are used.
+constexpr int ROWS = 2;  // in one load of a warp
+constexpr int LANES = 32 / ROWS;  // that share a row
+constexpr int PARTS = LANES / 4;
+constexpr int A_LOADS = TILE_M / ROWS;
+constexpr int W_LOADS = SLICE_N / ROWS;
+constexpr int W_STEP = ROWS;  // rows of W from load to load
+
+using Accumulator = float[A_LOADS][W_LOADS / 2][4];
+using Partials = float[K_SLICES * PARTS][TILE_M][TILE_N + 1];  // the padding avoids bank conflicts
+
+// Offsets into shared memory.
+constexpr int SMEM_PARTIALS = 0;
+static_assert(SMEM_PARTIALS + sizeof(Partials) == 2176, "the launch gives another size");
+
 // d[i] gains the product of a's row lane / 4 + 8 * (i / 2) and b's row 2 * (lane % 4) + i % 2.
 __device__ __forceinline__ void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -262,25 +290,15 @@ __device__ __forceinline__ void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a
                  : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// In the last places of a power of two, a level adds itself to it. The same is made of the zero point, and taken away.
-__device__ __forceinline__ u32 int4_less_to_bf16(u32 halves, u32 zero) {
-    const u32 levels = blend<0x000F000Fu>(halves, 0x43004300u);
-    return fma_bf16x2(levels, 0x3F803F80u, twice(0xC300u + zero));
-}
-
-// With the usual zero point.
-__device__ __forceinline__ u32 int4_spread_to_bf16(u32 halves) {
-    return int4_less_to_bf16(halves, 8);
+__device__ __forceinline__ u32 int4_of_byte_to_bf16(u32 halves, bool high) {
+    constexpr u32 BASE = 0x42004200u;  // in the last places of 32, a level adds itself to it
+    if (!high) return fma_bf16x2(blend<0x000F000Fu>(halves, BASE), 0x3F803F80u, 0xC208C208u);
+    // Alone, it is a multiple of 2^-129, since subnormals run on evenly into the first binade. The factor is 2^127.
+    return fma_bf16x2(halves & 0x00F000F0u, 0x7F007F00u, 0xC000C000u);
 }
 
 // Pair i of eight elements is elements i and i + 4, whose codes already lie 16 bits apart.
-__device__ __forceinline__ u32 w_decode_of_eight(u32 codes, int i) { return codes >> 4 * i; }
-
-// Two values under a `w_scale_code`, each rounded once to bf16.
-__device__ __forceinline__ u32 w_scaled(u32 halves, u32 code) {
-    const u32 pair = int4_spread_to_bf16(halves);
-    return mul_bf16x2(pair, twice(code));
-}
+__device__ __forceinline__ u32 w_decode_of_eight(u32 codes, int i) { return int4_of_byte_to_bf16(codes >> i / 2 * 8, i % 2); }
 
 __device__ __forceinline__ u32 word_of(const uint4& words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
 
@@ -296,34 +314,6 @@ __device__ __forceinline__ void multiply_eight(float* acc, const u32 (&w)[8], co
     mma(four, w[4], w[5], w[6], w[7], a_pair(a, 2), a_pair(a, 3));
 }
 
-constexpr int TILE_M = 2;
-constexpr int TILE_N = 16;
-constexpr int TILE_K = 2048;
-constexpr int K_SLICES = 4;  // each warp takes one slice of K and one of N
-constexpr int N_SLICES = 1;
-constexpr int SLICE_K = TILE_K / K_SLICES;
-constexpr int SLICE_N = TILE_N / N_SLICES;
-constexpr int PAIR = 1;  // columns of the product for each output
-constexpr int OUT_N = TILE_N / PAIR;
-constexpr int LANE_K = 32;  // elements in 16 bytes of W
-constexpr int GROUP_K = 128;
-constexpr int LANE_SCALES = (LANE_K + GROUP_K - 1) / GROUP_K;
-
-// mma gives each row four lanes, but L2 serves whole lines much faster. So a row of either operand is spread over
-// several of mma's rows, each with its own part of K. Only the products whose two parts are the same are used.
-constexpr int ROWS = TILE_M;      // in one load of a warp
-constexpr int LANES = 32 / ROWS;  // that share a row
-constexpr int PARTS = LANES / 4;
-constexpr int W_LOADS = SLICE_N / ROWS;
-constexpr int W_STEP = ROWS;  // rows of W from load to load
-
-using Accumulator = float[W_LOADS / 2][4];
-using Partials = float[K_SLICES * PARTS][TILE_M][TILE_N + 1];  // the padding avoids bank conflicts
-
-// Offsets into shared memory.
-constexpr int SMEM_PARTIALS = 0;
-static_assert(SMEM_PARTIALS + sizeof(Partials) == 2176, "the launch gives another size");
-
 // A warp's part of the block's tile.
 struct Tile {
     Group group;
@@ -332,7 +322,8 @@ struct Tile {
 
 // A lane's part of one slice.
 struct Loaded {
-    uint4 w[W_LOADS], a[LANE_K / 8];
+    uint4 w[W_LOADS];
+    uint4 a[A_LOADS][LANE_K / 8];
     u32 scales[W_LOADS][LANE_SCALES];
 };
 
@@ -345,33 +336,43 @@ __device__ __forceinline__ int w_lane_row(const Params& p, const Tile& tile, int
 
 // Where a lane's next slice starts.
 struct Cursor {
-    const u8* w;
+    const u8 *w, *a[A_LOADS];
     const u16* scales;
-    const u8 *a;
 };
 
 __device__ __forceinline__ Cursor open_cursor(const Params& p, const Tile& tile, int slice_k) {
     const u32 k = slice_k + threadIdx.x % LANES * LANE_K, row = w_lane_row(p, tile, 0);
-    const u16* scales = p.w_scale + w_scale_index(p, tile.group, row, k / GROUP_K);
-    return {w_row(p, tile.group, row) + k / LANE_K * 16, scales, a_row(p, tile.group, lane_row(tile.m, p.m, 0)) + 2 * u64(k)};
+    Cursor at;
+    at.scales = p.w_scale + w_scale_index(p, tile.group, row, k / GROUP_K);
+    at.w = w_row(p, tile.group, row) + k / LANE_K * LANE_BYTES;
+    #pragma unroll
+    for (int i = 0; i < A_LOADS; ++i) at.a[i] = a_row(p, tile.group, lane_row(tile.m, p.m, i)) + A_BYTES * u64(k);
+    return at;
+}
+
+__device__ __forceinline__ void load_codes(Loaded& to, const Params& p, const Cursor& at) {
+    const u8* w = at.w;
+    #pragma unroll
+    for (int i = 0; i < W_LOADS; ++i, w += W_STEP * p.w_row_stride) to.w[i] = load_once(w);
 }
 
 // For a slice that touches no edge of W. It moves the cursor on.
 __device__ __forceinline__ Loaded load_whole(const Params& p, Cursor& at) {
     Loaded to;
-    const u8 *w = at.w;
+    load_codes(to, p, at);
     const auto* scales = at.scales;
-    #pragma unroll
-    for (int i = 0; i < W_LOADS; ++i, w += W_STEP * p.w_row_stride) to.w[i] = load_once(w);
     #pragma unroll
     for (int i = 0; i < W_LOADS; ++i, scales += W_STEP * p.w_scale_row_stride) {
         #pragma unroll
         for (int j = 0; j < LANE_SCALES; ++j) to.scales[i][j] = scales[j];
     }
     #pragma unroll
-    for (int i = 0; i < LANE_K / 8; ++i) to.a[i] = reinterpret_cast<const uint4*>(at.a)[i];
-    at.a += 2 * TILE_K;
-    at.w += TILE_K / LANE_K * 16;
+    for (int i = 0; i < A_LOADS; ++i) {
+        #pragma unroll
+        for (int j = 0; j < LANE_K / 8; ++j) to.a[i][j] = reinterpret_cast<const uint4*>(at.a[i])[j];
+        at.a[i] += A_BYTES * TILE_K;
+    }
+    at.w += TILE_K / LANE_K * LANE_BYTES;
     at.scales += TILE_K / GROUP_K;
     return to;
 }
@@ -394,29 +395,54 @@ __device__ __forceinline__ Loaded load_ragged(const Params& p, const Tile& tile,
     #pragma unroll
     for (int i = 0; i < W_LOADS; ++i) {
         const int row = w_lane_row(p, tile, i);
-        to.w[i] = load_up_to(w_row(p, tile.group, row) + k / LANE_K * 16, count * 4 / 8);
+        to.w[i] = load_up_to(w_row(p, tile.group, row) + k / LANE_K * LANE_BYTES, count * 4 / 8);
         #pragma unroll
         for (int j = 0; j < LANE_SCALES; ++j) to.scales[i][j] = w_scale_code(p, tile.group, row, k / GROUP_K + j);
     }
-    const u8* from = a_row(p, tile.group, lane_row(tile.m, p.m, 0)) + 2 * i64(k);
     #pragma unroll
-    for (int i = 0; i < LANE_K / 8; ++i) to.a[i] = load_up_to(from + 16 * i, 2 * (count - 8 * i));
+    for (int i = 0; i < A_LOADS; ++i) {
+        const u8* from = a_row(p, tile.group, lane_row(tile.m, p.m, i)) + A_BYTES * i64(k);
+        #pragma unroll
+        for (int j = 0; j < LANE_K / 8; ++j) to.a[i][j] = load_up_to(from + 16 * j, 2 * (count - 8 * j));
+    }
     return to;
 }
 
+// Eight of a lane's elements of A, as 16-bit values.
+__device__ __forceinline__ uint4 a_eight(const Loaded& from, int load, int eight) {
+    return from.a[load][eight];
+}
+
+constexpr int GROUPS = GROUP_K < 4 * LANE_K ? 2 : 1;
+
+// Each group gets a sum of its own, in which the other group's elements of A are zeros.
 __device__ __forceinline__ void multiply(Accumulator& acc, const Loaded& from) {
+    const int own = threadIdx.x / 2 % GROUPS;
     #pragma unroll
-    for (int eight = 0; eight < LANE_K / 8; ++eight) {
+    for (int i = 0; i < W_LOADS; i += 2) {
+        // Never taken. Without a branch that it cannot move, ptxas decodes so far ahead that it spills.
+        if (i && !__any_sync(0xFFFFFFFFu, threadIdx.x < blockDim.x + i)) return;
+        float sums[GROUPS][A_LOADS][4] = {};
         #pragma unroll
-        for (int i = 0; i < W_LOADS; i += 2) {
-            const int column = 8 * eight / GROUP_K;
+        for (int eight = 0; eight < LANE_K / 8; ++eight) {
             u32 w[8];
             #pragma unroll
-            for (int r = 0; r < 8; ++r) {
-                const u32 codes = word_of(from.w[i + r % 2], eight);
-                w[r] = w_scaled(w_decode_of_eight(codes, r / 2), from.scales[i + r % 2][column]);
+            for (int r = 0; r < 8; ++r) w[r] = w_decode_of_eight(word_of(from.w[i + r % 2], eight), r / 2);
+            #pragma unroll
+            for (int j = 0; j < GROUPS * A_LOADS; ++j) {
+                multiply_eight(sums[j % GROUPS][j / GROUPS], w, j % GROUPS == own ? a_eight(from, j / GROUPS, eight) : uint4{});
             }
-            multiply_eight(acc[i / 2], w, from.a[eight]);
+        }
+        #pragma unroll
+        for (int r = 0; r < 2 * GROUPS; ++r) {
+            const int row = r % 2, group = r / 2;
+            const float mine = bf16_value(from.scales[i + row][0]);
+            const float scale = GROUPS == 1 ? mine : __shfl_sync(0xFFFFFFFFu, mine, 2 * group, 4);
+            #pragma unroll
+            for (int j = 0; j < 2 * A_LOADS; ++j) {
+                float& total = acc[j / 2][i / 2][2 * row + j % 2];
+                total = fmaf(sums[group][j / 2][2 * row + j % 2], scale, total);
+            }
         }
     }
 }
@@ -438,9 +464,44 @@ __device__ __forceinline__ void store_partials(Partials& to, const Accumulator& 
     if (a_place % PARTS != part) return;
     #pragma unroll
     for (int i = 0; i < W_LOADS; ++i) {
-        const float* two = acc[i / 2] + i % 2 * 2;
+        const float* two = acc[0][i / 2] + i % 2 * 2;
         to[k_slice * PARTS + part][a_place / PARTS][n_slice * SLICE_N + i * ROWS + w_place / PARTS] = part % 2 ? two[1] : two[0];
     }
+}
+
+// An output that a thread will finish, and what the epilogue needs for it.
+struct Pending {
+    int row, column;
+    Position at;
+    bool exists;
+    RowTerms row_term;
+    ColumnTerms columns[PAIR];
+    Inputs inputs;
+};
+
+__device__ __forceinline__ Pending open_output(const Params& p, const Tile& tile, int block_n, u32 index) {
+    const int row = index / OUT_N, column = index % OUT_N;
+    Pending to = {row, column, {tile.group.index, tile.m + row, block_n / PAIR + column}};
+    to.exists = row < TILE_M && to.at.m < p.m && to.at.n < p.n / PAIR;
+    if (to.exists) {
+        to.row_term = row_terms(p, tile.group, to.at.m);
+        #pragma unroll
+        for (int i = 0; i < PAIR; ++i) to.columns[i] = column_terms(p, tile.group, to.at.n);
+        to.inputs = load_inputs(p, to.at, true);
+    }
+    return to;
+}
+
+__device__ __forceinline__ float finish(const Params& p, const Partials& partials, const Pending& output) {
+    float product[PAIR];
+    #pragma unroll
+    for (int j = 0; j < PAIR; ++j) {
+        float total = partials[0][output.row][PAIR * output.column + j];
+        #pragma unroll
+        for (int i = 1; i < K_SLICES * PARTS; ++i) total += partials[i][output.row][PAIR * output.column + j];
+        product[j] = product_of(total, output.row_term, output.columns[j]);
+    }
+    return evaluate(p, product[0], output.inputs);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 5)
@@ -452,39 +513,15 @@ gemv_bf16_by_int4_g128_to_bf16_2x16x2048_k_slices4(const __grid_constant__ Param
     const Cursor cursor = open_cursor(p, tile, k_slice * SLICE_K);
     await_earlier_kernels();
 
-    // Each of the first threads will finish one output.
-    const int row = threadIdx.x / OUT_N, column = threadIdx.x % OUT_N;
-    const Position at = {tile.group.index, tile.m + row, block_n / PAIR + column};
-    const bool finishes = row < TILE_M && at.m < p.m && at.n < p.n / PAIR;
-    RowTerms row_term = {};
-    ColumnTerms columns[PAIR] = {};
-    Inputs inputs = {};
-    if (finishes) {
-        row_term = row_terms(p, tile.group, at.m);
-        #pragma unroll
-        for (int i = 0; i < PAIR; ++i) columns[i] = column_terms(p, tile.group, at.n);
-        inputs = load_inputs(p, at, true);
-    }
-
+    const Pending output = open_output(p, tile, block_n, threadIdx.x);  // each of the first threads will finish one
     Accumulator acc = {};
     main_loop(acc, p, tile, cursor, k_slice * SLICE_K);
     admit_next_kernel();  // any sooner, and its blocks would crowd onto the SMs that have the fewest of these
     Partials& partials = *reinterpret_cast<Partials*>(shared + SMEM_PARTIALS);
     store_partials(partials, acc, k_slice, n_slice);
     __syncthreads();
-    float value = 0;
-    if (finishes) {
-        float product[PAIR];
-        #pragma unroll
-        for (int j = 0; j < PAIR; ++j) {
-            float total = partials[0][row][PAIR * column + j];
-            #pragma unroll
-            for (int i = 1; i < K_SLICES * PARTS; ++i) total += partials[i][row][PAIR * column + j];
-            product[j] = product_of(total, row_term, columns[j]);
-        }
-        value = evaluate(p, product[0], inputs);
-    }
-    if (finishes) store_outputs<1>(p, at, &value);
+    const float value = output.exists ? finish(p, partials, output) : 0;
+    if (output.exists) store_outputs<1>(p, output.at, &value);
 }
 
 }  // namespace gemv_bf16_by_int4_g128_to_bf16_2x16x2048_k_slices4_source

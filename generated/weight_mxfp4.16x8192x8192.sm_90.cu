@@ -611,9 +611,9 @@ __device__ __forceinline__ void prefetch_weights(const Params& p) {
     Scheduler scheduler;
     Tile tile;
     if (!next_tile(p, scheduler, tile)) return;
-    constexpr int BOX_K = LEFT_SPAN * 8 / 4;
+    constexpr int W_BOX_K = LEFT_SPAN * 8 / 4;
     const Source w = w_source(p, tile);
-    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += BOX_K) {
+    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += W_BOX_K) {
         const int x = k / 8 * 4;
         tma_prefetch(*w.map, x, w.row, w.batch);
     }
@@ -644,30 +644,6 @@ __device__ __forceinline__ void produce_stages(const Params& p, int warp) {
             barrier_arrive(full_barrier(state.stage));
         }
         if (tile.k < tile.k_end) skip = (k - tile.k_end) / TILE_K;
-    }
-}
-
-// One warp gathers the epilogue's terms for each tile, during its main loop.
-__device__ __forceinline__ void produce_terms(const Params& p) {
-    const int lane = threadIdx.x % 32;
-    Scheduler scheduler;
-    u32 count = 0;
-    for (Tile tile; next_tile(p, scheduler, tile);) {
-        const int slot = count % CONCURRENT_TILES;
-        TileTerms& to = tile_terms(slot);
-        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
-        #pragma unroll 4
-        for (int i = lane; i < TILE_M; i += 32) {
-            const int m = a_tile_row(p, tile, i);
-            to.a_factor[i] = load_a_factor(p, tile.group, m);
-        }
-        #pragma unroll 4
-        for (int i = lane; i < TILE_N; i += 32) {
-            const int n = w_tile_row(p, tile, i);
-            to.w_factor[i] = load_w_factor(p, tile.group, n);
-            to.bias[i] = load_bias(p, tile.group, n);
-        }
-        barrier_arrive(terms_full_barrier(slot));
     }
 }
 
@@ -877,16 +853,23 @@ __device__ __forceinline__ Position chunk_position(const Consumer& me, const Til
     return {tile.out_batch, tile.m + right, tile.n / PAIR + left};
 }
 
+__device__ __forceinline__ bool goes_by_hand(const Params& p, const Tile& tile, const Position& at) {
+    return !p.out_has_map;
+}
+
+__device__ __forceinline__ void start_store(const Params& p, const Position& at, u32 chunk) {
+    #pragma unroll
+    for (int column = 0; column < CHUNK_N; column += BOX_N) {
+        tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
+    }
+}
+
 __device__ __forceinline__ void store_chunk(const Params& p, const Consumer& me, const Tile& tile, u32 index) {
     const Position at = chunk_position(me, tile, index);
-    const u32 chunk = chunk_offset(me, index);
-    if (!p.out_has_map) {
-        store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk, min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
+    if (goes_by_hand(p, tile, at)) {
+        store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk_offset(me, index), min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
     } else if (me.leads) {
-        #pragma unroll
-        for (int column = 0; column < CHUNK_N; column += BOX_N) {
-            tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
-        }
+        start_store(p, at, chunk_offset(me, index));
     }
     if (me.leads) tma_store_commit();
 }
@@ -926,6 +909,30 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
     __syncwarp();  // a warp known to be whole keeps the main loop's descriptors in uniform registers
 }
 
+// One warp gathers the epilogue's terms for each tile, during its main loop.
+__device__ __forceinline__ void produce_terms(const Params& p) {
+    const int lane = threadIdx.x % 32;
+    Scheduler scheduler;
+    u32 count = 0;
+    for (Tile tile; next_tile(p, scheduler, tile);) {
+        const int slot = count % CONCURRENT_TILES;
+        TileTerms& to = tile_terms(slot);
+        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
+        #pragma unroll 4
+        for (int i = lane; i < TILE_M; i += 32) {
+            const int m = a_tile_row(p, tile, i);
+            to.a_factor[i] = load_a_factor(p, tile.group, m);
+        }
+        #pragma unroll 4
+        for (int i = lane; i < TILE_N; i += 32) {
+            const int n = w_tile_row(p, tile, i);
+            to.w_factor[i] = load_w_factor(p, tile.group, n);
+            to.bias[i] = load_bias(p, tile.group, n);
+        }
+        barrier_arrive(terms_full_barrier(slot));
+    }
+}
+
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
     Consumer me = make_consumer(warpgroup);
     Scheduler scheduler;
@@ -946,7 +953,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 gemm_bf16_by_mxfp4_to_bf16_tma_16x64x512_k_slices4_mma_sync(const __grid_constant__ Params p) {
     const int warp = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 32, 0);  // so that the compiler knows it is uniform
     if (threadIdx.x == 0) {
-        init_pipeline(1 + 32, 128 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
+        init_pipeline(33, 128 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
         for (int slot = 0; slot < CONCURRENT_TILES; ++slot) {
             barrier_init(terms_full_barrier(slot), 32);
             barrier_init(terms_empty_barrier(slot), 128 * CONSUMERS_PER_SLICE / CONCURRENT_TILES);

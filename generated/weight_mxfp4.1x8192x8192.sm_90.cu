@@ -239,6 +239,16 @@ __device__ __forceinline__ float evaluate(const Params& p, float y, const Inputs
     return y;
 }
 
+// Turns N accumulators into the N outputs of a row from `at` on. Only the first `count` exist.
+template <int N>
+__device__ __forceinline__ void finish(const Params& p, const Position& at, float* values, const RowTerms& row, const ColumnTerms* columns, int count = N) {
+    #pragma unroll
+    for (int i = 0; i < N; ++i) {
+        const Inputs inputs = load_inputs(p, {at.batch, at.m, at.n + i}, i < count);
+        values[i] = evaluate(p, product_of(values[i], row, columns[i]), inputs);
+    }
+}
+
 using Output = u16;
 
 __device__ __forceinline__ u16 bf16_code(float value) { return pack_bf16(value, 0.0f); }
@@ -270,6 +280,37 @@ __device__ __forceinline__ void store_outputs(const Params& p, const Position& a
         if (i < count) to[i] = outputs.values[i];
     }
 }
+
+constexpr int TILE_M = 1;
+constexpr int TILE_N = 8;
+constexpr int TILE_K = 4096;
+constexpr int K_SLICES = 4;  // each warp takes one slice of K and one of N
+constexpr int N_SLICES = 1;
+constexpr int SLICE_K = TILE_K / K_SLICES;
+constexpr int SLICE_N = TILE_N / N_SLICES;
+constexpr int PAIR = 1;  // columns of the product for each output
+constexpr int OUT_N = TILE_N / PAIR;
+constexpr int LANE_K = 32;  // elements that a lane takes from a row at once
+constexpr int LANE_BYTES = LANE_K * 4 / 8;  // of W
+constexpr int A_BYTES = 2;  // of one element
+constexpr int GROUP_K = 32;
+constexpr int LANE_SCALES = (LANE_K + GROUP_K - 1) / GROUP_K;
+
+// mma gives each row four lanes, but L2 serves whole lines much faster. So a row of either operand is spread over
+// several of mma's rows, each with its own part of K. Only the products whose two parts are the same are used.
+constexpr int ROWS = 1;  // in one load of a warp
+constexpr int LANES = 32 / ROWS;  // that share a row
+constexpr int PARTS = LANES / 4;
+constexpr int A_LOADS = TILE_M / ROWS;
+constexpr int W_LOADS = SLICE_N / ROWS;
+constexpr int W_STEP = ROWS;  // rows of W from load to load
+
+using Accumulator = float[A_LOADS][W_LOADS / 2][4];
+using Partials = float[K_SLICES * PARTS][TILE_M][TILE_N + 1];  // the padding avoids bank conflicts
+
+// Offsets into shared memory.
+constexpr int SMEM_PARTIALS = 0;
+static_assert(SMEM_PARTIALS + sizeof(Partials) == 1152, "the launch gives another size");
 
 // d[i] gains the product of a's row lane / 4 + 8 * (i / 2) and b's row 2 * (lane % 4) + i % 2.
 __device__ __forceinline__ void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
@@ -317,34 +358,6 @@ __device__ __forceinline__ void multiply_eight(float* acc, const u32 (&w)[8], co
     mma(four, w[4], w[5], w[6], w[7], a_pair(a, 2), a_pair(a, 3));
 }
 
-constexpr int TILE_M = 1;
-constexpr int TILE_N = 8;
-constexpr int TILE_K = 4096;
-constexpr int K_SLICES = 4;  // each warp takes one slice of K and one of N
-constexpr int N_SLICES = 1;
-constexpr int SLICE_K = TILE_K / K_SLICES;
-constexpr int SLICE_N = TILE_N / N_SLICES;
-constexpr int PAIR = 1;  // columns of the product for each output
-constexpr int OUT_N = TILE_N / PAIR;
-constexpr int LANE_K = 32;  // elements in 16 bytes of W
-constexpr int GROUP_K = 32;
-constexpr int LANE_SCALES = (LANE_K + GROUP_K - 1) / GROUP_K;
-
-// mma gives each row four lanes, but L2 serves whole lines much faster. So a row of either operand is spread over
-// several of mma's rows, each with its own part of K. Only the products whose two parts are the same are used.
-constexpr int ROWS = TILE_M;      // in one load of a warp
-constexpr int LANES = 32 / ROWS;  // that share a row
-constexpr int PARTS = LANES / 4;
-constexpr int W_LOADS = SLICE_N / ROWS;
-constexpr int W_STEP = ROWS;  // rows of W from load to load
-
-using Accumulator = float[W_LOADS / 2][4];
-using Partials = float[K_SLICES * PARTS][TILE_M][TILE_N + 1];  // the padding avoids bank conflicts
-
-// Offsets into shared memory.
-constexpr int SMEM_PARTIALS = 0;
-static_assert(SMEM_PARTIALS + sizeof(Partials) == 1152, "the launch gives another size");
-
 // A warp's part of the block's tile.
 struct Tile {
     Group group;
@@ -353,7 +366,8 @@ struct Tile {
 
 // A lane's part of one slice.
 struct Loaded {
-    uint4 w[W_LOADS], a[LANE_K / 8];
+    uint4 w[W_LOADS];
+    uint4 a[A_LOADS][LANE_K / 8];
     u32 scales[W_LOADS][LANE_SCALES];
 };
 
@@ -366,30 +380,43 @@ __device__ __forceinline__ int w_lane_row(const Params& p, const Tile& tile, int
 
 // Where a lane's next slice starts.
 struct Cursor {
-    const u8 *w, *scales, *a;
+    const u8 *w, *a[A_LOADS];
+    const u8* scales;
 };
 
 __device__ __forceinline__ Cursor open_cursor(const Params& p, const Tile& tile, int slice_k) {
     const u32 k = slice_k + threadIdx.x % LANES * LANE_K, row = w_lane_row(p, tile, 0);
-    const u8* scales = p.w_scale + w_scale_index(p, tile.group, row, k / GROUP_K);
-    return {w_row(p, tile.group, row) + k / LANE_K * 16, scales, a_row(p, tile.group, lane_row(tile.m, p.m, 0)) + 2 * u64(k)};
+    Cursor at;
+    at.scales = p.w_scale + w_scale_index(p, tile.group, row, k / GROUP_K);
+    at.w = w_row(p, tile.group, row) + k / LANE_K * LANE_BYTES;
+    #pragma unroll
+    for (int i = 0; i < A_LOADS; ++i) at.a[i] = a_row(p, tile.group, lane_row(tile.m, p.m, i)) + A_BYTES * u64(k);
+    return at;
+}
+
+__device__ __forceinline__ void load_codes(Loaded& to, const Params& p, const Cursor& at) {
+    const u8* w = at.w;
+    #pragma unroll
+    for (int i = 0; i < W_LOADS; ++i, w += W_STEP * p.w_row_stride) to.w[i] = load_once(w);
 }
 
 // For a slice that touches no edge of W. It moves the cursor on.
 __device__ __forceinline__ Loaded load_whole(const Params& p, Cursor& at) {
     Loaded to;
-    const u8 *w = at.w, *scales = at.scales;
-    #pragma unroll
-    for (int i = 0; i < W_LOADS; ++i, w += W_STEP * p.w_row_stride) to.w[i] = load_once(w);
+    load_codes(to, p, at);
+    const auto* scales = at.scales;
     #pragma unroll
     for (int i = 0; i < W_LOADS; ++i, scales += W_STEP * p.w_scale_row_stride) {
         #pragma unroll
         for (int j = 0; j < LANE_SCALES; ++j) to.scales[i][j] = scales[j];
     }
     #pragma unroll
-    for (int i = 0; i < LANE_K / 8; ++i) to.a[i] = reinterpret_cast<const uint4*>(at.a)[i];
-    at.a += 2 * TILE_K;
-    at.w += TILE_K / LANE_K * 16;
+    for (int i = 0; i < A_LOADS; ++i) {
+        #pragma unroll
+        for (int j = 0; j < LANE_K / 8; ++j) to.a[i][j] = reinterpret_cast<const uint4*>(at.a[i])[j];
+        at.a[i] += A_BYTES * TILE_K;
+    }
+    at.w += TILE_K / LANE_K * LANE_BYTES;
     at.scales += TILE_K / GROUP_K;
     return to;
 }
@@ -412,14 +439,22 @@ __device__ __forceinline__ Loaded load_ragged(const Params& p, const Tile& tile,
     #pragma unroll
     for (int i = 0; i < W_LOADS; ++i) {
         const int row = w_lane_row(p, tile, i);
-        to.w[i] = load_up_to(w_row(p, tile.group, row) + k / LANE_K * 16, count * 4 / 8);
+        to.w[i] = load_up_to(w_row(p, tile.group, row) + k / LANE_K * LANE_BYTES, count * 4 / 8);
         #pragma unroll
         for (int j = 0; j < LANE_SCALES; ++j) to.scales[i][j] = w_scale_code(p, tile.group, row, k / GROUP_K + j);
     }
-    const u8* from = a_row(p, tile.group, lane_row(tile.m, p.m, 0)) + 2 * i64(k);
     #pragma unroll
-    for (int i = 0; i < LANE_K / 8; ++i) to.a[i] = load_up_to(from + 16 * i, 2 * (count - 8 * i));
+    for (int i = 0; i < A_LOADS; ++i) {
+        const u8* from = a_row(p, tile.group, lane_row(tile.m, p.m, i)) + A_BYTES * i64(k);
+        #pragma unroll
+        for (int j = 0; j < LANE_K / 8; ++j) to.a[i][j] = load_up_to(from + 16 * j, 2 * (count - 8 * j));
+    }
     return to;
+}
+
+// Eight of a lane's elements of A, as 16-bit values.
+__device__ __forceinline__ uint4 a_eight(const Loaded& from, int load, int eight) {
+    return from.a[load][eight];
 }
 
 // A scale of at most 2 has room to be raised by the 2^126 that the codes lack, which saves a multiply for each pair.
@@ -445,7 +480,8 @@ __device__ __forceinline__ void multiply(Accumulator& acc, const Loaded& from) {
                 if (RAISED) w[r] = mul_bf16x2(e2m1_interleaved_to_small_bf16(codes, r / 2), twice(from.scales[i + r % 2][column] * 128 + 126 * 128));
                 else w[r] = w_scaled(w_decode_of_eight(codes, r / 2), half_of(scales, r % 2));
             }
-            multiply_eight(acc[i / 2], w, from.a[eight]);
+            #pragma unroll
+            for (int j = 0; j < A_LOADS; ++j) multiply_eight(acc[j][i / 2], w, a_eight(from, j, eight));
         }
     }
 }
@@ -468,9 +504,44 @@ __device__ __forceinline__ void store_partials(Partials& to, const Accumulator& 
     if (a_place % PARTS != part) return;
     #pragma unroll
     for (int i = 0; i < W_LOADS; ++i) {
-        const float* two = acc[i / 2] + i % 2 * 2;
+        const float* two = acc[0][i / 2] + i % 2 * 2;
         to[k_slice * PARTS + part][a_place / PARTS][n_slice * SLICE_N + i * ROWS + w_place / PARTS] = part % 2 ? two[1] : two[0];
     }
+}
+
+// An output that a thread will finish, and what the epilogue needs for it.
+struct Pending {
+    int row, column;
+    Position at;
+    bool exists;
+    RowTerms row_term;
+    ColumnTerms columns[PAIR];
+    Inputs inputs;
+};
+
+__device__ __forceinline__ Pending open_output(const Params& p, const Tile& tile, int block_n, u32 index) {
+    const int row = index / OUT_N, column = index % OUT_N;
+    Pending to = {row, column, {tile.group.index, tile.m + row, block_n / PAIR + column}};
+    to.exists = row < TILE_M && to.at.m < p.m && to.at.n < p.n / PAIR;
+    if (to.exists) {
+        to.row_term = row_terms(p, tile.group, to.at.m);
+        #pragma unroll
+        for (int i = 0; i < PAIR; ++i) to.columns[i] = column_terms(p, tile.group, to.at.n);
+        to.inputs = load_inputs(p, to.at, true);
+    }
+    return to;
+}
+
+__device__ __forceinline__ float finish(const Params& p, const Partials& partials, const Pending& output) {
+    float product[PAIR];
+    #pragma unroll
+    for (int j = 0; j < PAIR; ++j) {
+        float total = partials[0][output.row][PAIR * output.column + j];
+        #pragma unroll
+        for (int i = 1; i < K_SLICES * PARTS; ++i) total += partials[i][output.row][PAIR * output.column + j];
+        product[j] = product_of(total, output.row_term, output.columns[j]);
+    }
+    return evaluate(p, product[0], output.inputs);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 5)
@@ -482,39 +553,15 @@ gemv_bf16_by_mxfp4_to_bf16_1x8x4096_k_slices4(const __grid_constant__ Params p) 
     const Cursor cursor = open_cursor(p, tile, k_slice * SLICE_K);
     await_earlier_kernels();
 
-    // Each of the first threads will finish one output.
-    const int row = threadIdx.x / OUT_N, column = threadIdx.x % OUT_N;
-    const Position at = {tile.group.index, tile.m + row, block_n / PAIR + column};
-    const bool finishes = row < TILE_M && at.m < p.m && at.n < p.n / PAIR;
-    RowTerms row_term = {};
-    ColumnTerms columns[PAIR] = {};
-    Inputs inputs = {};
-    if (finishes) {
-        row_term = row_terms(p, tile.group, at.m);
-        #pragma unroll
-        for (int i = 0; i < PAIR; ++i) columns[i] = column_terms(p, tile.group, at.n);
-        inputs = load_inputs(p, at, true);
-    }
-
+    const Pending output = open_output(p, tile, block_n, threadIdx.x);  // each of the first threads will finish one
     Accumulator acc = {};
     main_loop(acc, p, tile, cursor, k_slice * SLICE_K);
     admit_next_kernel();  // any sooner, and its blocks would crowd onto the SMs that have the fewest of these
     Partials& partials = *reinterpret_cast<Partials*>(shared + SMEM_PARTIALS);
     store_partials(partials, acc, k_slice, n_slice);
     __syncthreads();
-    float value = 0;
-    if (finishes) {
-        float product[PAIR];
-        #pragma unroll
-        for (int j = 0; j < PAIR; ++j) {
-            float total = partials[0][row][PAIR * column + j];
-            #pragma unroll
-            for (int i = 1; i < K_SLICES * PARTS; ++i) total += partials[i][row][PAIR * column + j];
-            product[j] = product_of(total, row_term, columns[j]);
-        }
-        value = evaluate(p, product[0], inputs);
-    }
-    if (finishes) store_outputs<1>(p, at, &value);
+    const float value = output.exists ? finish(p, partials, output) : 0;
+    if (output.exists) store_outputs<1>(p, output.at, &value);
 }
 
 }  // namespace gemv_bf16_by_mxfp4_to_bf16_1x8x4096_k_slices4_source

@@ -671,9 +671,9 @@ __device__ __forceinline__ void prefetch_weights(const Params& p) {
     Scheduler scheduler;
     Tile tile;
     if (!next_tile(p, scheduler, tile)) return;
-    constexpr int BOX_K = LEFT_SPAN * 8 / 4;
+    constexpr int W_BOX_K = LEFT_SPAN * 8 / 4;
     const Source w = w_source(p, tile);
-    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += BOX_K) {
+    for (int k = tile.k; w.map && k < min(tile.k + p.prefetch_k, tile.k_end); k += W_BOX_K) {
         const int x = k / 8 * 4;
         tma_prefetch(*w.map, x, w.row, w.batch);
     }
@@ -709,29 +709,6 @@ __device__ __forceinline__ void produce_stages(const Params& p, int warp) {
     for (; skip < STAGES; skip += PRODUCER_WARPS, advance(state, PRODUCER_WARPS)) await_empty(state);
 }
 
-// One warp gathers the epilogue's terms for each tile, during its main loop.
-__device__ __forceinline__ void produce_terms(const Params& p) {
-    const int lane = threadIdx.x % 32;
-    Scheduler scheduler;
-    u32 count = 0;
-    for (Tile tile; next_tile(p, scheduler, tile);) {
-        const int slot = count % CONCURRENT_TILES;
-        TileTerms& to = tile_terms(slot);
-        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
-        #pragma unroll 4
-        for (int i = lane; i < TILE_M; i += 32) {
-            const int m = a_tile_row(p, tile, i);
-            to.a_factor[i] = load_a_factor(p, tile.group, m);
-        }
-        #pragma unroll 4
-        for (int i = lane; i < TILE_N; i += 32) {
-            const int n = w_tile_row(p, tile, i);
-            to.w_factor[i] = load_w_factor(p, tile.group, n);
-        }
-        barrier_arrive(terms_full_barrier(slot));
-    }
-}
-
 constexpr int MMA_ROWS = 64, SECOND_ROW = 8;
 
 // A consumer thread. Its accumulator i of a wgmma is at left row `row` + SECOND_ROW (i / 2 % 2) and at right row
@@ -755,15 +732,23 @@ __device__ __forceinline__ Consumer make_consumer(int warpgroup) {
 
 using Accumulator = float[MMAS_M][MMAS_N][MMA_N / 2];
 
-// wgmma's descriptor of rows in 128-byte swizzled boxes, at element `k` of this consumer's K slice.
+constexpr int BOX_K = 4 * MMA_K;
+
+// Where this consumer's K slice of an operand starts in stage 0, from `row` on. Descriptors count units of 16 bytes.
 template <int ROWS>
-__device__ __forceinline__ u64 descriptor(int stage, u32 offset, const Consumer& me, int row, int k) {
-    constexpr int BOX_K = 4 * MMA_K;
-    // The address counts units of 16 bytes.
-    const u32 in_first_stage = (shared_address(shared) & 0x3FFFF) + offset + me.k_slice * (SLICE_K / BOX_K) * ROWS * 128;
-    const u32 first = (in_first_stage >> 4) + stage * (STAGE_BYTES >> 4);
-    const u32 address = first + (k / BOX_K * ROWS + row) * (128 >> 4) + k % BOX_K / MMA_K * (32 >> 4);
+__device__ __forceinline__ u32 first_box(const Consumer& me, u32 offset, int row) {
+    return (((shared_address(shared) & 0x3FFFF) + offset + me.k_slice * (SLICE_K / BOX_K) * ROWS * 128) >> 4) + row * (128 >> 4);
+}
+
+// wgmma's descriptor of rows in 128-byte swizzled boxes, `row` rows and `k` elements after the `first`.
+template <int ROWS>
+__device__ __forceinline__ u64 descriptor(u32 first, int stage, int row, int k) {
+    const u32 address = first + stage * (STAGE_BYTES >> 4) + (k / BOX_K * ROWS + row) * (128 >> 4) + k % BOX_K / MMA_K * (32 >> 4);
     return u64(0x40000040) << 32 | address;  // the swizzle, and 1024 bytes from 8 rows to the next 8
+}
+
+__device__ __forceinline__ u64 right_descriptor(const Consumer& me, int stage, int row, int k) {
+    return descriptor<RIGHT_ROWS>(first_box<RIGHT_ROWS>(me, right_offset(0), 0), stage, row, k);
 }
 
 // Tells every block that loads into this stage that one warp is done with it.
@@ -855,7 +840,7 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, Consumer& me, Pipeli
             wgmma_fence();
             #pragma unroll
             for (int mma_k = 0; mma_k < MMAS_K; ++mma_k) {
-                const u64 right = descriptor<RIGHT_ROWS>(stage, right_offset(0), me, 0, k + mma_k * MMA_K);
+                const u64 right = right_descriptor(me, stage, 0, k + mma_k * MMA_K);
                 #pragma unroll
                 for (int mma_m = 0; mma_m < MMAS_M; ++mma_m) wgmma(acc[mma_m][0], left[mma_m][mma_k], right, true);
             }
@@ -938,16 +923,23 @@ __device__ __forceinline__ Position chunk_position(const Consumer& me, const Til
     return {tile.out_batch, tile.m + right, tile.n / PAIR + left};
 }
 
+__device__ __forceinline__ bool goes_by_hand(const Params& p, const Tile& tile, const Position& at) {
+    return !p.out_has_map;
+}
+
+__device__ __forceinline__ void start_store(const Params& p, const Position& at, u32 chunk) {
+    #pragma unroll
+    for (int column = 0; column < CHUNK_N; column += BOX_N) {
+        tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
+    }
+}
+
 __device__ __forceinline__ void store_chunk(const Params& p, const Consumer& me, const Tile& tile, u32 index) {
     const Position at = chunk_position(me, tile, index);
-    const u32 chunk = chunk_offset(me, index);
-    if (!p.out_has_map) {
-        store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk, min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
+    if (goes_by_hand(p, tile, at)) {
+        store_chunk_by_hand(output_at(p, at), p.out_row_stride, chunk_offset(me, index), min(CHUNK_M, tile.m_end - at.m), tile.n_end / PAIR - at.n);
     } else if (me.leads) {
-        #pragma unroll
-        for (int column = 0; column < CHUNK_N; column += BOX_N) {
-            tma_store(p.out_map, at.n + column, at.m, at.batch, shared_address(shared) + chunk + place_in_chunk(0, column));
-        }
+        start_store(p, at, chunk_offset(me, index));
     }
     if (me.leads) tma_store_commit();
 }
@@ -982,6 +974,29 @@ __device__ __forceinline__ void store_tile(const Params& p, Accumulator& acc, co
     __syncwarp();  // a warp known to be whole keeps the main loop's descriptors in uniform registers
 }
 
+// One warp gathers the epilogue's terms for each tile, during its main loop.
+__device__ __forceinline__ void produce_terms(const Params& p) {
+    const int lane = threadIdx.x % 32;
+    Scheduler scheduler;
+    u32 count = 0;
+    for (Tile tile; next_tile(p, scheduler, tile);) {
+        const int slot = count % CONCURRENT_TILES;
+        TileTerms& to = tile_terms(slot);
+        barrier_wait(terms_empty_barrier(slot), ~(count++ / CONCURRENT_TILES) & 1);
+        #pragma unroll 4
+        for (int i = lane; i < TILE_M; i += 32) {
+            const int m = a_tile_row(p, tile, i);
+            to.a_factor[i] = load_a_factor(p, tile.group, m);
+        }
+        #pragma unroll 4
+        for (int i = lane; i < TILE_N; i += 32) {
+            const int n = w_tile_row(p, tile, i);
+            to.w_factor[i] = load_w_factor(p, tile.group, n);
+        }
+        barrier_arrive(terms_full_barrier(slot));
+    }
+}
+
 __device__ __forceinline__ void consume_tiles(const Params& p, int warpgroup) {
     Consumer me = make_consumer(warpgroup);
     Scheduler scheduler;
@@ -1000,7 +1015,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 gemm_bf16_by_nvfp4_to_partials_wgmma_256x128x64_cluster_n2(const __grid_constant__ Params p) {
     const int warp = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 32, 0);  // so that the compiler knows it is uniform
     if (threadIdx.x == 0) {
-        init_pipeline(1 + 32, 4 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
+        init_pipeline(33, 4 * CONSUMERS / CONCURRENT_TILES * CLUSTER);
         for (int slot = 0; slot < CONCURRENT_TILES; ++slot) {
             barrier_init(terms_full_barrier(slot), 32);
             barrier_init(terms_empty_barrier(slot), 128 * CONSUMERS_PER_SLICE / CONCURRENT_TILES);

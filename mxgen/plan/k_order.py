@@ -35,5 +35,8 @@ class KOrder:
 BY_WORDS = KOrder("by_words", (2, 3, 4, 0, 1))
 """For 16-bit values. A thread's places hold one word of 8 codes, whose pairs are the codes i and i + 4."""
 
+BY_BYTES = KOrder("by_bytes", (0, 3, 4, 1, 2))
+"""The same, where a pair is the two codes of one byte."""
+
 BY_BLOCKS = KOrder("by_blocks", (0, 1, 5, 6, 2, 3, 4))
 """For FP8. A thread's places in four wgmmas hold 32 neighbours, which need only one or two scales."""

@@ -137,7 +137,7 @@ def _selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, C
         for configs in possible_configs(call, machine):
             for config in configs:
                 yield from ((call, replace(config, split_k=splits)) for splits in sorted({1, config.split_k}))
-            if call is problem:
+            if call is problem and configs:
                 break  # later tiers serve only weights that the first would have to copy
     if measured := tuned.at_any_size(problem, machine):
         legal = {t.unsplit for tier in possible_configs(problem, machine, wide=True) for t in tier}

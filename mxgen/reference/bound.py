@@ -190,6 +190,8 @@ class _ProductBound:
         a, w = self.a, self.w
         found = a.out_of_range | w.out_of_range.mT
         stages = [(a.inner, w.inner), (np.abs(a.values), np.abs(w.values))]
+        if w.format.rounds_with_scale:  # its scales may follow the sums
+            stages.append((a.inner, np.abs(w.codes)))
         if self.may_use_fp8 and (a.shifted or w.shifted):
             stages.append((a.accumulated, w.accumulated))
         for left, right in stages:
@@ -209,4 +211,5 @@ def _reach(a: np.ndarray, w: np.ndarray) -> np.ndarray:
 def _later_factors(operand: TensorCoreOperand) -> np.ndarray:
     """The most by which each row's fp32 accumulators may still be multiplied."""
     scales = np.abs(operand.scales).max(-1, keepdims=True, initial=1) if operand.format.has_wide_scales else 1
-    return scales * np.maximum(np.abs(operand.outer), 1)
+    quarters = 4 if operand.format.rounds_with_scale else 1  # int4 may decode to a quarter of its values
+    return quarters * scales * np.maximum(np.abs(operand.outer), 1)

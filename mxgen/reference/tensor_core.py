@@ -124,12 +124,16 @@ class TensorCoreOperand:
     @cached_property
     def _wide_moves(self) -> tuple[np.ndarray, np.ndarray]:
         """The same for a value that stays, or is rounded to 16 bits from its exact value or from fp32."""
-        folds = self.format.rounds_with_scale
-        exact, later = (self.codes * self.scales, 1) if folds else (self.codes, self.scales)
+        ways: list[tuple[np.ndarray, np.ndarray | int]]
+        ways = [(self.codes * self.scales, 1)] if self.format.rounds_with_scale else []
+        if not ways or self._wide == BF16:  # the scale follows
+            ways.append((self.codes, self.scales))
         moves = [
-            _finite(nearest(each, self._wide) - exact) * later * self.outer for each in (exact, nearest(exact, FP32))
+            _finite(nearest(each, self._wide) - exact) * later * self.outer
+            for exact, later in ways
+            for each in (exact, nearest(exact, FP32))
         ]
-        return np.minimum(np.minimum(*moves), 0), np.maximum(np.maximum(*moves), 0)
+        return np.minimum(np.min(moves, 0), 0), np.maximum(np.max(moves, 0), 0)
 
     def moves(self, on_fp8: bool) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest amount that may be added to each value before it is multiplied."""

@@ -31,7 +31,7 @@ MAX_SIZE = 2**30
 MAX_TILE = 999_999
 MAX_CLUSTER = 16
 FAMILY_NAMES = (
-    *("wgmma", "wgmma_packed", "wgmma_decoded", "wgmma_shifted", "wgmma_reordered", "wgmma_lookup"),
+    *("wgmma", "wgmma_packed", "wgmma_decoded", "wgmma_shifted", "wgmma_reordered", "wgmma_summed", "wgmma_lookup"),
     *("tcgen05", "mma_scaled", "mma", "gemv"),
 )
 

@@ -41,6 +41,11 @@ def test_weight_gradients_take_hoppers_kernel(format, precision, family, m, grou
     assert plan_gemm(problem, HOPPER).workspace_bytes <= 2 * (m + n) * k + SPARE_BYTES
 
 
+def test_a_tile_that_only_the_portable_kernel_has_is_obeyed():
+    problem = example_problem(*[get_format("fp8_row")] * 2, 512, 512, 4096, grouping="k", groups=4, tile=(32, 32, 64))
+    assert (choose(problem, HOPPER).family, choose(problem, HOPPER).tile) == ("mma", (32, 32, 64))
+
+
 def with_nan(q, begin, end):
     """In the codes, and in any scales of blocks."""
     data, scale, format = q.data.copy(), q.scale, q.format

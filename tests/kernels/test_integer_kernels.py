@@ -19,7 +19,7 @@ from mxgen.plan.gemm.families.mma.family import MmaConfig
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import choose, plan_gemm
 from mxgen.reference.codes import nearest
-from mxgen.reference.quantized import scale_dtype
+from mxgen.reference.quantized import scale_dtype, scale_values
 from mxgen.reference.tops import row_tops
 from mxgen.targets import TARGETS, Machine
 from tests.support.casting import check_both, check_dequantize, check_quantize, poisoned_outputs, sample  # noqa: F401
@@ -33,6 +33,7 @@ GEMV = GemvConfig("gemv", 4, 16, 1024, k_slices=4)
 MMA = MmaConfig("mma", 16, 64, 128)
 PACKED = WgmmaConfig("wgmma_packed", 32, 64, 256, k_slices=4)
 MMA_SYNC = WgmmaConfig("wgmma_packed", 16, 64, 512, k_slices=4, mma_sync=True)
+SUMMED = WgmmaConfig("wgmma_summed", 16, 64, 512, k_slices=4)
 REORDERED = WgmmaConfig("wgmma_reordered", 32, 64, 256, k_slices=2)
 DECODED = WgmmaConfig("wgmma_decoded", 128, 128, 64)
 
@@ -93,7 +94,7 @@ def every_code(name, k):
 @pytest.mark.parametrize(
     ("a", "w", "config"),
     [
-        ("bf16", "int4_g128", GEMV),
+        ("bf16", "int4_g32", GEMV),
         ("bf16", "int8_row_zp", replace(GEMV, k=512)),
         ("fp16", "nf4", GEMV),
         ("bf16", "int4_g32", MMA),
@@ -116,6 +117,34 @@ def test_a_weight_is_rounded_once(hopper, a, w, config):
         with running(config):
             operands = placed(qa, hopper), placed(qw, hopper, **(strides or {}))
             np.testing.assert_array_equal(values(mxgen.gemm(*operands, out_dtype=torch.float32)), expected)
+
+
+@pytest.mark.parametrize(
+    ("a", "w", "config"),
+    [
+        ("bf16", "int4_g128", GEMV),
+        ("fp16", "int4_fp32_64", GEMV),
+        ("bf16", "nf4", GEMV),
+        ("bf16", "int4_g128", SUMMED),
+        ("fp16", "int4_fp16_256", SUMMED),
+        ("bf16", "nf4", SUMMED),
+    ],
+    ids=short,
+)
+def test_at_few_rows_a_scale_follows_the_sums(hopper, a, w, config):
+    """So an integer is not rounded at all, and a table's value before its scale."""
+    k, picked = 1176, [5, 70, 199, 1175]
+    qa, qw = stored(a, np.eye(k)[picked]), every_code(w, k)
+    bare = replace(qw, scale=reference.encode(np.ones(qw.scale.shape), qw.format.scale).view(qw.scale.dtype))
+    expected = nearest(
+        nearest(reference.dequantize(bare), qa.format.element) * scale_values(qw).repeat(qw.format.group_k, 1)[:, :k],
+        FP32,
+    )
+    for strides in (None, {"pad": 4}):
+        with running(config):
+            got = values(mxgen.gemm(placed(qa, hopper), placed(qw, hopper, **(strides or {})), out_dtype=torch.float32))
+        np.testing.assert_array_equal(got, expected[:, picked].T)
+    assert_within_bound(got, qa, qw)
 
 
 @pytest.mark.parametrize(
@@ -171,5 +200,5 @@ def test_few_rows_read_the_weights_as_stored_and_do_not_spill(format, m):
 
 
 def test_4_bit_integers_borrow_the_choices_measured_for_nvfp4():
-    ours, theirs = (example_problem(get_format("bf16"), get_format(w), 16, 8192, 8192) for w in ("int4_g128", "nvfp4"))
+    ours, theirs = (example_problem(get_format("bf16"), get_format(w), 16, 8192, 8192) for w in ("int4_g32", "nvfp4"))
     assert choose(ours, HOPPER) == tuned.lookup(theirs, HOPPER)

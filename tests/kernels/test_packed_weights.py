@@ -79,3 +79,10 @@ def test_fp16_meets_every_e8m0_scale_code(hopper, name, n):
     assert_within_bound(got, a, w)
     normal = np.repeat(codes > 0, n)
     assert_exact(got[:, normal], reference.matmul(a, w)[:, normal])
+
+
+def test_a_large_scale_stays_out_of_a_k_slice_past_the_end(hopper):
+    """Folded into fp16 it would be Inf, and make NaN of the zeros there."""
+    a, w = stored("fp16", np.ones((8, 192))), stored("e2m1_e8m0_128", np.full((64, 192), 4.0), 16.0)
+    with running(WgmmaConfig("wgmma_packed", 32, 64, 256, k_slices=4)):
+        assert_exact(multiply(hopper, a, w), reference.matmul(a, w))

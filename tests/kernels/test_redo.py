@@ -8,10 +8,7 @@ import pytest
 import torch
 
 import mxgen
-from mxgen.formats import PRESETS
-from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
-from mxgen.plan.gemm.select import plan_gemm
 from mxgen.targets import TARGETS, Machine
 from tests.support.multiplying import Guarded, offsets, placed, placed_in_groups, stored
 from tests.support.posing import posing_as
@@ -19,7 +16,6 @@ from tests.support.watching import running
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
 SHIFTED = WgmmaConfig("wgmma_shifted", 128, 256, 128, cluster_m=2)
-MXFP4 = PRESETS["mxfp4"]
 TILE = 256  # of a cluster
 IN_FP8, IN_16_BITS = 2.0**20, 2.0**20 + 32
 
@@ -68,7 +64,9 @@ def test_marked_tiles_are_found_among_groups(hopper):
     np.testing.assert_array_equal(guarded.values(), expected)
 
 
-def test_batch_invariant_calls_do_not_mark_rows():
-    problem = example_problem(MXFP4, MXFP4, 4096, 4096, 4096, batch_invariant=True)
-    with pytest.raises(mxgen.ArgumentError, match="depend on its neighbours"):
-        plan_gemm(replace(problem, schedule=(("family", "wgmma_shifted"),)), HOPPER)
+@pytest.mark.parametrize(("a_rows", "w_rows"), [([3], []), ([0, 299], [9, 261])])
+def test_with_batch_invariant_only_marked_rows_change(hopper, a_rows, w_rows):
+    a, w = placed(telling(300, wide=a_rows), hopper), placed(telling(264, wide=w_rows), hopper)
+    got = mxgen.gemm(a, w, out_dtype=torch.float32, batch_invariant=True, tile=(256, 128, 256))
+    marked = np.isin(np.arange(300), a_rows)[:, None] | np.isin(np.arange(264), w_rows)
+    np.testing.assert_array_equal(got.cpu().numpy(), np.where(marked, IN_16_BITS, IN_FP8))

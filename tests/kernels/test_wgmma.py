@@ -15,7 +15,7 @@ from mxgen.formats import BF16, E4M3, FP32, get_format
 from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.family import WGMMA_FAMILIES
-from mxgen.plan.gemm.select import candidates, plan_gemm, possible_configs
+from mxgen.plan.gemm.select import SPARE_BYTES, candidates, plan_gemm, possible_configs
 from mxgen.targets import TARGETS, Machine
 from tests.support.multiplying import (
     HAS_GPU,
@@ -188,7 +188,8 @@ def test_no_candidate_takes_more_workspace_than_its_operands_in_bf16(a, w, preci
         problem = example_problem(get_format(a), get_format(w), m, n, k, precision=precision)
         for config in candidates(problem, HOPPER):
             marks = 2 * (m + n) * (config.family == "wgmma_shifted")
-            assert plan_gemm(problem, HOPPER, config).workspace_bytes <= 2 * (m + n) * k + marks, (m, n, k, config)
+            spare = SPARE_BYTES if config.stream_k or getattr(config, "overlap", False) else marks
+            assert plan_gemm(problem, HOPPER, config).workspace_bytes <= 2 * (m + n) * k + spare, (m, n, k, config)
 
 
 def test_a_tile_whose_wgmma_cannot_be_assembled_is_refused():
@@ -198,8 +199,8 @@ def test_a_tile_whose_wgmma_cannot_be_assembled_is_refused():
 
 def test_every_offered_kernel_fits_as_it_is_built():
     """A split kernel writes fp32 whatever the call's output is, and so has a layout of its own."""
-    families = set()
-    for (a, w), out in itertools.product([*RECIPES, *UNUSUAL_RECIPES, ("bf16", "e2m1_e8m0_128")], (BF16, E4M3)):
+    families, others = set(), [("bf16", "e2m1_e8m0_128"), ("bf16", "nf4")]
+    for (a, w), out in itertools.product([*RECIPES, *UNUSUAL_RECIPES, *others], (BF16, E4M3)):
         problem = problem_for(a, w, out=out)
         for config in next(possible_configs(problem, HOPPER, wide=True)):
             if config.family.startswith("wgmma"):

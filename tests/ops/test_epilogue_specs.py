@@ -156,7 +156,7 @@ class Planned(Exception):
 
 
 def problem_of(op, *args, **options):
-    def stop(device, place, problem, buffers):
+    def stop(device, place, problem, *_):
         raise Planned(problem)
 
     with pytest.MonkeyPatch.context() as patch, emulated("sm_90"), pytest.raises(Planned) as caught:

@@ -187,6 +187,7 @@ def test_an_install_works_outside_the_checkout(origin, tmp_path):
     )
     python(site / "bin/mxgen", "build", "dequantize_mxfp4", "--target", "sm_90", **options)
     written = (tmp_path / "generated/dequantize_mxfp4.sm_90.cu").read_text()
-    assert written.endswith(mxgen.load("dequantize_mxfp4").source("sm_90")) and any((tmp_path / "c/kernels").iterdir())
+    main = mxgen.load("dequantize_mxfp4").source("sm_90", "dequantize_mxfp4_to_bf16")
+    assert written.endswith(main) and any((tmp_path / "c/kernels").iterdir())
     if origin is wheel:  # pip builds the same wheel from the other
         assert "1 of 1 spec matched" in python(site / "bin/mxgen", "check", "dequantize_mxfp4", "--emulate", **options)

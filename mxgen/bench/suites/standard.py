@@ -142,7 +142,6 @@ STANDARD = (
         "int4",
         "INT4 and NF4 weights at small M",
         tuple(Comparison(MatmulContender("bf16", w), HUMMING_INT4, SMALL) for w in ("int4_g128", "nf4")),
-        tuned=False,
     ),
     Suite("packed_fp8", "Packed weights by FP8 rows, with the cast", _with_fp8_rows(BATCHES), tuned=False),
     Suite(

@@ -81,6 +81,10 @@ inline int __clz(unsigned a) { return a ? __builtin_clz(a) : 32; }
 inline unsigned __dp2a_lo(unsigned a, unsigned b, unsigned c) {
     return c + (a & 0xFFFF) * (b & 0xFF) + (a >> 16) * (b >> 8 & 0xFF);
 }
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned c) {
+    for (int i = 0; i < 32; i += 8) c += (a >> i & 0xFF) * (b >> i & 0xFF);
+    return c;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return emu_word(a) * b >> 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned n) {
     return (emu_word(high) << 32 | low) >> n % 32;

@@ -7,10 +7,14 @@ from typing import Literal
 
 from mxgen.formats import BF16, E2M1, E4M3, E8M0, FP16, FP32, UNSCALED, WHOLE, Format, Number, Table
 from mxgen.plan.k_order import KOrder
+from mxgen.plan.shared_memory import Region
 from mxgen.targets import NARROW_TYPES
 
 ROW_AS_GROUPS = 128
 """Main loops take zero points by groups. So a row that has one counts as groups of this size, which all read it."""
+
+PAIR_TABLE_BYTES = 256 * 32 * 4
+LEAST_SUMMED_K = 64  # in a group, for which scaling its sum pays
 
 Site = Literal["nowhere", "pass", "registers"]
 """Where codes become the type that the tensor cores take: they are that type, or in a pass, or in the main loop."""
@@ -55,7 +59,18 @@ class Decode:
     @property
     def pairs_apart(self) -> bool:
         """Whether the cheapest pairs of a word's eight codes are i and i + 4, which already lie 16 bits apart."""
-        return self.e2m1_to_bf16 or (self.rounds and self.format.element.bits == 4)
+        nibbles = self.format.element.bits == 4 and (self.rounds or self.scales_sums)
+        return self.e2m1_to_bf16 or (nibbles and not self.pair_table)
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether a scale that could round with each value follows their sum, which saves its multiplies."""
+        return self.format.rounds_with_scale and self.scaling == "accumulator"
+
+    @property
+    def pair_table(self) -> bool:
+        """Whether each byte of codes looks up its two values in shared memory."""
+        return self.scales_sums and isinstance(self.format.element, Table)
 
     @property
     def e2m1_to_bf16(self) -> bool:
@@ -112,6 +127,20 @@ def widened(format: Format, wide: Number, site: Site, *, defers: bool = False) -
         return Decode(replace(format, group_k=format.group_k or ROW_AS_GROUPS), wide, site, "values")
     can_defer = defers and scale != E8M0 and element.specials == "none"
     return Decode(format, wide, site, "values", scale.emax - element.bias if can_defer else 0)
+
+
+def scaling_sums(format: Format, wide: Number) -> Decode | None:
+    """For 4-bit integers and tables at few rows, where decoding sets the pace. fp16 may not hold a bare table."""
+    plain = format.rounds_with_scale and format.element.bits == 4 and format.group_rows == 1 and not format.zero_point
+    is_table = isinstance(format.element, Table)
+    if not plain or format.group_k < LEAST_SUMMED_K or (is_table and wide != BF16):
+        return None
+    return Decode(format, wide, "registers", "accumulator", 2 if wide == BF16 and not is_table else 0)
+
+
+def pair_table_region(decode: Decode) -> Region:
+    nbytes = PAIR_TABLE_BYTES * decode.pair_table
+    return Region("pairs", nbytes, "the two values of each byte of codes, once for each lane")
 
 
 def shifted(format: Format, precision: str) -> Shift | None:

@@ -124,8 +124,10 @@ def _in_one_order(configs: list[Config]) -> list[Config]:
 
 def possible_configs(problem: Problem, machine: Machine, *, wide: bool = False) -> Iterator[list[Config]]:
     """Tier by tier, the configs that some size of this matmul may use. Split ones stand for any number of splits."""
-    for rank, tier in enumerate(_tiers(problem, machine)):
-        configs = _fitting(problem, machine, tier, wide, required=rank == 0)
+    tiers = _tiers(problem, machine)
+    must_obey = tiers[-1 if problem.grouping == "k" else 0]  # along K, a tile may also be one of the portable kernel's
+    for tier in tiers:
+        configs = _fitting(problem, machine, tier, wide, required=tier is must_obey)
         if problem.batch_invariant and configs:
             configs = _in_one_order(configs)[: 1 if problem.schedule else None]  # pins reach orders of other kinds
         yield list(dict.fromkeys(c if _may_split(problem, machine, c) else c.unsplit for c in configs))
@@ -148,10 +150,11 @@ def _with_splits(problem: Problem, machine: Machine, config: Config, cost: Cost)
             )
         yield replace(config, split_k=splits)
         return
+    spare = SPARE_BYTES * cost.copies_weights  # converted operands may fill all the rest
     if (
         not config.stream_k
         or problem.pinned("stream_k")
-        or 0 < StreamK.of(problem, machine, config).workspace_bytes <= room
+        or 0 < StreamK.of(problem, machine, config).workspace_bytes <= room + spare
     ):
         yield whole
     if config.split_k > 1 and whole.work_items(problem) * whole.cluster < 4 * machine.sms:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from mxgen.formats import BF16, E8M0, FP16, Format, Number, Table, ceil_div, round_up
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import Cost
-from mxgen.plan.gemm.decode import wide_type, widened
+from mxgen.plan.gemm.decode import pair_table_region, scaling_sums, wide_type, widened
 from mxgen.plan.gemm.epilogue import Epilogue
 from mxgen.plan.gemm.passes.align import align, needs_aligning
 from mxgen.plan.gemm.passes.convert import Rewrite, convert, rewrites
@@ -109,6 +109,7 @@ class GemvKernel:
         outputs = 4 * config.m * config.n // epilogue.columns_per_output if epilogue.cast else 0
         return SharedMemory.of(
             [
+                pair_table_region(self.signature.w.decode),
                 Region("partials", partials, "each warp's accumulators, on their way to the epilogue"),
                 Region("outputs", outputs, "finished values, on their way to the cast"),
             ]
@@ -121,7 +122,7 @@ class GemvKernel:
         if isinstance(element, Number):
             short = element.specials == "none" or self.target.converts(element)
         else:  # a table that does not round with its scale is read from memory
-            short = self.signature.w.decode.rounds or not isinstance(element, Table)
+            short = self.signature.w.format.rounds_with_scale or not isinstance(element, Table)
         plain = not self.signature.epilogue.work and self.signature.grouping == "batch"
         return self.target.measured and short and plain
 
@@ -134,11 +135,13 @@ class GemvKernel:
         extra = 16 * (self.long_decode + self.splits_a) + 8 * self.in_pieces
         registers = round_up(for_w + a_loads * self.lane_k // 2 + 24 + extra, 8)
         warps = 4 * (16384 // (32 * registers))  # each of an SM's four schedulers has its own registers
-        return min(max(1, 32 * warps // self.threads), MAX_BLOCKS_PER_SM)
+        return min(
+            max(1, 32 * warps // self.threads), MAX_BLOCKS_PER_SM, self.target.shared_bytes // self.shared.nbytes
+        )
 
 
 def _route(problem: Problem) -> Decodes | None:
-    """No scale may be left for the accumulator, since one mma holds many groups."""
+    """One mma holds many groups, so only long groups of 4-bit weights may leave their scale for the accumulator."""
     a, w = problem.a.format, problem.w.format
     wide = wide_type(a, w)
     if wide is None or w.element.bits > 8:
@@ -146,13 +149,14 @@ def _route(problem: Problem) -> Decodes | None:
     # fp16 cannot hold the range of e8m0, so A is split. An infinite weight would make NaN of a term that is zero.
     has_inf = isinstance(w.element, Number) and w.element.specials == "ieee"
     splits = wide == FP16 and w.scale == E8M0 and w.scaled_along_k and not (w.may_round or has_inf)
-    decodes = {"a": widened(a, wide, "pass"), "w": widened(w, BF16 if splits else wide, "registers", defers=True)}
+    w_decode = scaling_sums(w, wide) or widened(w, BF16 if splits else wide, "registers", defers=True)
+    decodes = {"a": widened(a, wide, "pass"), "w": w_decode}
     if all(each.scaling == "epilogue" and each.format.element.bits == 8 for each in decodes.values()):
         if needs_aligning(problem.w):  # A's rows are as long, so the same loads suit it, and it needs no pass
             return {name: widened(each.format, FP16, "registers") for name, each in decodes.items()}
         if a.element in FP8_TYPES and w.element in FP8_TYPES:  # the other families take both as stored
             return None
-    return None if any(each.scaling == "accumulator" for each in decodes.values()) else decodes
+    return None if any(each.scaling == "accumulator" and not each.scales_sums for each in decodes.values()) else decodes
 
 
 def _decodes(problem: Problem) -> Decodes:
@@ -197,7 +201,9 @@ class GemvFamily:
     def configs(self, problem: Problem, machine: Machine, wide: bool) -> Iterator[GemvConfig]:
         lane_k = _lane_k(problem.w.format)
         shapes = [(1, 8, 4), (2, 8, 4), (4, 8, 8), (4, 4, 4)]
-        if problem.grouping == "m":  # experts have short rows, and there are many
+        if _decodes(problem)["w"].pair_table:  # small blocks would each spend as long on the table as on their weights
+            shapes = [(2, 8, 4), (4, 8, 8)]
+        elif problem.grouping == "m":  # experts have short rows, and there are many
             shapes = [(2, 8, 1), (2, 8, 2), (4, 8, 4)]
         elif needs_aligning(problem.w):  # such weights are rare, and each shape is another kernel to build
             shapes = [(2, 8, 4), (4, 8, 8)]
@@ -225,7 +231,7 @@ class GemvFamily:
             return "it loads straight into registers, and has no stages"
         w = kernel.signature.w
         if config.tall and needs_aligning(problem.w):
-            widest = 32 if w.decode.scaling == "values" else 64  # swizzled scales lie evenly only within 32 rows
+            widest = 64 if w.decode.scaling == "epilogue" else 32  # swizzled scales lie evenly only within 32 rows
             if n not in (32, widest) or config.n_slices > 1 or 8 * k != row_elements or epilogue.cast:
                 return f"with {m} rows, its N must be 32 or {widest} and its K {row_elements // 8}, and it cannot cast"
         elif m not in (1, 2, 4) or m * k != row_elements:
@@ -236,8 +242,8 @@ class GemvFamily:
             return "gate and up take turns among the rows of one load, so its M must be 2 or 4"
         if reason := epilogue.misfit(n, problem.grouping):
             return reason
-        if w.decode.scaling == "values" and k % (w.format.group_k * (1 if w.decode.rounds else 4)):
-            return f"its K must hold {'whole' if w.decode.rounds else 'a multiple of four'} groups"
+        if w.decode.scaling != "epilogue" and k % (w.format.group_k * (1 if w.format.rounds_with_scale else 4)):
+            return f"its K must hold {'whole' if w.format.rounds_with_scale else 'a multiple of four'} groups"
         if max(_grid(problem, config)[1:]) > MAX_GRID:
             return "the call has too many rows or matrices"
         return None

@@ -13,6 +13,13 @@ REORDERED_PER_CYCLE = {"by_words": 36.7, "by_blocks": 52.4}
 LONE_CONSUMER = 1.25  # decodes this much more slowly, with no other warp to hide its waits
 
 
+def _decode_work(kernel: WgmmaKernel) -> float:
+    """Beside FP4's."""
+    decode = kernel.signature.w.decode
+    is_table = decode.format.element.kind == "table"
+    return (0.95 if is_table else 0.8) if decode.scales_sums else 1.5 if is_table else 1
+
+
 def typical_rows(problem: Problem, kernel: WgmmaKernel) -> int:
     """Of A, that a tile multiplies."""
     config, right = kernel.config, kernel.stage.right
@@ -27,12 +34,13 @@ def iteration_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
     m, n, k = typical_rows(problem, kernel), kernel.config.n, kernel.config.k
     loop, left = kernel.loop, kernel.stage.left
     if loop.kind == "mma_sync":  # it decodes, then regroups and multiplies each row of A
-        return k * (n / 36 + m * (n + 90) / 2000)
+        return k * (n / 36 * _decode_work(kernel) + m * (n + 90) / 2000)
     if loop.left in REORDERED_PER_CYCLE:
         multiplying = (
             max(m, 16) * n * k / MACS_PER_CYCLE[left.operand.decode.to.bits] * (1.37 if loop.promotion_k else 1)
         )
         decoding = n * k / REORDERED_PER_CYCLE[loop.left] * (1 + 0.085 * (4 - kernel.consumers.count))
+        decoding *= _decode_work(kernel)
         decoding *= 1.27 if kernel.stage.gathered_scales else 1
         return 38 + (multiplying**1.6 + decoding**1.6) ** (1 / 1.6)
     # Narrow wgmmas wait for their left operand, and promotion needs a second consumer to hide behind.
@@ -51,7 +59,13 @@ def iteration_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
         if kernel.stage.scales_by_column and loop.mma_n > 64:
             cycles *= 1.4
     if loop.left_in_registers:
-        decoding = n * k / DECODED_PER_CYCLE[left.bits] * (LONE_CONSUMER if kernel.consumers.count == 1 else 1)
+        decoding = (
+            n
+            * k
+            / DECODED_PER_CYCLE[left.bits]
+            * _decode_work(kernel)
+            * (LONE_CONSUMER if kernel.consumers.count == 1 else 1)
+        )
         cycles = (cycles**1.3 + decoding**1.3) ** (1 / 1.3)
     return cycles
 
@@ -62,6 +76,8 @@ def tile_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
     cycles = 700 + m * n / 20 + 5 * max(0, kernel.stage.right.rows - 128) * (not kernel.loop.left_in_registers)
     if kernel.loop.left in REORDERED_PER_CYCLE:  # the whole accumulator costs, however few rows a tile has
         cycles = 830 + kernel.config.m * n / 13
+    if kernel.stages <= 3 and not kernel.loop.left_in_registers:  # the next tile's loads wait behind the stores
+        cycles += 600
     cycles += m * n * (kernel.signature.epilogue.work / 128 + kernel.loads_matrices / 4)
     if kernel.config.ping_pong:  # it takes longer alone, but only what outlasts the other consumer's tile counts
         return max(100, 1.5 * cycles - iteration_cycles(problem, kernel) * problem.k / k)

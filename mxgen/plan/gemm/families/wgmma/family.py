@@ -113,7 +113,7 @@ class WgmmaFamily:
         _launch(program, shifted, kernel(self, config), config, **marks.fp8_args(problem))
         end, program.workspace_bytes = program.workspace_bytes, start
         decoded = leave_to_matmul(program, problem, WGMMA_DECODED._decodes(problem))
-        redoing = replace(kernel(WGMMA_DECODED, second), redoes=decoded.rest)
+        redoing = replace(kernel(WGMMA_DECODED, second), redoes=decoded.rest, only_marked=problem.batch_invariant)
         _launch(program, decoded, redoing, second, **marks.redo_args(problem))
         program.workspace_bytes = max(program.workspace_bytes, end)
 
@@ -148,8 +148,8 @@ def _redo_config(problem: Problem, machine: Machine, first: WgmmaConfig) -> Wgmm
 def _redo_misfit(problem: Problem, machine: Machine, config: WgmmaConfig) -> str | None:
     if problem.in_place:
         return "marked rows are computed again, and would find their input overwritten"
-    if problem.batch_invariant:
-        return "a marked row takes its whole tile to 16 bits, so a row's bits depend on its neighbours"
+    if problem.batch_invariant and (problem.gated or problem.quantized):
+        return "with batch_invariant, it computes single outputs again, which a gate or a cast would join to others"
     if config.overlap:
         return "all rows must be marked before it starts"
     return None if _redo_config(problem, machine, config) else "no 16-bit kernel fits, to compute marked rows again"
@@ -190,6 +190,10 @@ def _scale_args(problem: Problem, kernel: WgmmaKernel) -> dict[str, Argument]:
         if scales.with_tops:
             tops = placed.tops if placed.tops.pointer.aligned(16, placed.tops.batch_stride) else ABSENT
             args |= {f"{name}_tops": tops.pointer, f"{name}_tops_batch_stride": Long(tops.batch_stride)}
+        elif kernel.stage.merges_scales and scales is kernel.stage.left.scales:
+            view = placed.scale
+            aligned = view.pointer.aligned(16, 4 * view.batch_stride, 4 * view.row_stride)
+            args[f"{name}_scale_in_fours"] = int(view.column_stride == 1 and aligned and problem.grouping != "k")
         elif scales.strided and scales.per_load == 4:
             view = placed.scale
             in_halves = view.column_stride == 1 and view.pointer.aligned(
@@ -220,7 +224,7 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
     if isinstance(kernel.output, OutputChunks):
         box = kernel.output.span * 8 // problem.out.number.bits, kernel.output.m
         args["out_map"] = out_map = output_map(problem, problem.out, config.split_k, *box)
-        args["out_has_map"] = int(bool(out_map.base))
+        args["out_has_map"] = int(bool(out_map.base) and not kernel.only_marked)
         if kernel.staged_input:
             staged_input = _stageable_inputs(problem, kernel.signature)[kernel.staged_input]
             args["input_map"] = output_map(problem, staged_input, 1, *box)
@@ -250,5 +254,6 @@ WGMMA_FAMILIES = (
     WGMMA_DECODED,
     WgmmaFamily("wgmma_shifted", routes.shifted_decodes, routes.shifted_configs),
     WgmmaFamily("wgmma_reordered", routes.reordered_decodes, routes.reordered_configs),
+    WgmmaFamily("wgmma_summed", routes.summed_decodes, routes.summed_configs),
     WGMMA_LOOKUP,
 )

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from mxgen.formats import round_up
+from mxgen.plan.gemm.decode import pair_table_region
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.main_loop import Consumers, MainLoop, suits_mma_sync
 from mxgen.plan.gemm.families.wgmma.output import (
@@ -28,6 +29,7 @@ MAX_STAGES = 12
 STAGE_BARRIER_BYTES = 16
 TILE_BARRIER_BYTES = 32
 NEXT_TILE_WORDS = 8
+LARGE_TILE = 128 * 128
 DIRECT_ROWS = 64  # up to which outputs may go straight from the registers
 CONVERTER_REGISTERS = 120  # for the producer warpgroup, when it also converts operands
 SCALE_PRODUCERS = 3  # warps that take turns at filling stages, when stages hold scales
@@ -52,6 +54,7 @@ class WgmmaKernel:
     overlapped: Conversion | None = None  # what the producer warpgroup's spare warps do
     marked: tuple[KernelOperand, ...] = ()  # whose rows a shift may have marked
     redoes: Conversion | None = None  # it follows the FP8 kernel: if rows are marked, it does this and then their tiles
+    only_marked: bool = False  # of those tiles, it stores only the marked rows' outputs, so that no other row changes
 
     @property
     def name(self) -> str:
@@ -60,6 +63,7 @@ class WgmmaKernel:
         stored = [f"{each.name}_{each.label}" for each in converts.operands] if converts else []
         parts = ["redo" if self.redoes else "gemm", self.signature.label, instruction, self.config.label, *stored]
         parts += [f"marked_{''.join(each.name for each in self.marked)}"] * bool(self.marked)
+        parts += ["only_marked"] * self.only_marked + ["summed"] * self.signature.w.decode.scales_sums
         parts += ["fast_accum"] * self.fast_accum + [f"staged_{self.staged_input}"] * bool(self.staged_input)
         return "_".join(parts + ["bulk_scales" for each in self.stage.scales if each.in_bulk])
 
@@ -70,9 +74,39 @@ class WgmmaKernel:
         return list(range(right.row_step, right.rows + 1, right.row_step)) if right.fitted else [self.loop.mma_n]
 
     @property
+    def _has_large_tiles(self) -> bool:
+        """Whether all consumers end a large tile together, so that the tensor cores idle until they start the next."""
+        config = self.config
+        plain = not (self.loop.left_in_registers or self.stage.right.fitted or config.ping_pong)
+        return plain and config.m * config.n >= LARGE_TILE
+
+    @property
+    def _hurries_between_tiles(self) -> bool:
+        """That takes registers, which an expression or a cast cannot spare."""
+        return self._has_large_tiles and not self.signature.epilogue.work
+
+    @property
     def hands_over_tiles(self) -> bool:
         """Whether the warp that brings a tile's terms also finds the next tile for the consumers."""
-        return self.stage.right.fitted and not self.config.ping_pong
+        if self.stage.right.fitted:
+            return not self.config.ping_pong
+        return self._hurries_between_tiles and self.signature.grouping in ("batch", "m") and not self.config.stream_k
+
+    @property
+    def hands_over_outputs(self) -> bool:
+        """Whether that warp also starts the stores, so that consumers need no barrier of their own."""
+        buffered = isinstance(self.output, OutputChunks) and self.output.stored_together
+        return self._has_large_tiles and buffered and not self.staged_input
+
+    @property
+    def keeps_addresses(self) -> bool:
+        """Whether consumers hold their places in a stage, as finding them again would delay each promoted product."""
+        return self.loop.kind == "promoted" and not self.loop.left_in_registers
+
+    @property
+    def peels_first_stage(self) -> bool:
+        """Whether a tile's first products set the accumulator, which then needs no zeros."""
+        return self.keeps_addresses and self._hurries_between_tiles
 
     @property
     def clears_other_groups(self) -> bool:
@@ -89,7 +123,8 @@ class WgmmaKernel:
         """Whether a call with no bias and no global scales spares the epilogue's first step, as all factors are 1."""
         epilogue = self.signature.epilogue
         by_row = any(each.format.scale and each.decode.scaling == "epilogue" for each in self.signature.operands)
-        return bool(epilogue.work) and not by_row and not epilogue.deferred_exponent
+        worthwhile = bool(epilogue.work) or (self._has_large_tiles and epilogue.finishes)
+        return worthwhile and not by_row and not epilogue.deferred_exponent
 
     @property
     def loads_matrices(self) -> bool:
@@ -104,7 +139,12 @@ class WgmmaKernel:
 
     @property
     def producer_warps(self) -> int:
-        return SCALE_PRODUCERS if self.stage.gathered_scales else 1
+        return SCALE_PRODUCERS if self.stage.gathered_scales and not self.stage.merges_scales else 1
+
+    @property
+    def filling_arrivals(self) -> int:
+        """At a stage's full barrier: one for TMA, and those of the warps that stage scales, or of their lanes."""
+        return 1 + (2 if self.stage.merges_scales else 32 if self.stage.gathered_scales else 0)
 
     @property
     def producer_fences(self) -> bool:
@@ -161,6 +201,7 @@ class WgmmaKernel:
                 Region("partials", 4 * (config.k_slices - 1) * config.m * config.n, "accumulators of the K slices"),
                 Region("scales", stages * self.stage.scale_bytes, "each stage's scales"),
                 Region("tables", round_up(8 * tables, 16), "FP4's magnitudes as e4m3, under each scale of the window"),
+                pair_table_region(self.signature.w.decode),
                 Region("terms", 4 * terms * tiles, "what the epilogue needs for each row and column"),
                 Region("tile_barriers", TILE_BARRIER_BYTES * tiles, f"full and empty for the terms{order}"),
                 Region("input_barriers", 8 * staged * bool(self.staged_input), "full for each buffer of outputs"),

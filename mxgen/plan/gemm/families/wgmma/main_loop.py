@@ -9,6 +9,7 @@ from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.stage import Stage
 from mxgen.plan.gemm.signature import Signature
 from mxgen.plan.gemm.window import Window
+from mxgen.plan.k_order import BY_BLOCKS
 
 MMA_M = 64
 
@@ -69,7 +70,8 @@ class MainLoop:
         groups = [each.format.group_k for each in signature.operands if each.decode.scaling == "accumulator"]
         coarse = signature.a.decode.to.bits == 8 and not fast_accum
         windowed = isinstance(signature.w.decode, Window)
-        promotion_k = min([4 * depth, *groups]) if (groups or coarse) and not windowed else 0
+        longest = min(8 * depth, slice_k) if signature.w.decode.scales_sums else 4 * depth
+        promotion_k = min([longest, *groups]) if (groups or coarse) and not windowed else 0
         # Promotion needs a second accumulator, so it takes a wide tile in halves. Scales by column would starve a pair.
         may_pair = not (in_registers or stage.scales_by_column or config.one_product)
         in_flight = 2 if promotion_k and right == 256 and may_pair else 1
@@ -81,6 +83,14 @@ class MainLoop:
             commit_k = depth * (4 if slice_k % (8 * depth) == 0 and roomy else 2)
         order = signature.w.decode.k_order
 
+        left = (
+            ("by_blocks" if order == BY_BLOCKS else "by_words")
+            if order
+            else "in_registers"
+            if in_registers
+            else "in_shared"
+        )
+
         drains = in_registers and stage.right.fitted
         kind: Kind = (
             "mma_sync" if config.mma_sync else "promoted" if promotion_k else "drained" if drains else "in_place"
@@ -88,7 +98,7 @@ class MainLoop:
         fragment_sets = 1 if promotion_k else 2 if drains else 3
         # More consumers hide each other's decoding, and wider tiles have no registers to spare.
         few_and_narrow = consumers.count <= 2 and consumers.mmas_m == 1 and right <= 128
-        scaled_left = in_registers and stage.scales_by_row and not stage.right.scales
+        scaled_left = in_registers and stage.scales_by_row and not stage.right.scales and not order
         if windowed:
             kind, fragment_sets = "windowed", 3
         elif scaled_left and few_and_narrow and slice_k > commit_k == 4 * depth:
@@ -97,12 +107,12 @@ class MainLoop:
         fragments = consumers.mmas_m * commit_k // depth * 4 * fragment_sets + 8 * windowed  # its scales count too
         return cls(
             kind=kind,
-            left=order.name if order else "in_registers" if in_registers else "in_shared",
+            left=left,
             mma_n=mma_n,
             mma_k=depth,
             slice_k=slice_k,
             commit_k=commit_k,
-            fetch_k=4 * depth if order else commit_k,
+            fetch_k=max(4 * depth, commit_k) if order else commit_k,
             promotion_k=promotion_k,
             in_flight=in_flight,
             fetches_ahead=in_registers and config.k_slices == 1,

@@ -51,7 +51,8 @@ class Marks:
 
     def fp8_args(self, problem: Problem) -> dict[str, Argument]:
         waves = ceil_div(self.tiles, self.wave)
-        args = self._matmul_args() | {"most_redone": waves * SAVED_PERCENT // 100 * self.wave}
+        most = self.tiles if problem.batch_invariant else waves * SAVED_PERCENT // 100 * self.wave
+        args = self._matmul_args() | {"most_redone": most}
         return args | {f"{name}_marks_count": _count(problem, name) for name in self.rows}
 
     def redo_args(self, problem: Problem) -> dict[str, Argument]:

@@ -11,14 +11,14 @@ from dataclasses import replace
 
 from mxgen.formats import E4M3, E8M0, FP32, PRESETS, Format
 from mxgen.plan.gemm.config import MAY_SPLIT
-from mxgen.plan.gemm.decode import Shift, Site, as_stored, shifted, wide_type, widened
+from mxgen.plan.gemm.decode import Shift, Site, as_stored, scaling_sums, shifted, wide_type, widened
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.main_loop import mma_k, suits_mma_sync
 from mxgen.plan.gemm.lookup import looked_up
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
 from mxgen.plan.gemm.window import windowed
-from mxgen.plan.k_order import BY_WORDS
+from mxgen.plan.k_order import BY_BYTES, BY_WORDS
 from mxgen.targets import FP8_TYPES
 
 MakeConfig = Callable[..., WgmmaConfig]
@@ -79,6 +79,15 @@ def reordered_decodes(problem: Problem) -> Decodes | None:
     return {name: replace(each, k_order=BY_WORDS) for name, each in decodes.items()}
 
 
+def summed_decodes(problem: Problem) -> Decodes | None:
+    """As reordered, for integers and tables, whose scale then follows each sum of 64 or 128 products."""
+    decodes = reordered_decodes(problem) if problem.grouping == "batch" else None
+    if not (decodes and (w := scaling_sums(problem.w.format, decodes["w"].to))):
+        return None
+    order = BY_BYTES if w.pair_table else BY_WORDS
+    return {"a": replace(decodes["a"], k_order=order), "w": replace(w, k_order=order)}
+
+
 def lookup_decodes(problem: Problem) -> Decodes | None:
     """FP4 weights stay as stored and become e4m3 in registers."""
     format, w = problem.a.format, looked_up(problem.w.format, problem.precision)
@@ -128,8 +137,7 @@ def decoded_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: 
     else:
         yield make(128, 256, 64, cluster_m=2)
         yield make(128, 128, 64, cluster_m=2, ping_pong=True)
-    if problem.a.format.scale is None:  # two decoded operands fill all the workspace that a call may take
-        yield from _overlapping(make, problem, decodes, 64)
+    yield from _overlapping(make, problem, decodes, 64)
 
 
 def shifted_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
@@ -182,12 +190,26 @@ def reordered_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide
     """A dense matmul pays for the pass over A, which it earns back only while decoding sets the pace."""
     deep = _deep(problem)
     if problem.grouping == "m":
-        yield from (make(144, 256, 128), make(144, 192, 128), make(48, 256, deep), make(16, 256, deep))
+        yield from (make(144, 256, 128), make(144, 192, 128), make(64, 256, deep), make(16, 256, deep))
         yield make(16, 128, 2 * deep, k_slices=2)
+        if wide:  # a little faster under even routing, and much slower when a few experts get all rows
+            yield make(48, 256, deep)
     else:
         yield from (make(32, 64, 256, k_slices=2), make(32, 256, deep), make(64, 256, 128))
+        if decodes["w"].rounds:  # their longer decode sets the pace at more rows
+            yield from (make(64, 64, 256, k_slices=2), make(64, 128, 256, stream_k=True), make(128, 128, 128))
     if wide:
         yield from _around(make)
+
+
+def summed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
+    """Beyond these rows, scaling the sums costs more than scaling the values."""
+    yield from (make(m, 64, 512, k_slices=4, stream_k=True) for m in (16, 32))
+    yield from (make(m, 256, _deep(problem)) for m in (16, 32))
+    if decodes["w"].pair_table:
+        yield from (make(64, 64, 256, k_slices=2), make(64, 128, 128, stream_k=True), make(64, 256, 128))
+    if wide:
+        yield from (config for config in _around(make) if config.m <= 64)
 
 
 def lookup_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:

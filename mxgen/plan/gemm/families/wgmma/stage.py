@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mxgen.formats import E8M0, ceil_div, round_up
+from mxgen.formats import E8M0, FP32, ceil_div, round_up
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.signature import KernelOperand, Signature
 from mxgen.plan.gemm.tensor_maps import swizzle_for
@@ -37,6 +37,11 @@ class StagedScales:
         )
 
     @property
+    def as_loaded(self) -> bool:
+        """Whether they keep their own 16 or 32 bits, and any zero point, as those of integers and tables do."""
+        return self.operand.decode.rounds or self.operand.decode.scales_sums
+
+    @property
     def with_tops(self) -> bool:
         return self.in_bulk and self.operand.decode.scaling == "table"
 
@@ -57,14 +62,14 @@ class StagedScales:
 
     @property
     def bits(self) -> int:
-        """Of one in a stage. A decode that rounds takes them as they were loaded."""
-        return 8 if self.raw else self.operand.code_bits if self.operand.decode.rounds else 16 if self.folded else 32
+        """Of one in a stage."""
+        return 8 if self.raw else self.operand.code_bits if self.as_loaded else 16 if self.folded else 32
 
     @property
     def per_load(self) -> int:
         """Columns that one load fetches."""
         bits = self.operand.code_bits
-        return math.gcd(self.columns, 4 if bits == 8 else 2 if bits == 16 and self.folded else 1)
+        return math.gcd(self.columns, 4 if bits == 8 else 2 if bits == 16 and (self.folded or self.as_loaded) else 1)
 
     @property
     def load_bits(self) -> int:
@@ -86,7 +91,7 @@ class StagedScales:
     @property
     def prefetched(self) -> bool:
         """Whether the warp has the registers to hold them while it waits for the stage."""
-        if self.operand.decode.rounds:
+        if self.as_loaded:
             two_parts = self.operand.format.zero_point or (self.per_load > 1 and self.cramped)
             return self.bits < 64 and self.lane_loads <= (8 if two_parts else 16)
         return self.folded or self.raw or self.lane_loads <= 8
@@ -94,7 +99,7 @@ class StagedScales:
     @property
     def copies_in_flight(self) -> int:
         """Of a lane, if they are not prefetched."""
-        return 8 if self.operand.decode.rounds and not self.cramped else 4
+        return 8 if self.as_loaded and not self.cramped else 4
 
     @property
     def strided(self) -> bool:
@@ -216,9 +221,12 @@ class Stage:
 
     @property
     def merges_scales(self) -> bool:
-        """Whether the producer multiplies the two operands' scales, which it can when there is one for the right."""
+        """Whether producers multiply the two operands' fp32 scales: a stage has one column, and one for the right."""
         left, right = self.left.scales, self.right.scales
-        return bool(left and right and right.rows == right.columns == left.columns == 1 and self.scales_by_row)
+        if not (left and right and right.rows == 1 and self.scales_by_row) or left.as_loaded:
+            return False
+        formats = (each.operand.format for each in self.operands)
+        return all(format.scale == FP32 and format.group_k == self.left.tile_k for format in formats)
 
     # The scales that consumers apply to a product.
 
