@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError, SpecError
-from mxgen.formats import E4M3, Format, Number
+from mxgen.formats import E4M3, FP32, Format, Number
 from mxgen.plan.calls import blaming, example_matmul, layer_call
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
@@ -76,6 +76,14 @@ def _matrices_like_the_output(problem: Problem) -> list[int]:
     return [index for index, each in inputs if dense and each.kind == "matrix" and each.number == problem.out.number]
 
 
+def _inputs_before_a_cast(problem: Problem) -> Iterator[Problem]:
+    """Where a pass casts, the matmul writes fp32. So it may stage any one matrix input of that type."""
+    for index, each in enumerate(problem.inputs if problem.quantized else ()):
+        if each.kind == "matrix":
+            staged = example_input(problem, index, "matrix", FP32, aligned=True)
+            yield replace(problem, inputs=(*problem.inputs[:index], staged, *problem.inputs[index + 1 :]))
+
+
 def _other_staged_inputs(problem: Problem) -> Iterator[Problem]:
     """A kernel may stage the first matrix input that has the output's type and aligned rows: any of them, or none."""
     inputs = list(problem.inputs)
@@ -93,6 +101,7 @@ EPILOGUE_VARIANTS: tuple[Callable[[Problem], Iterator[Problem]], ...] = (
     _stacks,
     _derived_global_scale,
     _other_output_rows,
+    _inputs_before_a_cast,
     _other_staged_inputs,
     _in_place,
 )
