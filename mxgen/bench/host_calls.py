@@ -15,8 +15,13 @@ from mxgen.bench.operands import WIDE_DTYPES, Entry, layer_weight, normal
 from mxgen.bench.recorder import needs_new_kernels
 from mxgen.bench.suites import LinearContender, NewM, Shape
 from mxgen.ops.dispatch import PREPARED
+from mxgen.ops.resizing import ready, recording
 
-_STATISTICS: dict[str, Callable[[list[float]], float]] = {"median": statistics.median, "mean": statistics.fmean}
+_STATISTICS: dict[str, Callable[[list[float]], float]] = {
+    "after warm": statistics.median,
+    "median": statistics.median,
+    "mean": statistics.fmean,
+}
 
 
 def enter_linear(linear: LinearContender, shape: Shape, place: torch.device) -> Entry:
@@ -38,7 +43,7 @@ def enter_linear(linear: LinearContender, shape: Shape, place: torch.device) -> 
 def enter_new_m(new: NewM, warm: Entry, most: int, place: torch.device) -> Entry:
     """`warm` is the same call with the `most` rows.
 
-    Every third M loads the kernels. The others are dealt out between the statistics, so that none is called twice.
+    Every fourth M loads the kernels. The others are dealt out between the statistics, so that none is called twice.
     One that still had to load a kernel does not count. That is found out last, since a rehearsal plans the call too.
     """
     first_rows, step = warm.first_rows, 1 + len(_STATISTICS)
@@ -54,6 +59,10 @@ def enter_new_m(new: NewM, warm: Entry, most: int, place: torch.device) -> Entry
     def time_first_calls() -> float:
         load_kernels()
         PREPARED.clear()
+        if new.statistic == "after warm":
+            with recording() as calls:
+                load_kernels()
+            ready(calls)
         times = timer.time_each(timed)
         loaded = needs_new_kernels(loading + timed, place)[len(loading) :]
         return _STATISTICS[new.statistic]([time for time, skip in zip(times, loaded, strict=True) if not skip])

@@ -153,8 +153,12 @@ def _warmed(calls: Sequence[timer.Call]) -> timer.Call:
 
 
 def _extra_bytes(entry: Entry) -> int:
+    """Off the default stream, where short calls would share a workspace that is already there."""
+    torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
-    _result = entry.calls[0]()
+    with torch.cuda.stream(timer.side_stream(torch.cuda.current_device())):
+        _result = entry.calls[0]()
+    torch.cuda.synchronize()
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 

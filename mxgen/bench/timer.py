@@ -48,7 +48,7 @@ def time_calls(contenders: Mapping[Key, Sequence[Call]], seconds: float = 0.1) -
 def capture(calls: Sequence[Call], seconds: float = REPLAY_SECONDS) -> Replay:
     """Warms `calls`, then records them over and over until one replay lasts about `seconds`."""
     torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+    with torch.cuda.stream(side_stream(torch.cuda.current_device())):
         calls[0]()
         graph = _record(calls)
         graph.replay()
@@ -109,7 +109,7 @@ def turns(keys: Sequence[Key], rounds: int) -> Iterator[Key]:
 
 
 @functools.cache
-def _capture_stream(index: int) -> torch.cuda.Stream:
+def side_stream(index: int) -> torch.cuda.Stream:
     """One stream for all captures, because cuBLAS keeps a workspace for each stream that it meets."""
     return torch.cuda.Stream(index)
 

@@ -15,7 +15,7 @@ from mxgen.nn.options import activation_format, weight_format
 from mxgen.nn.orientation import rows_first
 from mxgen.nn.packed import PackedModule, PackedWeight, quantize_weight
 from mxgen.nn.patches import change_class
-from mxgen.nn.products import Projection, bound_product, needs_only_launching, packed_product
+from mxgen.nn.products import BoundProduct, Projection, bound_product, needs_only_launching, packed_product
 from mxgen.nn.training import TrainingLinear
 from mxgen.ops.operators import PLAIN_TYPES
 from mxgen.ops.qtensor import FORMATS, QTensor, check_tensor
@@ -107,9 +107,9 @@ class Linear(PackedModule, torch.nn.Linear):
         return self._stamp("weight")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        bias, calibrated = self._parameters["bias"], self._parameters["input_global_scale"]
-        weight, bound = self._qtensor("weight"), None
-        if needs_only_launching(input, bias) and weight in self._views.get("weight", ()):
+        parameters = self._parameters
+        bias, calibrated = parameters["bias"], parameters["input_global_scale"]
+        if needs_only_launching(input, bias) and (weight := self._kept_view("weight")) is not None:
             # Eager decoding waits for the host. So the call is kept with the cached view, and goes when that does.
             settings = (
                 input.dtype,
@@ -122,11 +122,11 @@ class Linear(PackedModule, torch.nn.Linear):
             if known is None or known[0] != settings:
                 product = bound_product(self._projection(), self.activation, input.dtype, self.precision)
                 known = vars(weight)["_product"] = settings, product
-            bound = known[1]
-            if not torch.is_grad_enabled():
-                return bound(input)
-        input_scale = None if calibrated is None else calibrated.view(torch.float32)
-        return packed_product(input, weight, bias, self.activation, self.precision, input_scale, bound=bound)
+            if (input.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
+                return BoundProduct.apply(input, bias, known[1], weight)
+            return known[1](input)
+        weight, bias, input_scale = self._projection()
+        return packed_product(input, weight, bias, self.activation, self.precision, input_scale)
 
     def _projection(self) -> Projection:
         bias, calibrated = self._parameters["bias"], self._parameters["input_global_scale"]

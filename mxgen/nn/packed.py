@@ -126,21 +126,31 @@ class PackedModule(torch.nn.Module):
         return with_terms(self._view(name), name, self._low_rank) if self._low_rank else self._view(name)
 
     def _view(self, name: str) -> QTensor:
-        """Making views in the real dtypes is slow, so eager calls reuse them."""
+        if not is_traced() and (kept := self._kept_view(name)) is not None:
+            return kept
         if self._awaited:
             self._refuse_partial_weight()
         parameters: dict[str, Any] = self._parameters
-        data, scale = parameters[name + "_data"], parameters[name + "_scale"]
-        outer = parameters[name + "_global_scale"]
+        data, scale, outer = (parameters[name + suffix] for suffix in ("_data", "_scale", "_global_scale"))
         if is_traced() or type(data) is not torch.nn.Parameter:
             return self._typed(name, data, self._lasting_scale(name), outer)
+        stored = scale.stored  # another thread may have dropped it since
+        return self._view(name) if stored is None else self._typed(name, data, stored, outer)
+
+    def _kept_view(self, name: str) -> QTensor | None:
+        """Making views in the real dtypes is slow, so calls that are not traced reuse them where they can."""
+        parameters: dict[str, Any] = self._parameters
+        data, scale = parameters[name + "_data"], parameters[name + "_scale"]
+        outer = parameters[name + "_global_scale"]
+        if self._awaited or type(data) is not torch.nn.Parameter:
+            return None
         if type(scale) is RepackedScales:
             if scale.stored is not None:
                 scale.keeps_stored |= is_capturing(scale)
                 if self._packed[name] not in COMPILED:
                     scale.drop_stored()
-                if (stored := scale.stored) is not None:
-                    return self._typed(name, data, stored, outer)
+                if scale.stored is not None:
+                    return None
             scale = scale.repacked
         where = (id(data), data.data_ptr(), scale.data_ptr(), outer is None or outer.data_ptr())
         known = self._views.get(name)
@@ -150,7 +160,7 @@ class PackedModule(torch.nn.Module):
             if name not in self._settled:
                 del scale, known  # they would count as other users
                 self._settle(name)
-                return self._view(name)
+                return self._kept_view(name)
             # Offloading replaces the parameters after each call, and the views must not hold on to their memory.
             views = self._views
             forget = weakref.ref(data, lambda _: views.pop(name, None))

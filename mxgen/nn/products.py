@@ -62,20 +62,16 @@ def packed_product(
     precision: str,
     input_scale: torch.Tensor | None = None,
     offs: torch.Tensor | None = None,
-    bound: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """x @ w.T + bias. With `offs`, w is a stack and each matrix takes its own rows of x.
-
-    `bound` is the `bound_product` of the same arguments, if the caller has it.
-    """
+    """x @ w.T + bias. With `offs`, w is a stack and each matrix takes its own rows of x."""
     if isinstance(w, AdaptedStack):
         assert offs is not None
         y = packed_product(x, w.stack, bias, activation, precision, input_scale, offs)
         return sum((term.product(x, offs) for term in w.terms), y)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         parts = (w.data, w.scale, w.global_scale, w.zero_point, w.format, w.k)
-        return _PackedProduct.apply(x, bias, activation, precision, input_scale, offs, bound, *parts)
-    return bound(x) if bound else _multiply(x, w, bias, activation, precision, input_scale, offs)
+        return _PackedProduct.apply(x, bias, activation, precision, input_scale, offs, *parts)
+    return _multiply(x, w, bias, activation, precision, input_scale, offs)
 
 
 def bound_product(
@@ -154,7 +150,6 @@ class _PackedProduct(torch.autograd.Function):
         precision: str,
         input_scale: torch.Tensor | None,
         offs: torch.Tensor | None,
-        bound: Callable[[torch.Tensor], torch.Tensor] | None,
         data: torch.Tensor,
         scale: torch.Tensor,
         global_scale: torch.Tensor | None,
@@ -164,13 +159,9 @@ class _PackedProduct(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(data, scale, global_scale, zero_point, offs)
         ctx.format, ctx.k = format, k
-        if bound:
-            y = bound(x)
-        else:
-            w = layer_weight(data, scale, format, global_scale, k, zero_point)
-            y = _multiply(x, w, bias, activation, precision, input_scale, offs)
+        w = layer_weight(data, scale, format, global_scale, k, zero_point)
         # Autograd forbids in-place changes to a view that a Function returns.
-        return y if bound and y._base is None else y.detach()
+        return _multiply(x, w, bias, activation, precision, input_scale, offs).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
@@ -189,4 +180,17 @@ class _PackedProduct(torch.autograd.Function):
             grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
         elif ctx.needs_input_grad[1]:
             grad_bias = sum_by_group(grad, offs)
-        return grad_x, grad_bias, *[None] * 11
+        return grad_x, grad_bias, *[None] * 10
+
+
+class BoundProduct(_PackedProduct):
+    """The same from a `bound_product`. Autograd spends host time on each argument, so it takes few."""
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: Any, x: torch.Tensor, _bias: torch.Tensor | None, bound: Callable[[torch.Tensor], torch.Tensor], w: QTensor
+    ) -> torch.Tensor:
+        ctx.save_for_backward(w.data, w.scale, w.global_scale, w.zero_point, None)
+        ctx.format, ctx.k = w.format, w.k
+        y = bound(x)
+        return y if y._base is None else y.detach()

@@ -102,31 +102,35 @@ def pointer_to(name: str, tensor: torch.Tensor | None) -> Pointer:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= size or 1
-    return tuple(reversed(strides))
+    strides: tuple[int, ...] = ()
+    stride = 1
+    for size in shape[::-1]:
+        strides, stride = (stride, *strides), stride * (size or 1)
+    return strides
 
 
 def allocator(place: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """`torch.empty` in half the time, for tensors of which kernels write all that is read.
+    """`torch.empty` in half the time, for tensors of which kernels write all that is read."""
+    return functools.partial(_empty_strided_on(place), tuple(shape), contiguous_strides(shape), dtype)
 
-    It takes the entry points of Inductor's generated code, which reach torch's allocator with no dispatcher between.
+
+@functools.cache
+def _empty_strided_on(place: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """It takes the entry points of Inductor's generated code, which reach torch's allocator with no dispatcher between.
+
     So dispatch modes do not see the tensor being made, and deterministic mode does not fill it.
     """
     direct: Any = torch._C._dynamo.guards
-    shape, strides, index = tuple(shape), contiguous_strides(shape), place.index
     if place.type == "cpu":
-        return functools.partial(direct._empty_strided_cpu, shape, strides, dtype)
-    on_current_gpu, current_gpu = direct._empty_strided_cuda, torch._C._cuda_getDevice
+        return direct._empty_strided_cpu
+    on_current_gpu, current_gpu, index = direct._empty_strided_cuda, torch._C._cuda_getDevice, place.index
 
-    def allocate() -> torch.Tensor:
+    def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if current_gpu() == index:
             return on_current_gpu(shape, strides, dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=place)
 
-    return allocate
+    return empty
 
 
 class _KeptWorkspaces(threading.local):
@@ -142,8 +146,8 @@ class _KeptWorkspaces(threading.local):
 
 _KEPT = _KeptWorkspaces()
 
-_Loaded = tuple[Launcher, Callable[[], torch.Tensor] | None, bool]
-"""A launcher, what allocates its workspace, and whether a kept one will do."""
+Loaded = tuple[Launcher, int]
+"""A launcher, and the bytes of its workspace."""
 
 
 class Runner:
@@ -163,42 +167,37 @@ class Runner:
         replan: Callable[[Device], Program] | None = None,
     ) -> None:
         self._place, self._index, self.buffers, self.device = place, place.index, (*buffers, WORKSPACE), device
-        self._stream = torch._C._cuda_getCurrentRawStream if place.type == "cuda" else lambda _: 0
+        self._stream = torch._C._cuda_getCurrentRawStream if place.type == "cuda" else lambda _: None
         self._replan = replan or (lambda _: program)
         self._last = self._load(device, program)
         self._by_device = {device: self._last}
 
-    def sibling(self, launcher: Launcher, workspace_bytes: int, replan: Callable[[Device], Program]) -> Runner:
+    def sibling(self, loaded: Loaded, replan: Callable[[Device], Program]) -> Runner:
         """For another program with the same buffers, which the same device has already prepared."""
         new = Runner.__new__(Runner)
         new._place, new._index, new.buffers, new.device = self._place, self._index, self.buffers, self.device
-        new._stream, new._replan, new._last = self._stream, replan, (launcher, *self._workspace(workspace_bytes))
-        new._by_device = {self.device: new._last}
+        new._stream, new._replan, new._last, new._by_device = self._stream, replan, loaded, {self.device: loaded}
         return new
 
-    def _load(self, device: Device, program: Program) -> _Loaded:
-        return device.prepare(program, self.buffers), *self._workspace(program.workspace_bytes)
-
-    def _workspace(self, nbytes: int) -> tuple[Callable[[], torch.Tensor] | None, bool]:
-        small = self._place.type == "cuda" and nbytes <= KEPT_WORKSPACE_BYTES
-        return allocator(self._place, (nbytes,), torch.uint8) if nbytes else None, small
+    def _load(self, device: Device, program: Program) -> Loaded:
+        return device.prepare(program, self.buffers), program.workspace_bytes
 
     def __call__(self, *addresses: int) -> None:
         self.run(addresses)
 
-    def run(self, addresses: Sequence[int], loaded: _Loaded | None = None) -> None:
+    def run(self, addresses: Sequence[int], loaded: Loaded | None = None) -> None:
         """The same, for a caller that already holds the addresses in a list."""
-        launch, allocate, small = loaded or self._last
-        stream = self._stream(self._index)
+        launch, nbytes = loaded or self._last
+        stream = self._stream(self._index)  # None on the CPU
         try:
-            if allocate is None:
-                launch(stream, addresses)
-            elif small and not stream:
+            if not nbytes:
+                launch(stream or 0, addresses)
+            elif stream == 0 and nbytes <= KEPT_WORKSPACE_BYTES:
                 launch(0, (*addresses, (_KEPT.by_gpu.get(self._index) or _KEPT.make(self._place))[0]))
             else:
                 # Freed on return, which is safe: torch's allocator reuses it only for later work on this stream.
-                workspace = allocate()
-                launch(stream, (*addresses, workspace.data_ptr()))
+                workspace = _empty_strided_on(self._place)((nbytes,), (1,), torch.uint8)
+                launch(stream or 0, (*addresses, workspace.data_ptr()))
         except OtherSms:
             device = device_for(self._place)
             if loaded or device is None:

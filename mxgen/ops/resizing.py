@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -98,12 +99,12 @@ class AnyRows:
     def prepared(self, tensors: Tensors) -> Prepared:
         for calls in _recordings:
             calls[self] = None
-        leading, template = tensors[0].shape[:-1], self._template
-        m = leading.numel()
+        (*leading, _), template = tensors[0].shape, self._template
+        m = math.prod(leading)
         piece = self._pieces.get(m) or self._plan(m)
         launcher_at = piece.launcher_at or self._load(piece)
-        replan = functools.partial(self._program, m)
-        runner = self._runner.sibling(launcher_at(m), piece.plan.workspace_bytes(m), replan)
+        loaded = launcher_at(m), piece.plan.workspace_bytes(m)
+        runner = self._runner.sibling(loaded, functools.partial(self._program, m))
         if template.into:
             return template.into(runner, tensors)
         allocators = [

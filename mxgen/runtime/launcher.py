@@ -77,10 +77,11 @@ class _MapSlot:
         self.shape, self.strides = (c_uint64 * rank)(*map.shape), (c_uint64 * rank)(*map.strides)
         self.box, element_strides = (c_uint * rank)(*map.box), (c_uint * rank)(*[1] * rank)
         self._replace = library_holding_gil().cuTensorMapReplaceAddress
-        self._encode = functools.partial(library().cuTensorMapEncodeTiled, self.place, _MAP_TYPES[map.dtype], rank)
-        interleave, zeros_out_of_bounds = 0, 0
+        self._base, interleave, zeros_out_of_bounds = c_void_p(), 0, 0
+        sizes = [byref(each) for each in (self.shape, self.strides, self.box, element_strides)]
+        tensor = _MAP_TYPES[map.dtype], rank, self._base, *sizes
         options = interleave, _MAP_SWIZZLES[map.swizzle], _L2_PROMOTION_128B, zeros_out_of_bounds
-        self._description = self.shape, self.strides, self.box, element_strides, *options
+        self._encode = functools.partial(library_holding_gil().cuTensorMapEncodeTiled, self.place, *tensor, *options)
         at_risk = target.capability >= FIRST_CHIP_WITH_MAP_FAULT and driver.start() <= LAST_DRIVER_WITH_MAP_FAULT
         self.bytes = memoryview((ctypes.c_char * _MAP_BYTES).from_address(place)).cast("B")
         self.known: dict[int, bytes] = {}  # by address: the layers that share a launcher take turns with their weights
@@ -95,7 +96,8 @@ class _MapSlot:
         if self.address:
             status = self._replace(self.place, pointer(address))
         else:
-            status = self._encode(c_void_p(address), *self._description)
+            self._base.value = address
+            status = self._encode()
         if status:
             strides = tuple(self.strides)[:-1]
             map = replace(self.map, shape=tuple(self.shape), strides=strides, box=tuple(self.box))
@@ -179,7 +181,7 @@ class ProgramLauncher:
         varying = [each for step, launch in steps for each in step.cells(launch) if isinstance(each[0][2], Varying)]
         self._places = [cell[:2] for cell, _ in varying]
         self._varying_maps = list(dict.fromkeys(slot for _, slot in varying if slot))
-        self._values = np.array([cell[2].values for cell, _ in varying]).reshape(-1, len(plan.rows)).T
+        self._values = np.array([cell[2].values for cell, _ in varying]).reshape(-1, len(plan.rows)).T.copy()
         return lambda m: functools.partial(self.launch, row=m - plan.rows.start)
 
     def _resize(self, row: int) -> None:

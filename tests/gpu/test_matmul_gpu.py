@@ -295,6 +295,23 @@ def test_running_out_of_memory_leaves_everything_working(device):
     assert same_bits(mxgen.gemm(x, w), expected)
 
 
+def test_only_short_calls_on_the_default_stream_keep_their_workspace(device):
+    x, w = cast("bf16", 32, 4096, device=device), cast("mxfp4", 1024, 4096, device=device)
+
+    def allocations():
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        result = mxgen.gemm(x, w)
+        torch.cuda.synchronize()
+        return torch.cuda.memory_stats()["allocation.all.allocated"] - before, result
+
+    with forced(next(each for each in configs(device, "bf16", "mxfp4", 32, 1024, 4096) if each.split_k > 1)):
+        _, expected = allocations()
+        kept = allocations()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            own = allocations()
+    assert (kept[0], own[0]) == (1, 2) and same_bits(kept[1], expected) and same_bits(own[1], expected)
+
+
 def test_memory_stays_bounded_over_100000_calls(device, monkeypatch):
     monkeypatch.setattr(dispatch, "MAX_PREPARED", 256)
     dispatch.PREPARED.clear()

@@ -192,13 +192,14 @@ def test_a_new_m_was_never_called_before(monkeypatch, function, warm, shape):
     monkeypatch.setattr(mxgen, function, lambda x, *rest, **options: called.append(len(x)))
     monkeypatch.setattr(timer, "time_each", time_each)
     shape = shape or replace(tiny(MoeShape(QWEN3, 1)), m=24)
-    times = [contenders.enter(NewM(warm, statistic), shape, CPU).own_clock() for statistic in ("median", "mean")]
-    assert times == [1, 2] and len(timed) == 15 and all(called.count(m) == 1 for m in timed) and 24 not in timed
+    statistics = "after warm", "median", "mean"
+    times = [contenders.enter(NewM(warm, statistic), shape, CPU).own_clock() for statistic in statistics]
+    assert times == [1, 1, 2] and len(timed) == 17 and all(called.count(m) == 1 for m in timed) and 24 not in timed
 
 
 def test_a_new_m_that_loads_a_kernel_does_not_count(monkeypatch):
     kernels, gemm = [], mxgen.gemm
-    monkeypatch.setattr(mxgen, "gemm", lambda x, w, **options: gemm(x.half() if len(x) == 6 else x, w))
+    monkeypatch.setattr(mxgen, "gemm", lambda x, w, **options: gemm(x.half() if len(x) == 8 else x, w))
 
     def time_each(calls):
         """A microsecond, and a second for each kernel that is new."""

@@ -226,6 +226,7 @@ def test_results_are_allocated_on_their_own_gpu_whichever_is_current(monkeypatch
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: next(current), raising=False)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *_: "the current one")
     monkeypatch.setattr(torch, "empty_strided", lambda *_, dtype, device: device)
+    monkeypatch.setattr(dispatch, "_empty_strided_on", dispatch._empty_strided_on.__wrapped__)
     allocate = dispatch.allocator(place, (2, 8), torch.bfloat16)
     assert [allocate(), allocate()] == ["the current one", place]
 

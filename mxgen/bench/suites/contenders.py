@@ -197,9 +197,12 @@ class Elsewhere(_Variant):
 
 @dataclass(frozen=True)
 class NewM(_Variant):
-    """The first call at each of many M below the shape's, with its kernels loaded."""
+    """The first call at each of many M below the shape's, with its kernels loaded.
 
-    statistic: Literal["median", "mean"]
+    "after warm" is the median once the ranges of M are planned too, as `mxgen.nn.warm` leaves them.
+    """
+
+    statistic: Literal["after warm", "median", "mean"]
 
     @property
     def name(self) -> str:

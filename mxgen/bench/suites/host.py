@@ -27,7 +27,7 @@ HOST = Suite(
         *(
             Comparison(ours, warm, (shape,), _SERVING, f"{function} {ours.name}")
             for function, warm, shape in _UP_TO_M
-            for ours in (NewM(warm, "median"), NewM(warm, "mean"))
+            for ours in (NewM(warm, "after warm"), NewM(warm, "median"), NewM(warm, "mean"))
         ),
         Comparison(
             _SWIZZLED,
