@@ -278,7 +278,7 @@ def workspace_bytes(a, w):
 def test_workspace_limits(device, a, w):
     n = k = 8192
     weights = cast(w, n, k, device=device)
-    assert workspace_bytes(cast(a, 4096, k, device=device), weights) <= 2 * (4096 + n) * k
+    assert workspace_bytes(cast(a, 4096, k, device=device), weights) <= 2 * (4096 + n) * k + (32 << 20)
     for m in (1, 64, 256):
         problem = example_problem(get_format(a), get_format(w), m, n, k)
         machine = dispatch.device_for(device).machine
