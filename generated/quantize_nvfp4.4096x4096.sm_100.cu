@@ -152,7 +152,7 @@ __device__ __forceinline__ i64 matrix_offset(const Params& p, u32 batch, i64 out
     return p.batch == 1 ? 0 : batch / p.inner_batch * outer_stride + batch % p.inner_batch * inner_stride;
 }
 
-constexpr int PARTIALS_BYTES = 128;  // at least a double for each warp
+constexpr int PARTIALS_BYTES = 128;  // a value for each warp
 // Offsets into shared memory.
 constexpr int SMEM_PARTIALS = 0;
 static_assert(SMEM_PARTIALS + PARTIALS_BYTES == 128, "the launch gives another size");
@@ -648,14 +648,15 @@ __device__ __forceinline__ void store_at_edge(const Output& out, const Row& row,
     store_first_codes(row.data + u64(run) * sizeof(Codes), codes, run < out.whole_runs ? RUN : out.tail);
 }
 
-// `elements` is a Run as it was loaded, or Values computed from one. INTERIOR promises that the warp is not at an edge.
+// `elements` is a Run as it was loaded, or Values computed from one. INTERIOR promises that the run is whole, aligned
+// and far from padding, if it is to be `stored`.
 template <bool INTERIOR = false, typename Elements>
-__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, GroupScale scale) {
+__device__ __forceinline__ void store_run(const Output& out, const Row& row, u32 run, const Elements& elements, GroupScale scale, bool stored = true) {
     Codes codes = encode(elements, scale.multiplier);
     if (!scale.finite) codes = {};
     if (INTERIOR || (row.index < out.rows && run < out.interior_runs)) {
-        store_codes(row.data + u64(run) * sizeof(Codes), codes);
-        if (starts_group(row, run)) *scale_of(row, run) = scale.code;
+        if (stored) store_codes(row.data + u64(run) * sizeof(Codes), codes);
+        if (stored && starts_group(row, run)) *scale_of(row, run) = scale.code;
     } else {
         store_at_edge(out, row, run, codes, scale.code);
     }

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError, SpecError
-from mxgen.formats import E4M3, FP32, Format, Number
+from mxgen.formats import E4M3, FP32, WHOLE, Format, Number
 from mxgen.plan.calls import blaming, example_matmul, layer_call
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.quantize import plan_quantize
 from mxgen.plan.cast.repack import plan_repack
-from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
+from mxgen.plan.cast.swizzle import PlainScales, add_join, add_swizzle
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import (
@@ -185,6 +185,8 @@ def quantize_kernels(
 
     square, ragged = cast(_SIZE), [] if main_only else [cast(_SIZE + 1, 2 * _SIZE), cast(_SIZE + 1)]
     casts = [cast(_SIZE - 4 * RUN), cast(2 * _SIZE)] if prologue == "rmsnorm" else [square]  # with edges, and without
+    if prologue == "swiglu" and format.group_k == WHOLE:  # each size of block that holds a row, and a row too short
+        casts += [] if main_only else [cast(_SIZE * factor // 4) for factor in (1, 32, 64, 128)]
     casts += ragged
     for each in [] if main_only or prologue else [square, *ragged]:
         casts.append(replace(each, x=each.x.transposed()))
@@ -223,14 +225,13 @@ def _matmul_kernels(spec: Spec, machine: Machine, main_only: bool) -> list[Kerne
 def _unswizzling_kernels(spec: Spec, machine: Machine) -> list[Kernel]:
     """Where offsets cut an operand whose scales were swizzled as one matrix, the call makes them plain first.
 
-    A stack of `a` with swizzled scales is made plain and swizzled again, as one tall matrix.
+    A stack of `a` with swizzled scales has them joined, as one tall matrix.
     """
     program, anywhere = Program(machine), Pointer(Buffer("scales", LARGE))
-    scales = PlainScales(View(anywhere, 0, 0, 1), 1, 1, 1)
-    add_swizzle(program, scales, anywhere, inverse=True)
     if spec.grouping == "batch":
-        add_swizzle(program, scales, anywhere)
+        add_join(program, anywhere, 2, 1, 1)
         return program.kernels if spec.a.swizzled else []
+    add_swizzle(program, PlainScales(View(anywhere, 0, 0, 1), 1, 1, 1), anywhere, inverse=True)
     a_choices = (spec.a, OperandSpec(spec.a.format)) if spec.grouping in ("m", "k") else (spec.a,)
     b_choices = (spec.b, OperandSpec(spec.b.format)) if spec.grouping in ("n", "k") else (spec.b,)
     others = [replace(spec, a=a, b=b) for a in a_choices for b in b_choices if (a, b) != (spec.a, spec.b)]

@@ -217,6 +217,27 @@ def test_swiglu(device, format):
         assert_cast_of(q, reference.swiglu(floats(gate), floats(up)))
 
 
+@pytest.mark.parametrize("format", [name for name in FUSED if "128x128" not in name] + ["e2m3_e8m0_128"])
+def test_rmsnorm_of_rows_that_end_inside_a_warp(device, format):
+    for shape, layout in (((3, 2880), "plain"), ((2, 3, 1408), layout_for(format)), ((1, 9088), "plain")):
+        x, weight = sample(shape, specials=len(shape) == 3).to(device), sample(shape[-1:], seed=1).to(device)
+        with watching() as launches:
+            q = mxgen.rmsnorm_quantize(x, weight, format, eps=1e-5, scale_layout=layout)
+        assert_cast_of(q, reference.rmsnorm(floats(x), floats(weight), 1e-5))
+        assert "interior" in launches[-1].kernel.name or (format, layout) == ("e2m3_e8m0_128", "swizzled")
+
+
+@pytest.mark.parametrize("format", ["fp8_row", "int8_row_zp"] + ["e2m1_e4m3_row"] * ON_GPU)
+def test_swiglu_holds_whole_rows_of_any_length(device, format):
+    for k, threads in ((1056, 256), (12480, 512), (16416, 1024), (32800, None)):
+        gate, up = sample((3, 2 * k), specials=True).to(device).chunk(2, -1)
+        with watching() as launches:
+            q = mxgen.swiglu_quantize(gate, up, format)
+        assert_cast_of(q, reference.swiglu(floats(gate), floats(up)))
+        kernel = launches[-1].kernel
+        assert (kernel.threads if kernel.plan.holds_values else None) == threads
+
+
 def test_swiglu_on_both_sides_of_the_exponentials_limits(device):
     """Each run of 16 has one gate, so that runs take the short way up to its very end."""
     gates = torch.arange(-90, 90, 0.5).repeat_interleave(16).view(-1, 32).to(device, torch.bfloat16)

@@ -182,12 +182,21 @@ def test_a_wrong_call_says_what_the_op_takes():
         op.source(kernel=op.kernels())
 
 
+@pytest.mark.parametrize(("matrices", "rows", "k"), [(3, 1, 32), (4, 100, 288), (2, 131, 160)])
+def test_a_stack_with_swizzled_scales_gives_the_bits_of_one_tall_matrix(device, matrices, rows, k):
+    x, w = randn(matrices, rows, k) * 2.0 ** torch.arange(rows)[:, None].remainder(9), randn(8, k)
+    stack, tall, w = (
+        mxgen.quantize(each, "mxfp8", scale_layout="swizzled").to(device) for each in (x, x.view(-1, k), w)
+    )
+    assert torch.equal(mxgen.gemm(stack, w).view(-1, 8), mxgen.gemm(tall, w))
+
+
 def test_the_listed_kernels_serve_a_stack_with_swizzled_scales(device, launched):
     op = mxgen.load("mx_fp8_bf16")
     a, w = (mxgen.quantize(x, "mxfp8", scale_layout="swizzled").to(device) for x in (randn(2, 5, 64), randn(8, 64)))
     launched.clear()
     op(a, w)
-    assert "swizzle_scales" in names(launched)
+    assert "join_scales" in names(launched)
     assert names(launched) <= set(op.kernels(device_for(device).machine.target))
 
 

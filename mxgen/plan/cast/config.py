@@ -10,7 +10,8 @@ from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import NARROW_TYPES
 
 TILE = 128
-PARTIALS_BYTES = 128  # at least a double for each warp; this much keeps a tile behind them aligned
+THREADS, MOST_THREADS = 256, 1024
+PARTIALS_BYTES = 128  # a double for each warp, or a word in a wide block. It keeps a tile behind them aligned
 
 RAGGED_FROM = 2**17
 """The elements from which a cast of unaligned rows is worth a kernel of its own. The usual one serves any, slowly."""
@@ -139,15 +140,24 @@ class CastConfig:
 class CastRowsConfig:
     cast: CastConfig
     runs: int  # for each thread
-    interior: bool = False  # rows are aligned and one chunk long, and no warp meets an edge
+    interior: bool = False  # rows are aligned, one chunk of whole runs, and have no padding behind their scales
+    wide_block: int | None = None  # its threads, where a row that it holds needs more than usual
 
     @property
     def name(self) -> str:
-        return self.cast.name("rows", self.interior and "interior", self.cast.has_hadamard and "hadamard")
+        threads = self.wide_block and f"{self.wide_block}_threads"
+        return self.cast.name(
+            "rows", self.interior and "interior", threads or False, self.cast.has_hadamard and "hadamard"
+        )
+
+    @property
+    def holds_values(self) -> bool:
+        """Whether it computes the prologue once for all its sweeps."""
+        return self.interior and self.cast.prologue == "swiglu"
 
     @property
     def min_blocks(self) -> int | None:
-        return self.cast.min_blocks
+        return MOST_THREADS // (self.wide_block or THREADS) if self.holds_values else self.cast.min_blocks
 
     @property
     def sweeps(self) -> tuple[Sweep, ...]:

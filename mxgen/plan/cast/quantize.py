@@ -13,8 +13,10 @@ from mxgen.errors import ArgumentError
 from mxgen.formats import E8M0, PRESETS, WHOLE, Format, Number, ceil_div, round_up
 from mxgen.plan.cast.arguments import Destination, cast_args, interior_runs, is_aligned, source_args
 from mxgen.plan.cast.config import (
+    MOST_THREADS,
     RAGGED_FROM,
     RAGGED_LANES,
+    THREADS,
     TILE,
     CastConfig,
     CastOutput,
@@ -29,7 +31,6 @@ from mxgen.plan.program import INT_MAX, MAX_GRID, NULL, Argument, Long, Program
 from mxgen.targets import NARROW_TYPES, Machine
 
 PROLOGUES = ("rmsnorm", "swiglu")
-THREADS = 256
 COMPUTE_BOUND_THREADS = 64  # for casts with much arithmetic, whose warps end at different times
 RUNS = 4  # of bf16 for each thread of the row kernel: eight 16-byte loads in flight
 
@@ -178,15 +179,17 @@ def _add_rows(program: Program, cast: Cast, x: Source, destinations: list[Destin
         most_threads = threads
     row_runs = ceil_div(x.k, RUN)
     enough_threads = 1 << (ceil_div(row_runs, runs) - 1).bit_length()
+    # A prologue that must hold its row while it waits for a sum or an amax is faster for every check that it saves.
+    holds_row = cast.prologue and kernel.whole_rows and not config.measuring and _has_whole_runs(cast)
+    if holds_row and 32 <= enough_threads <= (MOST_THREADS if cast.prologue == "swiglu" else threads):
+        kernel = replace(kernel, interior=True, wide_block=enough_threads if enough_threads > threads else None)
+        most_threads = threads = kernel.wide_block or threads
     row_threads = max(
         min(enough_threads, most_threads), config.format.group_k // RUN, RAGGED_LANES if config.ragged else 2
     )
     chunks = ceil_div(row_runs, row_threads * runs)
     row_tiles = ceil_div(round_up(x.rows, 128) if config.swizzled else x.rows, threads // row_threads)
 
-    # RMSNorm must hold a row while it waits for the sum, and is faster for every register and check that it saves.
-    if cast.prologue == "rmsnorm" and chunks == 1 and row_threads >= 32 and not config.measuring:
-        kernel = replace(kernel, interior=_has_no_edge(cast))
     # The usual kernel casts zeros past the end of a row, where the ragged one stops. That shows with much arithmetic.
     third_idle = row_threads >= RAGGED_LANES and 3 * row_runs <= 2 * chunks * row_threads * runs
     costly = (cast.prologue or config.format.element.bits < 8) and not config.measuring
@@ -209,12 +212,11 @@ def _add_rows(program: Program, cast: Cast, x: Source, destinations: list[Destin
     )
 
 
-def _has_no_edge(cast: Cast) -> bool:
-    """Whether each warp's runs are all aligned and whole, or all past the end, with no padding to write."""
+def _has_whole_runs(cast: Cast) -> bool:
+    """Whether all are aligned and whole, with no padding behind their scales."""
     x, matrix = cast.x, cast.result.matrix
     aligned = x.aligned and (cast.other is None or cast.other.aligned) and is_aligned(matrix)
-    whole = interior_runs(matrix) == x.k // RUN and x.k % (32 * RUN) == 0
-    return aligned and whole and not (matrix.swizzled and x.rows % 128)
+    return aligned and interior_runs(matrix) * RUN == x.k
 
 
 def _add_tiles(program: Program, cast: Cast, x: Source, destinations: list[Destination], config: CastConfig) -> None:

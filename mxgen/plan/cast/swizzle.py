@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mxgen.formats import ceil_div, round_up
+from mxgen.formats import ceil_div, round_up, swizzled_size
 from mxgen.plan.cast.problem import Groups
 from mxgen.plan.placement import View
 from mxgen.plan.program import Argument, Long, Pointer, Program
@@ -73,3 +73,21 @@ def add_swizzle(
     config = SwizzleConfig(inverse, groups.axis if groups else None)
     grid = ceil_div(tiles * plain.batch, WARPS)
     program.launch(name, "cast/swizzle.cu.j2", config, args, grid=grid, threads=32 * WARPS)
+
+
+def add_join(program: Program, stack: Pointer, matrices: int, rows: int, columns: int) -> Pointer:
+    """The swizzled scales of each matrix of a stack end in rows of padding. It gives those of one tall matrix."""
+    nbytes = swizzled_size(matrices * rows, columns)
+    tall = program.scratch(nbytes)
+    args: dict[str, Argument] = {
+        "stack": stack.to("const u8"),
+        "tall": tall.to("u32"),
+        "matrix_bytes": Long(swizzled_size(rows, columns)),
+        "words": Long(nbytes // 4),
+        "matrices": matrices,
+        "rows": rows,
+        "tiles_across": ceil_div(columns, 4),
+    }
+    grid = ceil_div(nbytes // 4, 32 * WARPS)
+    program.launch("join_scales", "cast/join_scales.cu.j2", None, args, grid=grid, threads=32 * WARPS)
+    return tall
