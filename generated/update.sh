@@ -20,7 +20,7 @@ build fp8_row_mxfp4 --target sm_90 --shape 64x8192x8192                         
 
 # The other families
 build weight_mxfp4 --target sm_90 --shape 1x8192x8192                            # gemv
-build weight_int4_g128 --target sm_90 --shape 1x8192x8192                        # gemv, on integers
+build weight_int4_g128 --target sm_90 --shape 1x4096x4096                        # gemv, on integers
 build mx_fp8_bf16 --target sm_80 --shape 4096x4096x4096                          # mma
 build mx_fp8_bf16 --target sm_100 --shape 4096x4096x4096                         # tcgen05
 build mx_fp8_bf16 --target sm_120 --shape 4096x4096x4096                         # mma_scaled

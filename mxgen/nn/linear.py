@@ -125,8 +125,8 @@ class Linear(PackedModule, torch.nn.Linear):
             if (input.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled():
                 return BoundProduct.apply(input, bias, known[1], weight)
             return known[1](input)
-        weight, bias, input_scale = self._projection()
-        return packed_product(input, weight, bias, self.activation, self.precision, input_scale)
+        by = self._projection()
+        return packed_product(input, by.weight, by.bias, self.activation, self.precision, by.input_scale)
 
     def _projection(self) -> Projection:
         bias, calibrated = self._parameters["bias"], self._parameters["input_global_scale"]

@@ -66,6 +66,14 @@ def test_casts_equal_the_reference_at_any_size(device, format, options):
         check_dequantize(check_quantize(x.to(device), format, **options), torch.float32)
 
 
+@pytest.mark.parametrize("format", ["nf4", table("fp32", 64)], ids=short)
+def test_a_table_rounds_down_at_each_threshold_and_up_just_above_it(device, format):
+    element = get_format(format).element
+    at = torch.tensor(element.thresholds)
+    x = torch.cat([at, at.nextafter(at + 1), at.nextafter(at - 1), torch.tensor([element.max, 0.0, -0.0])])
+    check_quantize(x[None].to(device), format)
+
+
 @pytest.mark.parametrize("format", ["int4_g32_zp", "e4m3_bf16_256"])
 def test_what_no_tile_holds_is_cast_both_ways_by_rows(device, format):
     check_both(sample((270, 40), torch.float32).to(device), format)
@@ -195,7 +203,9 @@ def test_a_layer_of_experts(device, format, activation):
 @pytest.mark.parametrize(("format", "m"), [("int4_g128", 1), ("nf4", 1), ("int4_g128_zp", 16)])
 def test_few_rows_read_the_weights_as_stored_and_do_not_spill(format, m):
     problem = example_problem(get_format("bf16"), get_format(format), m, 8192, 8192)
-    [kernel] = plan_gemm(problem, HOPPER).kernels
+    program = plan_gemm(problem, HOPPER)
+    kernel = program.kernels[-1]
+    assert program.workspace_bytes <= 2 * m * 8192
     assert compile_source(render(kernel), "sm_90a").spill_bytes == 0
 
 

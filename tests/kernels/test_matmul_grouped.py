@@ -114,6 +114,12 @@ def test_ninety_scale_columns(device, a, layout):
     check(device, a, "mxfp4", "m", layout, [1, 1, 700, 1500] if HAS_GPU else [1, 1, 9], k=2880)
 
 
+def test_busy_experts_whose_rows_are_not_aligned(hopper):
+    with expecting("wgmma") as launches:
+        check(hopper, "bf16", "nvfp4", "m", ends=[170, 170, 450], k=208)
+    assert "align_rows" in [launch.kernel.name for launch in launches]
+
+
 def test_many_groups(device):
     check(device, "bf16", "mxfp4", "m", ends=np.cumsum(np.arange(300 if HAS_GPU else 70) % 3).tolist(), k=32)
 

@@ -11,7 +11,14 @@ from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import choose, plan_gemm
 from mxgen.targets import TARGETS, Machine
-from tests.support.multiplying import HAS_GPU, assert_exact, assert_within_bound, check_integers, multiply, stored
+from tests.support.multiplying import (
+    HAS_GPU,
+    assert_exact,
+    assert_within_bound,
+    check_integers,
+    multiply,
+    stored,
+)
 from tests.support.watching import running
 
 HOPPER = Machine.typical(TARGETS["sm_90"])
@@ -41,9 +48,11 @@ def test_block_scaled_weights_decode_while_the_tensor_cores_work(hopper):
         check_integers(hopper, "bf16", "fp8_128x128", 19, 139, 6 * config.k + 48)
 
 
-def test_unaligned_weights_are_copied_for_many_rows_unless_they_are_a_stack():
+def test_unaligned_weights_are_copied_for_many_rows_unless_experts_may_be_idle():
     assert choose(problem_for("bf16", "nvfp4", 256, k=8208), HOPPER).family == "wgmma_packed"
-    assert choose(problem_for("bf16", "nvfp4", 1024, k=8208, grouping="m", groups=8), HOPPER).family == "mma"
+    for groups, families in ((8, "wgmma"), (128, ("mma", "gemv"))):
+        problem = problem_for("bf16", "nvfp4", 1024, k=8208, grouping="m", groups=groups)
+        assert choose(problem, HOPPER).family.startswith(families)
 
 
 def test_long_rows_are_aligned_from_every_offset(hopper):

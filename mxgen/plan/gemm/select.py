@@ -32,6 +32,9 @@ SMALL_M = 256
 LOOKUP_M = 1024
 """The same, where they can become FP8 in registers."""
 
+BUSY_ROWS = 16
+"""From this many rows a group, few experts get none."""
+
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
 SPARE_BYTES = 32 << 20  # of workspace, beside the operands in bf16 and the output in fp32
 
@@ -219,9 +222,11 @@ _kept_ranking = functools.lru_cache(maxsize=1024)(_ranking)
 
 
 def _only_aligns(problem: Problem, machine: Machine, config: Config) -> bool:
-    """Whether it copies one matrix of weights as they are. That is faster than to multiply them byte by byte."""
+    """Whether it copies weights as they are, and needs about all. That is faster than to multiply them byte by byte."""
     as_stored = FAMILIES[config.family].decodes(problem, machine, config)["w"].site != "pass"
-    return as_stored and needs_aligning(problem.w) and problem.w.batch == 1 and problem.grouping == "batch"
+    one_matrix = problem.w.batch == 1 and problem.grouping == "batch"
+    busy_experts = problem.grouping == "m" and problem.m >= BUSY_ROWS * problem.groups
+    return as_stored and needs_aligning(problem.w) and (one_matrix or busy_experts)
 
 
 def _timed(problem: Problem, machine: Machine, wide: bool, keep_packed: bool) -> dict[Config, float]:

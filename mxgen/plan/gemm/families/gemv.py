@@ -132,7 +132,7 @@ class GemvKernel:
         scales = ceil_div(self.lane_k, format.group_k or self.lane_k) * (1 + format.zero_point)
         w_loads, a_loads = config.n // config.n_slices // config.load_rows, config.m // config.load_rows
         for_w = w_loads * (format.element.bytes_for(self.lane_k) // 4 + scales + 2 * a_loads)
-        extra = 16 * (self.long_decode + self.splits_a) + 8 * self.in_pieces
+        extra = 16 * (self.long_decode + self.splits_a + self.signature.w.decode.scales_sums) + 8 * self.in_pieces
         registers = round_up(for_w + a_loads * self.lane_k // 2 + 24 + extra, 8)
         warps = 4 * (16384 // (32 * registers))  # each of an SM's four schedulers has its own registers
         return min(
