@@ -184,7 +184,9 @@ def quantize_kernels(
         return Cast(x, result, scale_rounding=scale_rounding, prologue=prologue, other=other, scale_search=scale_search)
 
     square, ragged = cast(_SIZE), [] if main_only else [cast(_SIZE + 1, 2 * _SIZE), cast(_SIZE + 1)]
-    casts = [cast(_SIZE - 4 * RUN), cast(2 * _SIZE)] if prologue == "rmsnorm" else [square]  # with edges, and without
+    casts = (
+        [cast(4 * RUN), cast(2 * _SIZE)] if prologue == "rmsnorm" else [square]
+    )  # too short a row to hold, and one that is held
     if prologue == "swiglu" and format.group_k == WHOLE:  # each size of block that holds a row, and a row too short
         casts += [] if main_only else [cast(_SIZE * factor // 4) for factor in (1, 32, 64, 128)]
     casts += ragged

@@ -227,6 +227,23 @@ def test_rmsnorm_of_rows_that_end_inside_a_warp(device, format):
         assert "interior" in launches[-1].kernel.name or (format, layout) == ("e2m3_e8m0_128", "swizzled")
 
 
+def test_one_row_of_6_bit_codes_may_end_inside_a_store(device):
+    x, weight = sample((1, 2080)).to(device), sample((2080,), seed=1).to(device)
+    with watching() as launches:
+        q = mxgen.rmsnorm_quantize(x, weight, "mxfp6_e2m3", eps=1e-5)
+    assert_cast_of(q, reference.rmsnorm(floats(x), floats(weight), 1e-5))
+    assert "interior" not in launches[-1].kernel.name
+
+
+@pytest.mark.parametrize("source", ["bf16", "fp32"])
+@pytest.mark.parametrize(("prologue", "format"), [("rmsnorm", "mxfp8"), ("rmsnorm", "fp8_row"), ("swiglu", "fp8_row")])
+def test_the_listed_kernels_of_a_fused_cast_serve_every_width(prologue, format, source):
+    op = mxgen.load({"op": "quantize", "format": format, "in_dtype": source, "prologue": prologue})
+    listed = set(op.kernels("sm_90"))
+    for k in (64, 960, 1027, 2080, 8192, 12480, 16384, 32768, 40000):
+        assert {launch.name for launch in op.launches(f"256x{k}", "sm_90")} <= listed
+
+
 @pytest.mark.parametrize("format", ["fp8_row", "int8_row_zp"] + ["e2m1_e4m3_row"] * ON_GPU)
 def test_swiglu_holds_whole_rows_of_any_length(device, format):
     for k, threads in ((1056, 256), (12480, 512), (16416, 1024), (32800, None)):

@@ -216,7 +216,8 @@ def _has_whole_runs(cast: Cast) -> bool:
     """Whether all are aligned and whole, with no padding behind their scales."""
     x, matrix = cast.x, cast.result.matrix
     aligned = x.aligned and (cast.other is None or cast.other.aligned) and is_aligned(matrix)
-    return aligned and interior_runs(matrix) * RUN == x.k
+    together = 4 if matrix.format.element.bits == 6 else 1  # runs that share their stores
+    return aligned and interior_runs(matrix) * RUN == x.k and x.k % (together * RUN) == 0
 
 
 def _add_tiles(program: Program, cast: Cast, x: Source, destinations: list[Destination], config: CastConfig) -> None:
