@@ -224,7 +224,8 @@ def test_rmsnorm_of_rows_that_end_inside_a_warp(device, format):
         with watching() as launches:
             q = mxgen.rmsnorm_quantize(x, weight, format, eps=1e-5, scale_layout=layout)
         assert_cast_of(q, reference.rmsnorm(floats(x), floats(weight), 1e-5))
-        assert "interior" in launches[-1].kernel.name or (format, layout) == ("e2m3_e8m0_128", "swizzled")
+        padded = layout == "swizzled" and get_format(format).scale_shape(1, shape[-1])[1] % 4 != 0
+        assert ("interior" in launches[-1].kernel.name) != padded
 
 
 def test_one_row_of_6_bit_codes_may_end_inside_a_store(device):

@@ -27,6 +27,7 @@ TALL = 16  # rows of the tile that serves those
 LEAST_ALIGNMENT = 4  # of rows that are read in place
 MAX_WARPS = 16
 MAX_BLOCKS_PER_SM = 16  # that every target allows
+GROUPED_THREADS = 512  # on an SM, which leaves each the registers to find its group too
 
 # Fitted to races on an H200.
 WEIGHTS_PER_CYCLE = 32
@@ -34,6 +35,7 @@ LOAD_CYCLES = 1500  # for which an iteration waits, unless other blocks fill the
 BLOCK_CYCLES = 2100
 FINDING_CYCLES = 600  # for a block to find its group
 START_CYCLES = 1200
+GROUPED_INTEGERS = 2  # how much longer experts of integers or tables take
 
 TWO_PRODUCTS = 1.25  # estimated: how much longer a weight takes if it meets two terms of A, or two loads of its rows
 
@@ -116,15 +118,19 @@ class GemvKernel:
         )
 
     @property
-    def caps_registers(self) -> bool:
-        """A cap gains a block on each SM. It fits Hopper, a short decode and no expression; all else would spill."""
+    def min_blocks(self) -> int:
+        """A cap on registers gains a block on each SM. It fits Hopper, a short decode and no expression; all else would spill."""
         element = self.signature.w.format.element
         if isinstance(element, Number):
             short = element.specials == "none" or self.target.converts(element)
         else:  # a table that does not round with its scale is read from memory
             short = self.signature.w.format.rounds_with_scale or not isinstance(element, Table)
-        plain = not self.signature.epilogue.work and self.signature.grouping == "batch"
-        return self.target.measured and short and plain
+        if not (self.target.measured and short) or self.signature.epilogue.work:
+            return 1
+        if self.signature.grouping == "batch":
+            return self.blocks_per_sm
+        roomy = self.blocks_per_sm * self.threads > GROUPED_THREADS and self.signature.w.swizzled and not self.in_pieces
+        return GROUPED_THREADS // self.threads if roomy else 1
 
     @property
     def blocks_per_sm(self) -> int:
@@ -256,6 +262,8 @@ class GemvFamily:
         depth = min(config.k, round_up(problem.k, config.k // config.k_slices))  # warps with no work leave early
         resident = min(kernel.blocks_per_sm, ceil_div(config.work_items(problem, typical=True), machine.sms))
         decoding = config.n * depth / WEIGHTS_PER_CYCLE * TWO_PRODUCTS ** (config.tall + kernel.splits_a)
+        if problem.grouping == "m" and not isinstance(problem.w.format.element, Number):
+            decoding *= GROUPED_INTEGERS
         return Cost(
             iteration_cycles=math.hypot(decoding, LOAD_CYCLES / resident),
             tile_cycles=BLOCK_CYCLES + FINDING_CYCLES * (problem.grouping == "m"),

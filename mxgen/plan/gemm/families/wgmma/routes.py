@@ -190,10 +190,8 @@ def reordered_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide
     """A dense matmul pays for the pass over A, which it earns back only while decoding sets the pace."""
     deep = _deep(problem)
     if problem.grouping == "m":
-        yield from (make(144, 256, 128), make(144, 192, 128), make(64, 256, deep), make(16, 256, deep))
+        yield from (make(144, 256, 128), make(144, 192, 128), make(48, 256, deep), make(16, 256, deep))
         yield make(16, 128, 2 * deep, k_slices=2)
-        if wide:  # a little faster under even routing, and much slower when a few experts get all rows
-            yield make(48, 256, deep)
     else:
         yield from (make(32, 64, 256, k_slices=2), make(32, 256, deep), make(64, 256, 128))
         if decodes["w"].rounds:  # their longer decode sets the pace at more rows
