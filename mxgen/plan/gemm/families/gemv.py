@@ -119,7 +119,7 @@ class GemvKernel:
 
     @property
     def min_blocks(self) -> int:
-        """A cap on registers gains a block on each SM. It fits Hopper, a short decode and no expression; all else would spill."""
+        """A cap on registers gains a block on each SM. Only Hopper with a short decode and no expression has room."""
         element = self.signature.w.format.element
         if isinstance(element, Number):
             short = element.specials == "none" or self.target.converts(element)
