@@ -63,7 +63,7 @@ def test_every_kernel_of_the_shipped_specs_fits_and_has_a_case(target):
     soaked = set()
     for each in {machine, replace(machine, portable=machine.target.narrow_convert)}:  # Blackwell has stand-ins too
         soaked |= {kernel for case in shipped_cases(each) for kernel in case.kernels(each)}
-    moving_scales = ("cast/swizzle.cu.j2", "cast/repack.cu.j2")  # they have no pipeline that could race
+    moving_scales = [f"cast/{name}.cu.j2" for name in ("swizzle", "join_scales", "repack")]  # no pipeline to race
     assert {kernel.name for kernel in wanted - soaked if kernel.template not in moving_scales} == set()
 
 

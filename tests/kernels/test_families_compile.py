@@ -11,11 +11,12 @@ from mxgen.compiler import compile_source
 from mxgen.compiler.nvrtc import supported_archs
 from mxgen.formats import PRESETS
 from mxgen.plan.cast.repack import plan_repack
+from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.select import plan_gemm, possible_configs
 from mxgen.plan.moe.select import plan_moe
-from mxgen.plan.placement import PlacedOperand
-from mxgen.plan.program import Buffer, Pointer
+from mxgen.plan.placement import PlacedOperand, View
+from mxgen.plan.program import Buffer, Pointer, Program
 from mxgen.plan.variants import large_layer, large_problem, spec_kernels
 from mxgen.spec import find_specs, load_spec
 from mxgen.targets import TARGETS, Machine
@@ -40,6 +41,9 @@ def shipped_kernels(target):
             yield from ((None, kernel) for kernel in spec_kernels(spec, target, main_only=True))
     others = [kernel for name in WITH_EVERY_PASS for kernel in listed_kernels(load_spec(name), target)]
     others += plan_moe(large_layer(load_spec("moe_mxfp4")).with_rows(2), machine).kernels
+    anywhere = Pointer(Buffer("scales", 1024))
+    add_swizzle(swizzling := Program(machine), PlainScales(View(anywhere, 0, 4, 1), 1, 128, 4), anywhere)
+    others += swizzling.kernels
     for kernel in others:
         if kernel.template not in templates:
             templates.add(kernel.template)
