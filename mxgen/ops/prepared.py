@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
+from mxgen.formats import swizzled_size
 from mxgen.ops.bound import bind
 from mxgen.ops.dispatch import PREPARED, Prepared, Tensors, remember, signature
 from mxgen.ops.operators import PLAIN_TYPES, define, is_traced, refuse_tangents
@@ -26,7 +27,6 @@ SWIZZLED_SCALES = f"swizzled {SCALES}"
 """Its name then, among a `Template`'s growing tensors."""
 
 _MOST_PADDING = 3  # rows after each column. So few round it up to 16 bytes; more make it a slice, with no rule to it
-_TILE_ROWS, _TILE_SCALES = 128, 512
 
 
 class _Rows(NamedTuple):
@@ -52,7 +52,7 @@ def _scales_without_rows(scales: Tensor, rows: int, part: tuple[Any, ...]) -> An
     """For those of a matrix that are not contiguous rows. `part` is theirs in the call's key."""
     shape, strides, dtype, device, misalignment = part
     if scales.is_contiguous():
-        across, left_over = divmod(scales.numel(), -(-rows // _TILE_ROWS) * _TILE_SCALES)
+        across, left_over = divmod(scales.numel(), swizzled_size(rows, 1))
         return part if left_over else _Tiles(across, dtype, device, misalignment)
     if shape[:-1] == (rows,) and strides[0] == 1 and 0 <= strides[1] - rows <= _MOST_PADDING:
         return _Rows(shape[1], dtype, device, misalignment, strides[1] - rows)

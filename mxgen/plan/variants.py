@@ -184,11 +184,10 @@ def quantize_kernels(
         return Cast(x, result, scale_rounding=scale_rounding, prologue=prologue, other=other, scale_search=scale_search)
 
     square, ragged = cast(_SIZE), [] if main_only else [cast(_SIZE + 1, 2 * _SIZE), cast(_SIZE + 1)]
-    casts = (
-        [cast(4 * RUN), cast(2 * _SIZE)] if prologue == "rmsnorm" else [square]
-    )  # too short a row to hold, and one that is held
-    if prologue == "swiglu" and format.group_k == WHOLE:  # each size of block that holds a row, and a row too short
-        casts += [] if main_only else [cast(_SIZE * factor // 4) for factor in (1, 32, 64, 128)]
+    # A kernel that holds its row needs a row too short for that, and one for each size of block.
+    casts = [cast(4 * RUN), cast(2 * _SIZE)] if prologue == "rmsnorm" else [square]
+    if prologue == "swiglu" and format.group_k == WHOLE and not main_only:
+        casts += [cast(k) for k in (_SIZE // 4, 8 * _SIZE, 16 * _SIZE, 32 * _SIZE)]
     casts += ragged
     for each in [] if main_only or prologue else [square, *ragged]:
         casts.append(replace(each, x=each.x.transposed()))

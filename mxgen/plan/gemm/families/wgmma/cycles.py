@@ -59,13 +59,8 @@ def iteration_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
         if kernel.stage.scales_by_column and loop.mma_n > 64:
             cycles *= 1.4
     if loop.left_in_registers:
-        decoding = (
-            n
-            * k
-            / DECODED_PER_CYCLE[left.bits]
-            * _decode_work(kernel)
-            * (LONE_CONSUMER if kernel.consumers.count == 1 else 1)
-        )
+        decoding = n * k / DECODED_PER_CYCLE[left.bits] * _decode_work(kernel)
+        decoding *= LONE_CONSUMER if kernel.consumers.count == 1 else 1
         cycles = (cycles**1.3 + decoding**1.3) ** (1 / 1.3)
     return cycles
 

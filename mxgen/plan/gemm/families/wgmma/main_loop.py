@@ -82,14 +82,9 @@ class MainLoop:
             roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or (right <= 48 and not windowed))
             commit_k = depth * (4 if slice_k % (8 * depth) == 0 and roomy else 2)
         order = signature.w.decode.k_order
-
-        left = (
-            ("by_blocks" if order == BY_BLOCKS else "by_words")
-            if order
-            else "in_registers"
-            if in_registers
-            else "in_shared"
-        )
+        left = "in_registers" if in_registers else "in_shared"
+        if order:
+            left = "by_blocks" if order == BY_BLOCKS else "by_words"
 
         drains = in_registers and stage.right.fitted
         kind: Kind = (
