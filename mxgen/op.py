@@ -25,13 +25,13 @@ from mxgen.targets import TARGETS, Machine, Target, machine_for
 LISTED_NAMES = 5  # in a message
 
 
-def _present_gpus() -> dict[Target, int]:
-    """The SMs of the first GPU of each target."""
-    gpus: dict[Target, int] = {}
+def _present_gpus() -> dict[Target, tuple[int, str]]:
+    """The SMs and the name of the first GPU of each target."""
+    gpus: dict[Target, tuple[int, str]] = {}
     with contextlib.suppress(DeviceError):
         for name, capability, sms in driver.describe()[1]:
             with contextlib.suppress(DeviceError):
-                gpus.setdefault(target_of(capability, name), sms)
+                gpus.setdefault(target_of(capability, name), (sms, name))
     return gpus
 
 
@@ -44,9 +44,9 @@ def default_target(spec: Spec) -> Target:
 
 
 def planning_machine(spec: Spec, target: object = None) -> Machine:
-    """For a target as a user spells it: with the SMs of such a GPU if one is present, else with a typical number."""
+    """For a target as a user spells it: such a GPU if one is present, else a typical one."""
     found = default_target(spec) if target is None else get_target(target)
-    return machine_for(found, _present_gpus().get(found, found.typical_sms))
+    return machine_for(found, *_present_gpus().get(found, (found.typical_sms, "")))
 
 
 def call_program(spec: Spec, shape: ShapeLike, target: object = None) -> Program:

@@ -65,6 +65,10 @@ TARGETS = {
 }
 
 
+OTHER_CARDS = ("H100",)
+"""They have the H200's target and SMs, but some measured choices of their own."""
+
+
 @dataclass(frozen=True)
 class Machine:
     """The GPU that a plan is made for. `portable` keeps matmuls to cp.async, ldmatrix and unscaled mma.sync."""
@@ -73,12 +77,14 @@ class Machine:
     sms: int
     portable: bool = False
     dependent_launch: bool = True  # where the target has it
+    card: str = ""  # one of `OTHER_CARDS`, or none
 
     @classmethod
     def typical(cls, target: Target) -> Machine:
         return cls(target, target.typical_sms)
 
 
-def machine_for(target: Target, sms: int) -> Machine:
+def machine_for(target: Target, sms: int, gpu_name: str = "") -> Machine:
     """With the switches that the environment sets."""
-    return Machine(target, sms, switch("MXGEN_PORTABLE"), switch("MXGEN_DEPENDENT_LAUNCH", default=True))
+    card = next((each for each in OTHER_CARDS if each in gpu_name), "")
+    return Machine(target, sms, switch("MXGEN_PORTABLE"), switch("MXGEN_DEPENDENT_LAUNCH", default=True), card)

@@ -38,7 +38,7 @@ class Gpu:
         self.name, capability, sms = driver.properties(index)
         target = target_of(capability, f"GPU {index} ({self.name})")
         self.arch = target.arch
-        self.machine = machine or machine_for(target, green_sms or sms)
+        self.machine = machine or machine_for(target, green_sms or sms, self.name)
         self._green_sms = None if machine else green_sms
         self._contexts = Contexts(index)
         self._handles: dict[Kernel, Handles] = {}

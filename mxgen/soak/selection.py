@@ -163,7 +163,7 @@ def share_calls(cases: Sequence[Case | LayerCase], machine: Machine, calls: int)
 
 def _tuned_cases(machine: Machine) -> Iterator[Case]:
     """Each entry for this machine that can still be built, at the most rows that it covers."""
-    for key, config in (tuned.read(tuned.SHIPPED_FILE) | tuned.read(tuned.user_file())).items():
+    for key, config in tuned.choices_for(machine.card).items():
         problem = tuned.problem_for(key, machine)
         if problem and (config == choose(problem, machine) or (problem, config) in selectable(problem, machine)):
             yield Case(problem, config)

@@ -77,9 +77,11 @@ def test_each_case_does_what_its_config_is_for():
     assert 10**6 <= sum(share_calls(cases, HOPPER, 10**6)) <= 10**6 + len(cases)
 
 
-def test_every_tuned_choice_has_a_case_at_its_own_size():
-    soaked = {(tuned.key_for(case.problem, HOPPER), case.config) for case in cases_for([], HOPPER, all_tuned=True)}
-    assert soaked == set(tuned.read(tuned.SHIPPED_FILE).items())
+@pytest.mark.parametrize("card", ["", "H100"])
+def test_every_tuned_choice_has_a_case_at_its_own_size(card):
+    cases = cases_for([], replace(HOPPER, card=card), all_tuned=True)
+    soaked = {(tuned.key_for(case.problem, HOPPER), case.config) for case in cases}
+    assert soaked == set((tuned.read(tuned.SHIPPED_FILE) | tuned.read(tuned.shipped_file(card))).items())
     assert cases_for([], replace(HOPPER, sms=114), all_tuned=True) == []
 
 

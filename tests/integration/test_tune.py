@@ -25,7 +25,7 @@ from mxgen.plan.moe.examples import example_layer
 from mxgen.plan.moe.select import choose_ways, stored_problems
 from mxgen.plan.ranges import range_end
 from mxgen.spec import load_spec
-from mxgen.targets import TARGETS, Machine
+from mxgen.targets import TARGETS, Machine, machine_for
 from mxgen.tune import search
 from mxgen.tune.pinning import spec_lines
 from mxgen.tune.saving import add_choices
@@ -61,6 +61,17 @@ def test_a_choice_serves_its_own_calls_only(user_file):
 def test_rows_are_bucketed_more_finely_past_64():
     keys = [tuned.key_for(with_rows(m).problem, HOPPER) for m in (1, 3, 129, 256, 257, 384, 385, 513, 769)]
     assert [int(key.partition("m<=")[2]) for key in keys] == [1, 4, 192, 256, 384, 384, 512, 768, 1024]
+
+
+def test_an_h100_has_choices_of_its_own_and_one_build_serves_both_cards(user_file):
+    h100, h200 = (machine_for(HOPPER.target, HOPPER.sms, name) for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H200"))
+    key, config = next(iter(tuned.read(tuned.shipped_file("H100")).items()))
+    problem = tuned.problem_for(key, h100)
+    assert choose(problem, h100) == config != choose(problem, h200)
+    assert config in tuned.at_any_size(problem, h200)
+    assert tuned.choices_for(h100.card).keys() >= tuned.choices_for(h200.card).keys()
+    add_choices(user_file, {key: ONE})
+    assert tuned.lookup(problem, h100) == ONE
 
 
 def test_the_users_choice_comes_before_the_shipped_one(user_file, tmp_path, monkeypatch):
@@ -140,6 +151,8 @@ def test_a_bad_file_is_reported_once_and_left_alone(user_file, text, capsys):
 def test_shipped_choices_are_among_the_kernels_that_build_compiles():
     tasks = by_key(suite_tasks([*SUITES.values(), replace(SUITES["packed_fp8"], tuned=True)]), HOPPER)
     in_layers = dict(choices_in_layers())
+    for key, config in tuned.read(tuned.shipped_file("H100")).items():
+        assert config in candidates(tasks[key].problem, HOPPER), key
     for key, config in tuned.read(tuned.SHIPPED_FILE).items():
         assert config == in_layers[key] if key in in_layers else config in candidates(tasks[key].problem, HOPPER), key
     assert tasks[tuned.key_for(Task(TASK.matmul, Shape(17, 8192, 8192)).problem, HOPPER)].shape.m == 32

@@ -21,7 +21,7 @@ from mxgen.plan.gemm.examples import example_problem, with_column_major_scales
 from mxgen.plan.gemm.families import FAMILIES
 from mxgen.plan.gemm.families.wgmma.routes import shifted_decodes
 from mxgen.plan.gemm.problem import Problem
-from mxgen.targets import Machine
+from mxgen.targets import OTHER_CARDS, Machine
 
 VERSION = 2
 COLUMN_MAJOR = " column-major-scales"  # in a key: A's scales lie as torch's scaled_mm wants them
@@ -82,11 +82,12 @@ def problem_for(key: str, machine: Machine) -> Problem | None:
 
 
 def at_any_size(problem: Problem, machine: Machine) -> list[Config]:
-    """The measured choices for these formats and options at any size."""
+    """The measured choices for these formats and options at any size and on any card: one build serves all."""
     if problem.batch_invariant or problem.steered:
         return []
     prefixes = tuple(_sizeless_key(each, machine) + " " for each in _alike(problem))
-    return [config for key, config in _choices().items() if key.startswith(prefixes)]
+    every = (choice for card in ("", *OTHER_CARDS) for choice in choices_for(card).items())
+    return list(dict.fromkeys(config for key, config in every if key.startswith(prefixes)))
 
 
 def _alike(problem: Problem) -> list[Problem]:
@@ -115,14 +116,14 @@ def entry_for(problem: Problem, machine: Machine) -> str | None:
     """
     if problem.batch_invariant or problem.steered:
         return None
-    keys = (key_for(each, machine) for each in _alike(problem))
-    return next((each for key in keys for each in (key, key.replace(COLUMN_MAJOR, "")) if each in _choices()), None)
+    keys, choices = (key_for(each, machine) for each in _alike(problem)), choices_for(machine.card)
+    return next((each for key in keys for each in (key, key.replace(COLUMN_MAJOR, "")) if each in choices), None)
 
 
 def lookup(problem: Problem, machine: Machine) -> Config | None:
     """That choice. The caller checks that it is legal."""
     key = entry_for(problem, machine)
-    return None if key is None else _choices()[key]
+    return None if key is None else choices_for(machine.card)[key]
 
 
 def file_with(key: str) -> str:
@@ -135,7 +136,8 @@ def file_with(key: str) -> str:
 
 def reload() -> None:
     """Makes the next `lookup` read the files again."""
-    _choices.cache_clear()
+    _usable.cache_clear()
+    choices_for.cache_clear()
 
 
 def read(path: Path) -> dict[str, Config]:
@@ -191,12 +193,20 @@ def _field_types(family: str) -> dict[str, type]:
     return typing.get_type_hints(FAMILIES[family].config_type)
 
 
+def shipped_file(card: str) -> Path:
+    """The H200's choices, or those in which another card differs."""
+    return SHIPPED_FILE.with_stem(f"tuned_{card.lower()}") if card else SHIPPED_FILE
+
+
 @functools.cache
-def _choices() -> dict[str, Config]:
-    choices: dict[str, Config] = {}
-    for path in (SHIPPED_FILE, user_file()):
-        try:
-            choices |= read(path)
-        except TuningFileError as error:
-            warnings.warn(f"{error}. Its tile choices are not used.", MxgenWarning, stacklevel=2)
-    return choices
+def choices_for(card: str) -> Mapping[str, Config]:
+    return _usable(SHIPPED_FILE) | _usable(shipped_file(card)) | _usable(user_file())
+
+
+@functools.cache
+def _usable(path: Path) -> dict[str, Config]:
+    try:
+        return read(path)
+    except TuningFileError as error:
+        warnings.warn(f"{error}. Its tile choices are not used.", MxgenWarning, stacklevel=2)
+        return {}
