@@ -59,6 +59,7 @@ LLAMA_8B = _shapes((2048, 6144, 4096), (2048, 28672, 4096), (2048, 4096, 14336),
 DEEPSEEK_V3 = _shapes((4096, 2112, 7168), (4096, 24576, 1536), (4096, 7168, 2048), (128, 576, 7168), (128, 7168, 2048))
 LLAMA_TOKEN = _shapes((1, 6144, 4096), (1, 4096, 4096), (1, 28672, 4096), (1, 4096, 14336), (1, 128256, 4096))
 OTHER = RAGGED + SHORT_K + LLAMA_8B + DEEPSEEK_V3
+OTHER_LARGE = _shapes((6144, 6144, 6144), (8192, 14336, 4096), (2048, 28672, 4096), (4096, 2112, 7168))
 FP8_MLPS = _shapes((4096, 4096, 14336), (16384, 2048, 768), (8192, 1024, 4096))
 PACKED_MLPS = _shapes(*((m, 4096, 14336) for m in (1, 32, 4096)))
 CAST = _shapes((16384, 0, 16384))
@@ -201,7 +202,13 @@ STANDARD = (
     Suite(
         "shapes",
         "Shapes that were not tuned",
-        tuple(beside_torch(recipe, OTHER) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
+        (
+            *(beside_torch(recipe, OTHER) for recipe in (FP8_TENSOR, FP8_ROW, FP8_BLOCK)),
+            *(
+                Comparison(ours, TORCH_BF16, OTHER_LARGE, "Block-scaled")
+                for ours in (_block_scaled("mxfp8", precision="fast"), _block_scaled("mxfp8"), _block_scaled("nvfp4"))
+            ),
+        ),
         tuned=False,
     ),
     Suite(
