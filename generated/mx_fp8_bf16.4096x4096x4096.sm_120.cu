@@ -91,8 +91,10 @@ __device__ __forceinline__ void cp_async_16(u32 to, const void* from, int bytes)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-__device__ __forceinline__ void cp_async_4(u32 to, const void* from, int bytes) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+// The same for 4 or 8 bytes. Their whole line comes to L2, as its other bytes are needed soon.
+template <int BYTES>
+__device__ __forceinline__ void cp_async(u32 to, const void* from, int bytes) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" :: "r"(to), "l"(from), "n"(BYTES), "r"(bytes) : "memory");
 }
 
 __device__ __forceinline__ void cp_async_commit() {
@@ -507,7 +509,7 @@ __device__ __forceinline__ void a_fill_ragged(const Params& p, const Tile& tile,
     #pragma unroll 1
     for (int down = 0; down < source.rows; down += A_SCALE_STRIDE, to += THREADS) {
         const int row = tile.m + threadIdx.x / A_SCALE_WORDS + down;
-        if (source.aligned) cp_async_4(shared_address(to), p.a_scale + a_scale_index(p, tile.group, row, column), bytes);
+        if (source.aligned) cp_async<4>(shared_address(to), p.a_scale + a_scale_index(p, tile.group, row, column), bytes);
         else *to = a_scale_quad(p, tile.group, row, column);
     }
 }
@@ -516,7 +518,7 @@ __device__ __forceinline__ void a_fill_whole(const Params& p, const Tile& tile, 
     const i64 along = i64(depth_of(tile, k) / A_SCALED_K * A_SCALE_WORDS) * 512;
     #pragma unroll
     for (int i = 0; i < A_SCALE_COPIES; ++i) {
-        if (phase == 0 && wanted && i * A_SCALE_STRIDE < source.rows) cp_async_4(shared_address(a_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
+        if (phase == 0 && wanted && i * A_SCALE_STRIDE < source.rows) cp_async<4>(shared_address(a_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
     }
 }
 
@@ -602,7 +604,7 @@ __device__ __forceinline__ void w_fill_ragged(const Params& p, const Tile& tile,
     #pragma unroll 1
     for (int down = 0; down < source.rows; down += W_SCALE_STRIDE, to += THREADS) {
         const int row = tile.n + threadIdx.x / W_SCALE_WORDS + down;
-        if (source.aligned) cp_async_4(shared_address(to), p.w_scale + w_scale_index(p, tile.group, row, column), bytes);
+        if (source.aligned) cp_async<4>(shared_address(to), p.w_scale + w_scale_index(p, tile.group, row, column), bytes);
         else *to = w_scale_quad(p, tile.group, row, column);
     }
 }
@@ -611,7 +613,7 @@ __device__ __forceinline__ void w_fill_whole(const Params& p, const Tile& tile, 
     const i64 along = i64(depth_of(tile, k) / W_SCALED_K * W_SCALE_WORDS) * 512;
     #pragma unroll
     for (int i = 0; i < W_SCALE_COPIES; ++i) {
-        if (phase == 0 && wanted && i * W_SCALE_STRIDE < source.rows) cp_async_4(shared_address(w_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
+        if (phase == 0 && wanted && i * W_SCALE_STRIDE < source.rows) cp_async<4>(shared_address(w_scale_words(stage) + i * THREADS), source.first[i] + along, 4);
     }
 }
 

@@ -356,25 +356,36 @@ __device__ __forceinline__ void load_codes(Loaded& to, const Params& p, const Cu
     for (int i = 0; i < W_LOADS; ++i, w += W_STEP * p.w_row_stride) to.w[i] = load_once(w);
 }
 
-// For a slice that touches no edge of W. It moves the cursor on.
-__device__ __forceinline__ Loaded load_whole(const Params& p, Cursor& at) {
-    Loaded to;
-    load_codes(to, p, at);
+// For a slice that lies within W's rows. Unless it is WHOLE, K ends in it at a multiple of STEP_K, and zeros follow.
+template <bool WHOLE>
+__device__ __forceinline__ Loaded load_inner(const Params& p, const Cursor& at, int slice_k) {
+    const int k = slice_k + threadIdx.x % LANES * LANE_K, count = WHOLE ? LANE_K : p.k - k;
+    Loaded to = {};
+    if (count > 0) load_codes(to, p, at);
     const auto* scales = at.scales;
     #pragma unroll
     for (int i = 0; i < W_LOADS; ++i, scales += W_STEP * p.w_scale_row_stride) {
         #pragma unroll
-        for (int j = 0; j < LANE_SCALES; ++j) to.scales[i][j] = scales[j];
+        for (int j = 0; j < LANE_SCALES; ++j) {
+            // A lane with no elements of a group may still scale its sum.
+            if (WHOLE || (k / GROUP_K + j) * GROUP_K < p.k) to.scales[i][j] = scales[j];
+        }
     }
     #pragma unroll
     for (int i = 0; i < A_LOADS; ++i) {
         #pragma unroll
-        for (int j = 0; j < LANE_K / 8; ++j) to.a[i][j] = reinterpret_cast<const uint4*>(at.a[i])[j];
-        at.a[i] += A_BYTES * TILE_K;
+        for (int j = 0; j < LANE_K / 8; ++j) {
+            if (count > 0) to.a[i][j] = reinterpret_cast<const uint4*>(at.a[i])[j];
+        }
     }
+    return to;
+}
+
+__device__ __forceinline__ void advance(Cursor& at, const Params& p) {
+    #pragma unroll
+    for (int i = 0; i < A_LOADS; ++i) at.a[i] += A_BYTES * TILE_K;
     at.w += TILE_K / LANE_K * LANE_BYTES;
     at.scales += TILE_K / GROUP_K;
-    return to;
 }
 
 // Up to 16 bytes, and then zeros.
@@ -452,7 +463,8 @@ __device__ __forceinline__ void main_loop(Accumulator& acc, const Params& p, con
     const bool inner = tile.n + SLICE_N <= p.n && p.w_scale_column_stride == 1;
     #pragma unroll 1
     for (; inner && k + SLICE_K <= p.k; k += TILE_K) {
-        const Loaded loaded = load_whole(p, at);
+        const Loaded loaded = load_inner<true>(p, at, k);
+        advance(at, p);
         multiply(acc, loaded);
     }
     #pragma unroll 1

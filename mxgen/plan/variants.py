@@ -21,9 +21,11 @@ from mxgen.plan.gemm.examples import (
     example_input,
     output_is_aligned,
     resized,
+    with_operand_offset,
     with_output_rows,
     with_quantized_result,
 )
+from mxgen.plan.gemm.passes.align import PIECE_BYTES
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import choose, plan_gemm, possible_configs, repacking_wins
 from mxgen.plan.moe.examples import moe_kernels
@@ -138,11 +140,8 @@ def _if_obeyed(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Co
 
 
 def _selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Config]]:
-    """With aligned operands and with unaligned ones."""
-    unaligned = replace(
-        problem, a=replace(problem.a, data=problem.a.data + 2), w=replace(problem.w, data=problem.w.data + 2)
-    )
-    for call in (problem, unaligned):
+    """With aligned operands, and with unaligned ones: those that must be copied, and those that suit pieces."""
+    for call in (problem, *(with_operand_offset(problem, nbytes) for nbytes in (2, PIECE_BYTES))):
         for configs in possible_configs(call, machine):
             for config in configs:
                 yield from ((call, replace(config, split_k=splits)) for splits in sorted({1, config.split_k}))

@@ -16,6 +16,7 @@ from tests.support.multiplying import (
     Guarded,
     assert_exact,
     assert_within_bound,
+    configs,
     gaussian,
     integer_bias,
     integers,
@@ -27,7 +28,7 @@ from tests.support.multiplying import (
     values,
     with_global,
 )
-from tests.support.watching import expecting
+from tests.support.watching import expecting, running
 
 SWIZZLED = SwizzleType.SWIZZLE_32_4_4
 ENDS = {"m": [0, 3, 3, 140, 157], "n": [0, 3, 3, 140, 157], "k": [128, 128, 384, 416]}
@@ -114,10 +115,20 @@ def test_ninety_scale_columns(device, a, layout):
     check(device, a, "mxfp4", "m", layout, [1, 1, 700, 1500] if HAS_GPU else [1, 1, 9], k=2880)
 
 
-def test_busy_experts_whose_rows_are_not_aligned(hopper):
+@pytest.mark.parametrize(("k", "copied"), [(208, False), (212, True)])
+def test_busy_experts_whose_rows_are_not_aligned(hopper, k, copied):
     with expecting("wgmma") as launches:
-        check(hopper, "bf16", "nvfp4", "m", ends=[170, 170, 450], k=208)
-    assert "align_rows" in [launch.kernel.name for launch in launches]
+        check(hopper, "bf16", "nvfp4", "m", ends=[170, 170, 450], k=k)
+    assert ("align_rows" in [launch.kernel.name for launch in launches]) == copied
+
+
+@pytest.mark.parametrize("w", ["mxfp4", "nvfp4", "int4_g128", "mxfp6_e2m3", "mxfp8"])
+def test_gemv_reads_the_last_slice_of_short_rows(hopper, w):
+    """K ends within a group of scales, and within a lane's part or where one starts."""
+    config = next(c for c in configs(hopper, "bf16", w, 4, 72, 4096, grouping="m", groups=3) if c.family == "gemv")
+    for past in (32, 16, 136):
+        with running(config):
+            check(hopper, "bf16", w, "m", ends=[1, 1, 4], k=config.k + past)
 
 
 def test_many_groups(device):

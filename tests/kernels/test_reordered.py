@@ -150,14 +150,14 @@ def test_gate_and_up_get_their_own_scales(hopper, config, n, interleaved):
     [
         ("fp8_row", "mxfp4", "fast", lookup(144, 256, 128)),
         ("fp8_1x128", "mxfp4", "exact", lookup(48, 256, 128)),
-        ("bf16", "mxfp4", "exact", reordered(48, 256, 256)),
+        ("bf16", "mxfp4", "exact", reordered(56, 256, 256)),
         ("fp8_row", "mxfp4", "fast", lookup(16, 128, 512, k_slices=2)),
         ("bf16", "mxfp8", "exact", WgmmaConfig("wgmma_packed", 32, 64, 256, k_slices=4)),
     ],
     ids=str,
 )
 def test_tiles_fit_groups_of_every_size(hopper, a, w, precision, config):
-    ends = list(accumulate([0, 1, *range(17, config.m + 16, 16), 0, 2 * config.m + 1, 16]))
+    ends = list(accumulate([0, 1, *range(17, config.m + 16, 16), 0, 2 * config.m, 2 * config.m + 1, 16]))
     left, right, bias = integers(a, ends[-1] + 3, 352), integers(w, len(ends), 72, 352), integer_bias(len(ends), 72)
     guarded = Guarded((ends[-1] + 3, 72), torch.bfloat16, hopper)
     operands = placed(left, hopper), weights(right, hopper, "repacked"), offsets(ends, hopper)

@@ -92,6 +92,12 @@ def with_quantized_result(
     return replace(problem, out=QUANTIZED, quantized=Result(matrix, derive))
 
 
+def with_operand_offset(problem: Problem, nbytes: int) -> Problem:
+    """With the codes of both operands `nbytes` further on."""
+    a, w = (replace(each, data=each.data + nbytes) for each in problem.operands.values())
+    return replace(problem, a=a, w=w)
+
+
 def with_output_offset(problem: Problem, nbytes: int) -> Problem:
     """With a dense output that starts `nbytes` into its buffer."""
     out = problem.out

@@ -12,7 +12,7 @@ from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.decode import pair_table_region, scaling_sums, wide_type, widened
 from mxgen.plan.gemm.epilogue import Epilogue
-from mxgen.plan.gemm.passes.align import align, needs_aligning
+from mxgen.plan.gemm.passes.align import PIECE_BYTES, align, needs_aligning
 from mxgen.plan.gemm.passes.convert import Rewrite, convert, rewrites
 from mxgen.plan.gemm.passes.finish import ways_to_fuse
 from mxgen.plan.gemm.problem import Problem
@@ -24,7 +24,6 @@ from mxgen.targets import FP8_TYPES, Machine, Target
 MAX_ROWS = 8  # each tile's rows decode the weights again, so beyond this the other families win
 MAX_UNALIGNED_ROWS = 64  # the same, where the others would have to copy the weights
 TALL = 16  # rows of the tile that serves those
-LEAST_ALIGNMENT = 4  # of rows that are read in place
 MAX_WARPS = 16
 MAX_BLOCKS_PER_SM = 16  # that every target allows
 GROUPED_THREADS = 512  # on an SM, which leaves each the registers to find its group too
@@ -174,7 +173,7 @@ def _decodes(problem: Problem) -> Decodes:
 def _read_in_place(problem: Problem) -> set[str]:
     """The operands whose codes the kernel decodes, if their rows are aligned well enough for that."""
     decoded = (name for name, each in _decodes(problem).items() if each.site == "registers")
-    return {name for name in decoded if problem.operands[name].rows_start_on(LEAST_ALIGNMENT)}
+    return {name for name in decoded if problem.operands[name].rows_start_on(PIECE_BYTES)}
 
 
 def _passes(problem: Problem) -> dict[str, Rewrite]:

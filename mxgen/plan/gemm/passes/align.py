@@ -12,6 +12,7 @@ from mxgen.plan.program import Argument, Long, Program
 
 THREADS = 128
 LINE_BYTES = 128
+PIECE_BYTES = 4  # on which rows must start, for a kernel to read them where they lie
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,10 @@ def needs_aligning(operand: PlacedOperand) -> bool:
     return operand.k > 0 and not operand.aligned
 
 
-def align(program: Program, operand: PlacedOperand) -> PlacedOperand:
-    """`operand`, or an aligned copy of it."""
+def align(program: Program, operand: PlacedOperand, order: KOrder | None = None) -> PlacedOperand:
+    """`operand`, or a copy of it that is aligned and lies in `order`."""
+    if operand.k and operand.k_order != order:
+        return copy_rows(program, operand, replace(operand, k_order=order).row_bytes, order)
     if not needs_aligning(operand):
         return operand
     # A row that starts on a line of L2 is read faster. Quantised operands leave room in the workspace for that.
@@ -47,11 +50,8 @@ def align(program: Program, operand: PlacedOperand) -> PlacedOperand:
     return copy_rows(program, operand, round_up(operand.row_bytes, LINE_BYTES if on_lines else 16))
 
 
-def align_operands(program: Program, problem: Problem, a_order: KOrder | None = None) -> Problem:
-    a = problem.a
-    if a.k and a.k_order != a_order:
-        a = copy_rows(program, a, replace(a, k_order=a_order).row_bytes, a_order)
-    return replace(problem, a=align(program, a), w=align(program, problem.w))
+def align_operands(program: Program, problem: Problem) -> Problem:
+    return replace(problem, a=align(program, problem.a), w=align(program, problem.w))
 
 
 def copy_rows(program: Program, operand: PlacedOperand, stride: int, order: KOrder | None = None) -> PlacedOperand:

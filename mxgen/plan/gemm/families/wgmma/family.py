@@ -12,7 +12,7 @@ from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.families.wgmma.cycles import iteration_cycles, tile_cycles, typical_rows
 from mxgen.plan.gemm.families.wgmma.kernel import WgmmaKernel, plan_kernel
 from mxgen.plan.gemm.families.wgmma.output import OutputChunks
-from mxgen.plan.gemm.passes.align import align_operands
+from mxgen.plan.gemm.passes.align import align
 from mxgen.plan.gemm.passes.convert import Converted, convert, counter_bytes, leave_to_matmul, rewrites
 from mxgen.plan.gemm.problem import Output, Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
@@ -68,6 +68,8 @@ class WgmmaFamily:
             return None
         kernel, decodes = self._kernel(problem, machine, config), self._decodes(problem)
         passes = rewrites(problem, decodes, aligns=True)
+        if kernel.stage.w.in_pieces:
+            del passes["w"]
         pass_bytes = sum(each.traffic for each in passes.values())
         workspace_bytes = sum(each.workspace_bytes for each in passes.values())
         if config.overlap:
@@ -137,7 +139,11 @@ class WgmmaFamily:
         fast_accum = problem.precision != "exact" and signature.a.decode.to.bits == 8
         # Families may arrive at the same kernel, and so may any number of splits.
         shape, staged = replace(config, family="", split_k=1), next(iter(_stageable_inputs(problem, signature)), "")
-        return plan_kernel(signature, shape, fast_accum, machine.target.shared_bytes, staged, _has_scale_tiles(problem))
+        plan = functools.partial(
+            plan_kernel, signature, shape, fast_accum, machine.target.shared_bytes, staged, _has_scale_tiles(problem)
+        )
+        kernel = plan(routes.reads_in_pieces(problem, signature.w.decode))
+        return plan(False) if kernel.stage.w.in_pieces and kernel.misfit else kernel  # then a pass aligns the rows
 
 
 def _redo_config(problem: Problem, machine: Machine, first: WgmmaConfig) -> WgmmaConfig | None:
@@ -206,10 +212,14 @@ def _scale_args(problem: Problem, kernel: WgmmaKernel) -> dict[str, Argument]:
 
 
 def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config: WgmmaConfig, **more: Argument) -> None:
-    problem = align_operands(program, converted.problem, kernel.signature.a.decode.k_order)
+    a, w = align(program, converted.problem.a, kernel.signature.a.decode.k_order), converted.problem.w
+    problem = replace(converted.problem, a=a, w=w if kernel.stage.w.in_pieces else align(program, w))
     args = kernel.signature.args(problem, config) | dict(converted.rest_args) | more
     for staged in kernel.stage.operands:
         name, placed = staged.operand.name, problem.operands[staged.operand.name]
+        if staged.in_pieces:
+            args |= staged.operand.data_args(placed) | {"w_rows_start_on_8": int(placed.rows_start_on(8))}
+            continue
         if staged.gated:
             placed, up = _gate_and_up(placed, problem.interleaved)
             args["w_up_map"] = operand_map(up, staged.span, staged.box_rows)
@@ -217,6 +227,8 @@ def _launch(program: Program, converted: Converted, kernel: WgmmaKernel, config:
         args[f"{name}_map"] = operand_map(placed, staged.span, staged.box_rows if has_whole_box else 0)
         if staged.has_edge:
             args[f"{name}_edge_map"] = operand_map(placed, staged.span, placed.rows % staged.box_rows)
+        elif staged.last_box_rows:
+            args[f"{name}_edge_map"] = operand_map(placed, staged.span, staged.last_box_rows)
     args |= _scale_args(problem, kernel)
     if kernel.stage.w.may_stream:  # a line that rows straddle is needed again, by the next stage
         few_rows = problem.typical_rows_at(range_end(problem.m)) <= 2 * config.m

@@ -32,7 +32,7 @@ NEXT_TILE_WORDS = 8
 LARGE_TILE = 128 * 128
 DIRECT_ROWS = 64  # up to which outputs may go straight from the registers
 CONVERTER_REGISTERS = 120  # for the producer warpgroup, when it also converts operands
-SCALE_PRODUCERS = 3  # warps that take turns at filling stages, when stages hold scales
+GATHERING_PRODUCERS = 3  # warps that take turns at filling stages, when TMA does not bring all that those hold
 
 PRODUCER_REGISTERS = {1: 56, 2: 40, 3: 56, 4: 64}
 """What the producer warpgroup keeps, by the number of consumers."""
@@ -65,13 +65,14 @@ class WgmmaKernel:
         parts += [f"marked_{''.join(each.name for each in self.marked)}"] * bool(self.marked)
         parts += ["only_marked"] * self.only_marked + ["summed"] * self.signature.w.decode.scales_sums
         parts += ["fast_accum"] * self.fast_accum + [f"staged_{self.staged_input}"] * bool(self.staged_input)
+        parts += ["in_pieces"] * self.stage.w.in_pieces
         return "_".join(parts + ["bulk_scales" for each in self.stage.scales if each.in_bulk])
 
     @property
     def widths(self) -> list[int]:
         """Of wgmma. A fitted tile takes the least that covers its rows."""
         right = self.stage.right
-        return list(range(right.row_step, right.rows + 1, right.row_step)) if right.fitted else [self.loop.mma_n]
+        return [*range(right.row_step, right.rows, right.row_step), right.rows] if right.fitted else [self.loop.mma_n]
 
     @property
     def _has_large_tiles(self) -> bool:
@@ -139,12 +140,14 @@ class WgmmaKernel:
 
     @property
     def producer_warps(self) -> int:
-        return SCALE_PRODUCERS if self.stage.gathered_scales and not self.stage.merges_scales else 1
+        gathers = self.stage.gathered_scales and not self.stage.merges_scales
+        return GATHERING_PRODUCERS if gathers or self.stage.w.in_pieces else 1
 
     @property
     def filling_arrivals(self) -> int:
-        """At a stage's full barrier: one for TMA, and those of the warps that stage scales, or of their lanes."""
-        return 1 + (2 if self.stage.merges_scales else 32 if self.stage.gathered_scales else 0)
+        """At a stage's full barrier: one for TMA, and those of the warps that stage more, or of their lanes."""
+        for_scales = 2 if self.stage.merges_scales else 32 if self.stage.gathered_scales else 0
+        return 1 + for_scales + 32 * self.stage.w.in_pieces
 
     @property
     def producer_fences(self) -> bool:
@@ -169,7 +172,7 @@ class WgmmaKernel:
         if self.loop.registers + margin <= even or consumers == 1:
             return even, even
         producer = PRODUCER_REGISTERS[consumers]
-        busy = self.stage.gathered_scales or self.hands_over_tiles
+        busy = self.stage.gathered_scales or self.stage.w.in_pieces or self.hands_over_tiles
         if busy and self.loop.registers <= 216 and self.loop.in_flight == 1:
             producer = max(producer, 56)
         if self.config.overlap:
@@ -255,8 +258,10 @@ class WgmmaKernel:
         in_place = not loop.promotion_k and not loop.left_in_registers
         if config.ping_pong and (not in_place or config.stream_k):
             return "ping-pong needs an accumulator that stays in the tensor cores, and whole tiles"
+        if self.stage.w.in_pieces and (self.stage.w.sharers > 1 or self.stage.merges_scales):
+            return "cp.async needs all three producer warps, and cannot share W"
         if config.mma_sync and not (suits_mma_sync(self.signature) and consumers.mmas_m <= 2):
-            return "mma.sync serves 16 bits by 4, with at most 128 rows of weights in a warpgroup"
+            return "mma.sync serves weights that become 16 bits in registers, at most 128 rows of them in a warpgroup"
         if config.overlap and not (in_place and consumers.count == 2):
             return "only an accumulator that stays in the tensor cores leaves the time and the registers to convert"
         if self.stage.w.gated and (config.n % 32 or config.overlap or (left.gated and not loop.left_in_registers)):
@@ -288,10 +293,20 @@ class WgmmaKernel:
 
 @functools.lru_cache(maxsize=4096)
 def plan_kernel(
-    signature: Signature, config: WgmmaConfig, fast_accum: bool, shared_limit: int, staged_input: str, scale_tiles: bool
+    signature: Signature,
+    config: WgmmaConfig,
+    fast_accum: bool,
+    shared_limit: int,
+    staged_input: str,
+    scale_tiles: bool,
+    in_pieces: bool,
 ) -> WgmmaKernel:
     """It may not fit: see `misfit`."""
-    stage, number, cast = Stage.of(signature, config, scale_tiles), signature.epilogue.out, signature.epilogue.cast
+    stage, number, cast = (
+        Stage.of(signature, config, scale_tiles, in_pieces),
+        signature.epilogue.out,
+        signature.epilogue.cast,
+    )
     consumers, loop = Consumers.of(stage, config), MainLoop.of(signature, config, stage, fast_accum)
     chunks = OutputChunks.of(number, stage, consumers, loop)
     kernel = WgmmaKernel(signature, config, fast_accum, stage, consumers, loop, chunks, shared_limit, staged_input)

@@ -13,7 +13,7 @@ from mxgen.plan.k_order import BY_BLOCKS
 
 MMA_M = 64
 
-Kind = Literal["in_place", "drained", "promoted", "decode_ahead", "windowed", "mma_sync"]
+Kind = Literal["in_place", "drained", "promoted", "decode_ahead", "windowed", "mma_sync", "mma_sync_in_order"]
 """Names the template of the main loop."""
 
 
@@ -23,10 +23,16 @@ def mma_k(signature: Signature) -> int:
 
 
 def suits_mma_sync(signature: Signature) -> bool:
+    """Whether the weights become 16-bit values in registers, and the sums need no scales along K."""
+    w = signature.w.decode
+    packed = w.site == "registers" and w.to.bits == 16 and w.scaling != "accumulator" and not isinstance(w, Window)
+    return packed and not signature.a.format.scaled_along_k
+
+
+def gains_by_free_order(signature: Signature) -> bool:
     """Whether the weights decode in fewer steps in mma.sync's free order of K."""
     w = signature.w.decode
-    packed = w.site == "registers" and w.pairs_apart and w.scaling == "values" and not w.k_order
-    return packed and not signature.a.format.scaled_along_k
+    return suits_mma_sync(signature) and w.pairs_apart and w.scaling == "values" and not w.k_order
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,7 @@ class MainLoop:
 
         commit_k = promotion_k or slice_k
         if in_registers and not promotion_k:  # two sets of fragments, as one is read while the next is written
-            roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or (right <= 48 and not windowed))
+            roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or (right <= 56 and not windowed))
             commit_k = depth * (4 if slice_k % (8 * depth) == 0 and roomy else 2)
         order = signature.w.decode.k_order
         left = "in_registers" if in_registers else "in_shared"
@@ -87,14 +93,16 @@ class MainLoop:
             left = "by_blocks" if order == BY_BLOCKS else "by_words"
 
         drains = in_registers and stage.right.fitted
-        kind: Kind = (
-            "mma_sync" if config.mma_sync else "promoted" if promotion_k else "drained" if drains else "in_place"
-        )
+        kind: Kind = "promoted" if promotion_k else "drained" if drains else "in_place"
         fragment_sets = 1 if promotion_k else 2 if drains else 3
         # More consumers hide each other's decoding, and wider tiles have no registers to spare.
         few_and_narrow = consumers.count <= 2 and consumers.mmas_m == 1 and right <= 128
         scaled_left = in_registers and stage.scales_by_row and not stage.right.scales and not order
-        if windowed:
+        if config.mma_sync and config.k_slices > 1 and gains_by_free_order(signature):
+            kind = "mma_sync"
+        elif config.mma_sync:  # with K undivided, it can stand in for wgmma under batch_invariant
+            kind, commit_k, fragment_sets = "mma_sync_in_order", 4 * depth, 1
+        elif windowed:
             kind, fragment_sets = "windowed", 3
         elif scaled_left and few_and_narrow and slice_k > commit_k == 4 * depth:
             kind, fragment_sets = "decode_ahead", 3

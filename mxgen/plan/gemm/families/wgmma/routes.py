@@ -11,10 +11,11 @@ from dataclasses import replace
 
 from mxgen.formats import E4M3, E8M0, FP32, PRESETS, Format
 from mxgen.plan.gemm.config import MAY_SPLIT
-from mxgen.plan.gemm.decode import Shift, Site, as_stored, scaling_sums, shifted, wide_type, widened
+from mxgen.plan.gemm.decode import Decode, Shift, Site, as_stored, scaling_sums, shifted, wide_type, widened
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
-from mxgen.plan.gemm.families.wgmma.main_loop import mma_k, suits_mma_sync
+from mxgen.plan.gemm.families.wgmma.main_loop import gains_by_free_order, mma_k, suits_mma_sync
 from mxgen.plan.gemm.lookup import looked_up
+from mxgen.plan.gemm.passes.align import PIECE_BYTES, needs_aligning
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.signature import Decodes, Signature
 from mxgen.plan.gemm.window import windowed
@@ -135,7 +136,8 @@ def decoded_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: 
     if wide or problem.w.format.scale is None:
         yield from direct_configs(make, problem, decodes, wide)
     else:
-        yield make(128, 256, 64, cluster_m=2)
+        yield make(128, 256, 64, cluster_m=2, stream_k=True)
+        yield make(128, 192, 64, cluster_m=2)
         yield make(128, 128, 64, cluster_m=2, ping_pong=True)
     yield from _overlapping(make, problem, decodes, 64)
 
@@ -150,11 +152,25 @@ def shifted_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: 
         yield from _overlapping(make, problem, decodes, 128)
 
 
+def reads_in_pieces(problem: Problem, w: Decode) -> bool:
+    """Whether weights that TMA cannot read are spared a copy. Only `wgmma_packed` has kernels for that."""
+    packed = w.site == "registers" and not w.k_order
+    return packed and needs_aligning(problem.w) and problem.w.rows_start_on(PIECE_BYTES)
+
+
 def packed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: bool) -> Iterator[WgmmaConfig]:
     def config(m: int, n: int, k: int, **options: int) -> WgmmaConfig:
         return make(m, n, k, stream_k=True, **options)
 
     deep = 512 if problem.w.format.element.bits < 8 else 256
+    signature = Signature.of(problem, decodes)
+    mma_sync, in_order = gains_by_free_order(signature), suits_mma_sync(signature)
+    if reads_in_pieces(problem, decodes["w"]) and not problem.steered:  # they are rare, and each tile is another kernel
+        yield from (config(256, 128, 64, cluster_n=2), config(128, 128, 128), config(64, 64, 256, k_slices=2))
+        yield config(16, 64, deep, k_slices=4, mma_sync=mma_sync)
+        if problem.batch_invariant:
+            yield from (make(64, 64, 256), make(16, 64, 256, mma_sync=in_order))
+        return
     yield config(256, 128, 64, cluster_n=2, split_k=MAY_SPLIT)
     yield config(192, 128, 64, cluster_n=2)
     yield config(128, 128, 128, split_k=MAY_SPLIT)
@@ -162,7 +178,6 @@ def packed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: b
     yield config(64, 256, 128)
     yield config(64, 64, 256, k_slices=2, split_k=MAY_SPLIT)
     yield config(32, 64, 256, k_slices=4, split_k=MAY_SPLIT)
-    mma_sync = suits_mma_sync(Signature.of(problem, decodes))
     if mma_sync:
         yield config(32, 128, 256, k_slices=2, mma_sync=True)
         yield config(8, 128, 256, k_slices=4, mma_sync=True)
@@ -170,7 +185,10 @@ def packed_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: b
     yield config(16, 64, deep, k_slices=4, mma_sync=mma_sync, split_k=MAY_SPLIT)
     yield config(8, 64, deep, k_slices=4, mma_sync=mma_sync, split_k=MAY_SPLIT)
     if problem.batch_invariant:  # nothing may divide K, so only narrow tiles give every SM work
-        yield from (make(128, 64, 128), make(64, 64, 256), make(32, 64, 256), make(16, 64, 256), make(16, 128, 256))
+        yield from (make(128, 64, 128), make(64, 64, 256), make(32, 64, 256))
+        yield from (make(16, 64, 256, mma_sync=in_order), make(16, 128, 256, mma_sync=in_order))
+        if in_order:
+            yield from (make(8, 64, deep, mma_sync=True), make(16, 256, deep // 2, mma_sync=True))
     if wide:
         for m, n, k, cluster in itertools.product((64, 128, 256), (128, 256), (64, 128), (1, 2)):
             yield config(m, n, k, cluster_n=cluster, split_k=MAY_SPLIT)
@@ -190,7 +208,7 @@ def reordered_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide
     """A dense matmul pays for the pass over A, which it earns back only while decoding sets the pace."""
     deep = _deep(problem)
     if problem.grouping == "m":
-        yield from (make(144, 256, 128), make(144, 192, 128), make(48, 256, deep), make(16, 256, deep))
+        yield from (make(144, 256, 128), make(144, 192, 128), make(56, 256, deep), make(16, 256, deep))
         yield make(16, 128, 2 * deep, k_slices=2)
     else:
         yield from (make(32, 64, 256, k_slices=2), make(32, 256, deep), make(64, 256, 128))

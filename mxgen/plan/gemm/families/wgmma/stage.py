@@ -130,6 +130,7 @@ class StagedOperand:
     scales: StagedScales | None
     gated: bool  # its first half of rows are gate, and the second up. Each comes in boxes of its own
     fitted: bool = False  # each tile loads and multiplies only as many rows as its group has for it
+    in_pieces: bool = False  # its rows start on only 4 or 8 bytes, so cp.async fills the boxes
 
     @property
     def bits(self) -> int:
@@ -149,14 +150,20 @@ class StagedOperand:
 
     @property
     def row_step(self) -> int:
-        """A fitted tile's rows are a multiple of this."""
-        return math.gcd(self.rows, 16 if self.rows > 16 else 8)
+        """A fitted tile's rows are a multiple of this, or all that it has room for."""
+        return 16 if self.rows > 16 else 8
 
     @property
     def box_rows(self) -> int:
         if self.fitted:
-            return max(rows for rows in (8, 16, 32, 48) if self.rows % rows == 0 and rows <= max(16, self.rows // 3))
+            taller = (rows for rows in (32, 48) if self.rows % rows == 0 and rows <= self.rows // 3)
+            return max(taller, default=min(self.rows, 16))
         return self.rows // max(self.sharers, 2 if self.gated else 1)
+
+    @property
+    def last_box_rows(self) -> int:
+        """Of a fitted tile, if whole boxes leave any."""
+        return self.rows % self.box_rows if self.fitted else 0
 
     @property
     def may_stream(self) -> bool:
@@ -181,11 +188,12 @@ class Stage:
     right: StagedOperand
 
     @classmethod
-    def of(cls, signature: Signature, config: WgmmaConfig, scale_tiles: bool) -> Stage:
+    def of(cls, signature: Signature, config: WgmmaConfig, scale_tiles: bool, in_pieces: bool) -> Stage:
         """A is on the left, unless it has few rows or W decodes in registers. `scale_tiles` allows `in_bulk`."""
         swap_ab = config.swap_ab or signature.w.decode.site == "registers"
         a = _staged(signature.a, not swap_ab, config.m, config.k, config.cluster_n, "")
         w = _staged(signature.w, swap_ab, config.n, config.k, config.cluster_m, signature.epilogue.gate)
+        w = replace(w, in_pieces=in_pieces)
         a = replace(
             a, fitted=swap_ab and signature.grouping == "m" and config.cluster == 1 and config.m in range(8, 193, 8)
         )
