@@ -1152,9 +1152,10 @@ __device__ __forceinline__ void copy_a(const Params& p, const Source& from, int 
     #pragma unroll
     for (int box = 0; box < RIGHT_BYTES / (RIGHT_ROWS * RIGHT_SPAN); ++box) {
         const int x = k + box * RIGHT_SPAN / 2;
-        #pragma unroll
-        for (int row = 0; row < RIGHT_ROWS; row += 16) {
-            if (row < from.rows) tma_load(to + (box * RIGHT_ROWS + row) * RIGHT_SPAN, RIGHT_ROWS - row < 16 ? p.a_edge_map : *from.map, x, from.row + row, from.batch, full_barrier(stage));
+        #pragma unroll 1
+        for (int row = 0; row < from.rows; row += 16) {
+            const TensorMap& map = RIGHT_ROWS - row < 16 ? p.a_edge_map : p.a_map;
+            tma_load(to + (box * RIGHT_ROWS + row) * RIGHT_SPAN, map, x, from.row + row, from.batch, full_barrier(stage));
         }
     }
 }
@@ -2285,9 +2286,10 @@ __device__ __forceinline__ void copy_a(const Params& p, const Source& from, int 
     #pragma unroll
     for (int box = 0; box < RIGHT_BYTES / (RIGHT_ROWS * RIGHT_SPAN); ++box) {
         const int x = k + box * RIGHT_SPAN / 2;
-        #pragma unroll
-        for (int row = 0; row < RIGHT_ROWS; row += 16) {
-            if (row < from.rows) tma_load(to + (box * RIGHT_ROWS + row) * RIGHT_SPAN, RIGHT_ROWS - row < 16 ? p.a_edge_map : *from.map, x, from.row + row, from.batch, full_barrier(stage));
+        #pragma unroll 1
+        for (int row = 0; row < from.rows; row += 16) {
+            const TensorMap& map = RIGHT_ROWS - row < 16 ? p.a_edge_map : p.a_map;
+            tma_load(to + (box * RIGHT_ROWS + row) * RIGHT_SPAN, map, x, from.row + row, from.batch, full_barrier(stage));
         }
     }
 }

@@ -25,7 +25,7 @@ from mxgen.plan.gemm.examples import (
     with_output_rows,
     with_quantized_result,
 )
-from mxgen.plan.gemm.passes.align import PIECE_BYTES
+from mxgen.plan.gemm.passes.align import ALIGNMENT_CASES
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import choose, plan_gemm, possible_configs, repacking_wins
 from mxgen.plan.moe.examples import moe_kernels
@@ -140,18 +140,19 @@ def _if_obeyed(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Co
 
 
 def _selectable(problem: Problem, machine: Machine) -> Iterator[tuple[Problem, Config]]:
-    """With aligned operands, and with unaligned ones: those that must be copied, and those that suit pieces."""
-    for call in (problem, *(with_operand_offset(problem, nbytes) for nbytes in (2, PIECE_BYTES))):
+    """With aligned operands and with unaligned ones."""
+    measured = tuned.at_any_size(problem, machine)
+    for offset in ALIGNMENT_CASES:
+        call = with_operand_offset(problem, offset)
         for configs in possible_configs(call, machine):
             for config in configs:
                 yield from ((call, replace(config, split_k=splits)) for splits in sorted({1, config.split_k}))
-            if call is problem and configs:
+            if configs and not offset:
                 break  # later tiers serve only weights that the first would have to copy
-    if measured := tuned.at_any_size(problem, machine):
-        legal = {t.unsplit for tier in possible_configs(problem, machine, wide=True) for t in tier}
-        for config in measured:
-            if config.unsplit in legal and (config.split_k == 1 or problem.groups == 1):
-                yield problem, config
+        if measured:
+            legal = {each.unsplit for tier in possible_configs(call, machine, wide=True) for each in tier}
+            usable = (each for each in measured if each.split_k == 1 or problem.groups == 1)
+            yield from ((call, each) for each in usable if each.unsplit in legal)
 
 
 def gemm_kernels(problem: Problem, machine: Machine) -> list[Kernel]:

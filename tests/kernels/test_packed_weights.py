@@ -10,9 +10,13 @@ import torch
 import mxgen
 from mxgen import reference
 from mxgen.formats import get_format
-from mxgen.plan.gemm.examples import example_problem
+from mxgen.plan.calls import layer_call
+from mxgen.plan.gemm.examples import example_problem, with_operand_offset
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import choose, plan_gemm
+from mxgen.plan.moe.select import plan_moe
+from mxgen.plan.variants import spec_kernels
+from mxgen.spec import load_spec
 from mxgen.targets import TARGETS, Machine
 from tests.support.multiplying import (
     HAS_GPU,
@@ -80,6 +84,27 @@ def launched(problem):
 def test_weights_whose_rows_start_on_4_bytes_are_not_copied(options):
     for w, k in (("nvfp4", 8208), ("mxfp4", 8200), ("fp8_128x128", 8200)):
         assert "align_rows" not in launched(problem_for("bf16", w, 256, k=k, **options))
+
+
+@pytest.mark.parametrize("offset", [2, 4])
+@pytest.mark.parametrize("card", ["", "H100"])
+def test_a_build_has_the_tuned_kernels_for_unaligned_weights(card, offset):
+    problem = with_operand_offset(problem_for("bf16", "nvfp4", 1, n=28672), offset)
+    built = spec_kernels(load_spec("weight_nvfp4"), HOPPER.target)
+    assert set(plan_gemm(problem, replace(HOPPER, card=card)).kernels) <= set(built)
+
+
+def test_a_build_has_the_kernels_for_experts_with_one_unaligned_weight():
+    spec = load_spec({"name": "experts", "op": "moe", "a": "bf16", "b": "nvfp4"})
+    layer = layer_call(spec, {"M": 1024, "G": 8, "T": 2, "H": 4112, "I": 2048})
+    assert set(plan_moe(layer, HOPPER).kernels) <= set(spec_kernels(spec, HOPPER.target))
+
+
+@pytest.mark.parametrize(
+    ("w", "tile"), [("mxfp4", (56, 256, 256)), ("mxfp4", (56, 256, 128)), ("mxfp8", (128, 192, 64))]
+)
+def test_these_explicit_tiles_read_the_weights_as_stored(w, tile):
+    assert plan_gemm(problem_for("bf16", w, 16, tile=tile), HOPPER).workspace_bytes < 8192 * 8192
 
 
 def test_other_unaligned_weights_are_copied_for_many_rows_unless_experts_may_be_idle():

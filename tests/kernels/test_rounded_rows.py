@@ -122,7 +122,9 @@ def test_16_bit_operands_and_elements_with_inf_are_never_rounded(a, w):
 
 def test_choices_for_fast_serve_unless_there_is_a_further_route(monkeypatch):
     fast = {name: problem_for(name, name, precision="fast") for name in ("mxfp8", "nvfp4")}
-    monkeypatch.setattr(tuned, "_choices", lambda: {tuned.key_for(each, HOPPER): SHIFTING for each in fast.values()})
+    monkeypatch.setattr(
+        tuned, "choices_for", lambda _: {tuned.key_for(each, HOPPER): SHIFTING for each in fast.values()}
+    )
     assert tuned.lookup(problem_for("mxfp8", "mxfp8"), HOPPER) == SHIFTING
     assert tuned.at_any_size(problem_for("mxfp8", "mxfp8", m=1), HOPPER) == [SHIFTING]
     assert tuned.lookup(problem_for("nvfp4", "nvfp4"), HOPPER) is None

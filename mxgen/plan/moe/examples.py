@@ -12,7 +12,7 @@ from mxgen.plan.cast.problem import Source
 from mxgen.plan.gemm import tuned
 from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.families import FAMILIES, FEW_ROWS
-from mxgen.plan.gemm.passes.align import PIECE_BYTES
+from mxgen.plan.gemm.passes.align import ALIGNMENT_CASES
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import possible_configs
 from mxgen.plan.moe.form import RowForm
@@ -137,11 +137,8 @@ def moe_kernels(layer: Layer, machine: Machine, *, any_size: bool = False) -> li
 
 def _other_sizes(layer: Layer) -> Iterator[Layer]:
     """Either matmul may find its weights not aligned, and the halves of a gate may part inside a block of scales."""
-    w_in, w_out = (replace(w, data=w.data + 2) for w in (layer.w_in, layer.w_out))
-    for each in (layer, replace(layer, w_out=w_out)):
-        yield from (each, replace(each, w_in=w_in))
-    w_in, w_out = (replace(w, data=w.data + PIECE_BYTES) for w in (layer.w_in, layer.w_out))
-    yield replace(layer, w_in=w_in, w_out=w_out)  # these are read in place
+    ins, outs = ([replace(w, data=w.data + nbytes) for nbytes in ALIGNMENT_CASES] for w in (layer.w_in, layer.w_out))
+    yield from (replace(layer, w_in=w_in, w_out=w_out) for w_out in outs for w_in in ins)
     if layer.gated and layer.w_in.format.group_rows > 1:
         inner = layer.inner // 128 * 128 + 32
         w_in, w_out = layer.w_in, layer.w_out

@@ -14,6 +14,9 @@ THREADS = 128
 LINE_BYTES = 128
 PIECE_BYTES = 4  # on which rows must start, for a kernel to read them where they lie
 
+ALIGNMENT_CASES = (0, 2, PIECE_BYTES)
+"""Offsets that lead to different kernels: for aligned rows, for those that must be copied, and for pieces."""
+
 
 @dataclass(frozen=True)
 class Align:

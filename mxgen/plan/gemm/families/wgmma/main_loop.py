@@ -85,7 +85,8 @@ class MainLoop:
 
         commit_k = promotion_k or slice_k
         if in_registers and not promotion_k:  # two sets of fragments, as one is read while the next is written
-            roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or (right <= 56 and not windowed))
+            narrow = right <= (56 if stage.right.fitted else 48) and not windowed
+            roomy = consumers.mmas_m == 1 and (consumers.count <= 2 or narrow)
             commit_k = depth * (4 if slice_k % (8 * depth) == 0 and roomy else 2)
         order = signature.w.decode.k_order
         left = "in_registers" if in_registers else "in_shared"
