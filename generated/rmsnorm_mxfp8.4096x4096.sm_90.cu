@@ -346,7 +346,7 @@ __device__ __forceinline__ void load_runs(Run (&runs)[COUNT], const Input& in, u
     #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
         const u32 run = first + i * step;
-        if ((run & -32) < in.whole_runs) load_run(runs[i], in, min(run, in.whole_runs - 1));
+        if ((run & ~31u) < in.whole_runs) load_run(runs[i], in, min(run, in.whole_runs - 1));
     }
 }
 
@@ -386,7 +386,7 @@ quantize_rmsnorm_bf16_to_mxfp8_floor_swizzled_rows_interior(const __grid_constan
     load_runs(runs, x, first_run, step);
     #pragma unroll
     for (int i = 0; i < RUNS; ++i) {
-        if ((first_run + i * step & -32) >= x.whole_runs) break;  // for the whole warp
+        if ((first_run + i * step & ~31u) >= x.whole_runs) break;  // for the whole warp
         if (first_run + i * step < x.whole_runs) sum += sum_of_squares(unpack(runs[i]));
     }
     sum = reduce_among_threads(sum, row_threads, [](double a, double b) { return a + b; });
@@ -401,7 +401,7 @@ quantize_rmsnorm_bf16_to_mxfp8_floor_swizzled_rows_interior(const __grid_constan
 
     #pragma unroll
     for (int i = 0; i < RUNS; ++i) {
-        if ((first_run + i * step & -32) >= x.whole_runs) break;  // for the whole warp
+        if ((first_run + i * step & ~31u) >= x.whole_runs) break;  // for the whole warp
         Run weights[1];
         load_run(weights[0], other, min(first_run + i * step, x.whole_runs - 1));
         const Values elements = rmsnorm(unpack(runs[i]), unpack(weights[0]), inverse_rms);

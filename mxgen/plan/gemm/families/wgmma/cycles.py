@@ -10,6 +10,7 @@ MACS_PER_CYCLE = {8: 4096, 16: 2048}
 DECODED_PER_CYCLE = {4: 20.0, 6: 12.0, 8: 25.0}  # weights that an SM decodes in registers, by their bits
 # The same for FP4 with A in these orders, by four consumers.
 REORDERED_PER_CYCLE = {"by_words": 36.7, "by_blocks": 52.4}
+PIECES_PER_CYCLE = 20  # bytes of weights that come by cp.async, beside all other work
 LONE_CONSUMER = 1.25  # decodes this much more slowly, with no other warp to hide its waits
 
 
@@ -31,6 +32,11 @@ def typical_rows(problem: Problem, kernel: WgmmaKernel) -> int:
 
 def iteration_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
     """For which one K tile keeps an SM busy."""
+    w = kernel.stage.w
+    return _consumer_cycles(problem, kernel) + w.in_pieces * w.nbytes / PIECES_PER_CYCLE
+
+
+def _consumer_cycles(problem: Problem, kernel: WgmmaKernel) -> float:
     m, n, k = typical_rows(problem, kernel), kernel.config.n, kernel.config.k
     loop, left = kernel.loop, kernel.stage.left
     if loop.kind == "mma_sync":  # it decodes, then regroups and multiplies each row of A

@@ -137,7 +137,8 @@ def decoded_configs(make: MakeConfig, problem: Problem, decodes: Decodes, wide: 
         yield from direct_configs(make, problem, decodes, wide)
     else:
         yield make(128, 256, 64, cluster_m=2, stream_k=True)
-        if problem.tile is None:  # as an explicit tile, it means the family that reads the weights as stored
+        # Promoted, this one is slow. As an explicit tile, it means the family that reads the weights as stored.
+        if decodes["a"].scaling != "accumulator" and problem.tile is None:
             yield make(128, 192, 64, cluster_m=2)
         yield make(128, 128, 64, cluster_m=2, ping_pong=True)
     yield from _overlapping(make, problem, decodes, 64)
