@@ -151,6 +151,7 @@ def test_gate_and_up_get_their_own_scales(hopper, config, n, interleaved):
         ("fp8_row", "mxfp4", "fast", lookup(144, 256, 128)),
         ("fp8_1x128", "mxfp4", "exact", lookup(48, 256, 128)),
         ("bf16", "mxfp4", "exact", reordered(56, 256, 256)),
+        ("fp8_row", "mxfp4", "fast", lookup(24, 128, 256)),
         ("fp8_row", "mxfp4", "fast", lookup(16, 128, 512, k_slices=2)),
         ("bf16", "mxfp8", "exact", WgmmaConfig("wgmma_packed", 32, 64, 256, k_slices=4)),
     ],
