@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from mxgen.formats import ceil_div, round_up
-from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.k_order import KOrder
 from mxgen.plan.placement import PlacedOperand, View
 from mxgen.plan.program import Argument, Long, Program
@@ -51,10 +50,6 @@ def align(program: Program, operand: PlacedOperand, order: KOrder | None = None)
     # A row that starts on a line of L2 is read faster. Quantised operands leave room in the workspace for that.
     on_lines = operand.format.element.bits <= 8 and operand.row_bytes >= 16 * LINE_BYTES
     return copy_rows(program, operand, round_up(operand.row_bytes, LINE_BYTES if on_lines else 16))
-
-
-def align_operands(program: Program, problem: Problem) -> Problem:
-    return replace(problem, a=align(program, problem.a), w=align(program, problem.w))
 
 
 def copy_rows(program: Program, operand: PlacedOperand, stride: int, order: KOrder | None = None) -> PlacedOperand:
