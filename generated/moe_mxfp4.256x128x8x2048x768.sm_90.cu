@@ -1149,13 +1149,13 @@ __device__ __forceinline__ Source a_source(const Params& p, const Tile& tile) {
 
 __device__ __forceinline__ void copy_a(const Params& p, const Source& from, int k, int stage) {
     const u32 to = shared_address(shared) + right_offset(stage);
-    #pragma unroll
-    for (int box = 0; box < RIGHT_BYTES / (RIGHT_ROWS * RIGHT_SPAN); ++box) {
-        const int x = k + box * RIGHT_SPAN / 2;
-        #pragma unroll 1
-        for (int row = 0; row < from.rows; row += 16) {
-            const TensorMap& map = RIGHT_ROWS - row < 16 ? p.a_edge_map : p.a_map;
-            tma_load(to + (box * RIGHT_ROWS + row) * RIGHT_SPAN, map, x, from.row + row, from.batch, full_barrier(stage));
+    // Unrolled, this would take more registers than the warp has.
+    #pragma unroll 1
+    for (int row = 0; row < from.rows; row += 16) {
+        const TensorMap& map = RIGHT_ROWS - row < 16 ? p.a_edge_map : p.a_map;
+        #pragma unroll
+        for (int box = 0; box < RIGHT_BYTES / (RIGHT_ROWS * RIGHT_SPAN); ++box) {
+            tma_load(to + (box * RIGHT_ROWS + row) * RIGHT_SPAN, map, k + box * RIGHT_SPAN * 8 / 16, from.row + row, from.batch, full_barrier(stage));
         }
     }
 }
@@ -2283,13 +2283,13 @@ __device__ __forceinline__ Source a_source(const Params& p, const Tile& tile) {
 
 __device__ __forceinline__ void copy_a(const Params& p, const Source& from, int k, int stage) {
     const u32 to = shared_address(shared) + right_offset(stage);
-    #pragma unroll
-    for (int box = 0; box < RIGHT_BYTES / (RIGHT_ROWS * RIGHT_SPAN); ++box) {
-        const int x = k + box * RIGHT_SPAN / 2;
-        #pragma unroll 1
-        for (int row = 0; row < from.rows; row += 16) {
-            const TensorMap& map = RIGHT_ROWS - row < 16 ? p.a_edge_map : p.a_map;
-            tma_load(to + (box * RIGHT_ROWS + row) * RIGHT_SPAN, map, x, from.row + row, from.batch, full_barrier(stage));
+    // Unrolled, this would take more registers than the warp has.
+    #pragma unroll 1
+    for (int row = 0; row < from.rows; row += 16) {
+        const TensorMap& map = RIGHT_ROWS - row < 16 ? p.a_edge_map : p.a_map;
+        #pragma unroll
+        for (int box = 0; box < RIGHT_BYTES / (RIGHT_ROWS * RIGHT_SPAN); ++box) {
+            tma_load(to + (box * RIGHT_ROWS + row) * RIGHT_SPAN, map, k + box * RIGHT_SPAN * 8 / 16, from.row + row, from.batch, full_barrier(stage));
         }
     }
 }
