@@ -302,11 +302,8 @@ def plan_kernel(
     in_pieces: bool,
 ) -> WgmmaKernel:
     """It may not fit: see `misfit`."""
-    stage, number, cast = (
-        Stage.of(signature, config, scale_tiles, in_pieces),
-        signature.epilogue.out,
-        signature.epilogue.cast,
-    )
+    stage = Stage.of(signature, config, scale_tiles, in_pieces)
+    number, cast = signature.epilogue.out, signature.epilogue.cast
     consumers, loop = Consumers.of(stage, config), MainLoop.of(signature, config, stage, fast_accum)
     chunks = OutputChunks.of(number, stage, consumers, loop)
     kernel = WgmmaKernel(signature, config, fast_accum, stage, consumers, loop, chunks, shared_limit, staged_input)

@@ -25,7 +25,7 @@ def mma_k(signature: Signature) -> int:
 def suits_mma_sync(signature: Signature) -> bool:
     """Whether the weights become 16-bit values in registers, and the sums need no scales along K."""
     w = signature.w.decode
-    packed = w.site == "registers" and w.to.bits == 16 and w.scaling != "accumulator" and not isinstance(w, Window)
+    packed = w.site == "registers" and w.to.bits == 16 and w.scaling != "accumulator"
     return packed and not signature.a.format.scaled_along_k
 
 
