@@ -19,6 +19,7 @@ from mxgen.formats import get_format
 from mxgen.ops.gemm import call as matmul_call
 from mxgen.plan.calls import example_matmul
 from mxgen.plan.gemm import tuned
+from mxgen.plan.gemm.examples import example_problem
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.gemm.select import candidates, choose
 from mxgen.plan.moe.examples import example_layer
@@ -72,6 +73,14 @@ def test_an_h100_has_choices_of_its_own_and_one_build_serves_both_cards(user_fil
     assert tuned.choices_for(h100.card).keys() >= tuned.choices_for(h200.card).keys()
     add_choices(user_file, {key: ONE})
     assert tuned.lookup(problem, h100) == ONE
+
+
+@pytest.mark.parametrize(("precision", "on_h100"), [("exact", False), ("fast", True)])
+def test_the_cost_model_avoids_ping_pong_on_an_h100_in_16_bits_only(precision, on_h100):
+    mxfp8 = get_format("mxfp8")
+    problem = example_problem(mxfp8, mxfp8, 2048, 4096, 4096, precision=precision)
+    assert choose(problem, HOPPER).ping_pong
+    assert choose(problem, replace(HOPPER, card="H100")).ping_pong == on_h100
 
 
 def test_the_users_choice_comes_before_the_shipped_one(user_file, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from mxgen.formats import ceil_div
 from mxgen.plan.gemm.families.wgmma.kernel import WgmmaKernel
 from mxgen.plan.gemm.problem import Problem
+from mxgen.targets import Machine
 
 MACS_PER_CYCLE = {8: 4096, 16: 2048}
 DECODED_PER_CYCLE = {4: 20.0, 6: 12.0, 8: 25.0}  # weights that an SM decodes in registers, by their bits
@@ -12,6 +13,7 @@ DECODED_PER_CYCLE = {4: 20.0, 6: 12.0, 8: 25.0}  # weights that an SM decodes in
 REORDERED_PER_CYCLE = {"by_words": 36.7, "by_blocks": 52.4}
 PIECES_PER_CYCLE = 20  # bytes of weights that come by cp.async, beside all other work
 LONE_CONSUMER = 1.25  # decodes this much more slowly, with no other warp to hide its waits
+PING_PONG_16_BIT = {"H100": 1.1}  # on 16-bit operands, ping-pong takes this much longer on these cards
 
 
 def _decode_work(kernel: WgmmaKernel) -> float:
@@ -28,6 +30,12 @@ def typical_rows(problem: Problem, kernel: WgmmaKernel) -> int:
         return config.m
     tiles = config.work_items(problem, typical=True) // ceil_div(problem.n, config.n)
     return min(config.m, max(right.row_step, problem.m // tiles + right.row_step // 2))
+
+
+def slowdown(machine: Machine, kernel: WgmmaKernel) -> float:
+    """Of the main loop, beside an H200's."""
+    in_16_bits = kernel.stage.left.operand.decode.to.bits == 16
+    return PING_PONG_16_BIT.get(machine.card, 1) if kernel.config.ping_pong and in_16_bits else 1
 
 
 def iteration_cycles(problem: Problem, kernel: WgmmaKernel) -> float:

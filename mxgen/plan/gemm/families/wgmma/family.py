@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from mxgen.plan.gemm.cost import Cost
 from mxgen.plan.gemm.families.wgmma import overlap, redo, routes
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
-from mxgen.plan.gemm.families.wgmma.cycles import iteration_cycles, tile_cycles, typical_rows
+from mxgen.plan.gemm.families.wgmma.cycles import iteration_cycles, slowdown, tile_cycles, typical_rows
 from mxgen.plan.gemm.families.wgmma.kernel import WgmmaKernel, plan_kernel
 from mxgen.plan.gemm.families.wgmma.output import OutputChunks
 from mxgen.plan.gemm.passes.align import align
@@ -79,7 +79,7 @@ class WgmmaFamily:
         reordered_bytes = reorders * problem.a.batch * problem.m * decodes["a"].to.bytes_for(problem.k)
         straddles = decodes["w"].site != "pass" and problem.w.data.row_stride % 128
         return Cost(
-            iteration_cycles(problem, kernel),
+            iteration_cycles(problem, kernel) * slowdown(machine, kernel),
             tile_cycles(problem, kernel),
             a_bits=kernel.signature.a.format.element.bits,
             w_bits=kernel.signature.w.format.element.bits,
