@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from mxgen.errors import ArgumentError, SpecError
-from mxgen.formats import E4M3, FP32, WHOLE, Format, Number
+from mxgen.formats import E4M3, FP32, PRESETS, WHOLE, Format, Number
 from mxgen.plan.calls import blaming, example_matmul, layer_call
 from mxgen.plan.cast.dequantize import plan_dequantize
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
-from mxgen.plan.cast.quantize import plan_quantize
+from mxgen.plan.cast.quantize import can_write_in, plan_quantize
 from mxgen.plan.cast.repack import plan_repack
 from mxgen.plan.cast.swizzle import PlainScales, add_join, add_swizzle
 from mxgen.plan.gemm import tuned
@@ -19,15 +19,18 @@ from mxgen.plan.gemm.config import Config
 from mxgen.plan.gemm.examples import (
     accumulating,
     example_input,
+    example_problem,
     output_is_aligned,
     resized,
     with_operand_offset,
     with_output_rows,
     with_quantized_result,
 )
+from mxgen.plan.gemm.families.wgmma.family import WGMMA_LOOKUP
 from mxgen.plan.gemm.passes.align import ALIGNMENT_CASES
 from mxgen.plan.gemm.problem import Problem
 from mxgen.plan.gemm.select import choose, plan_gemm, possible_configs, repacking_wins
+from mxgen.plan.k_order import BY_BLOCKS
 from mxgen.plan.moe.examples import moe_kernels
 from mxgen.plan.moe.layer import Layer
 from mxgen.plan.moe.select import plan_moe
@@ -192,7 +195,17 @@ def quantize_kernels(
     for each in [] if main_only or prologue else [square, *ragged]:
         casts.append(replace(each, x=each.x.transposed()))
         casts += [] if scale_search else [replace(each, transposed=each.result)]
+    casts += [] if main_only else _for_fp4_weights(square, machine)
     return list(dict.fromkeys(kernel for each in casts for kernel in plan_quantize(each, machine).kernels))
+
+
+def _for_fp4_weights(cast: Cast, machine: Machine) -> list[Cast]:
+    """A layer's cast writes K in the order in which such weights decode."""
+    matrix = cast.result.matrix
+    problem = example_problem(matrix.format, PRESETS["mxfp4"], FEW, _SIZE, _SIZE)
+    looked_up = not (machine.portable or matrix.swizzled) and WGMMA_LOOKUP.serves(problem, machine)
+    ordered = replace(cast, result=replace(cast.result, matrix=replace(matrix, k_order=BY_BLOCKS)))
+    return [ordered] if looked_up and can_write_in(BY_BLOCKS, cast) else []
 
 
 def dequantize_kernels(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from mxgen.formats import BF16, E4M3, E8M0, WHOLE, Format, Number
+from mxgen.plan.k_order import KOrder
 from mxgen.plan.shared_memory import Region, SharedMemory
 from mxgen.targets import NARROW_TYPES
 
@@ -60,11 +61,17 @@ class CastConfig:
     rounding: Rounding = "software"
     square_blocks: bool = False
     scale_search: bool = False
+    k_order: KOrder | None = None  # of the codes, for the matmul that reads them next
     partials_bytes: ClassVar[int] = PARTIALS_BYTES
 
     @property
     def swizzled(self) -> bool:
         return self.scale_layout != "plain"
+
+    @property
+    def codes_apart(self) -> bool:
+        """Whether codes are stored in a step of their own, which is the same at the edges of a matrix."""
+        return self.ragged or self.k_order is not None
 
     @property
     def stochastic(self) -> bool:
@@ -123,6 +130,7 @@ class CastConfig:
         optional_cvt = self.rounding == "cvt" and self.format.element in NARROW_TYPES  # portable kernels go without
         words = ["measure_amax" if self.measuring else "quantize", self.prologue, self.source.name]
         words += ["for" if self.measuring else "to", self.format.label, self.scale_rounding]
+        words.append(self.k_order.name if self.k_order else None)
         flags = {
             "swizzled": self.swizzled,
             "stochastic": self.stochastic,

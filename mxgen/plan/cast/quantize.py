@@ -27,6 +27,7 @@ from mxgen.plan.cast.config import (
 )
 from mxgen.plan.cast.problem import RUN, Cast, Result, Source
 from mxgen.plan.cast.swizzle import PlainScales, add_swizzle
+from mxgen.plan.k_order import KOrder
 from mxgen.plan.program import INT_MAX, MAX_GRID, NULL, Argument, Long, Program
 from mxgen.targets import NARROW_TYPES, Machine
 
@@ -70,6 +71,14 @@ def add_quantize(program: Program, cast: Cast, machine: Machine) -> None:
 def add_portable_quantize(program: Program, cast: Cast) -> None:
     """It uses no instruction that must pass a check on first use, and the same kernels for any width."""
     add_quantize(program, replace(cast, any_alignment=True), replace(program.machine, portable=True))
+
+
+def can_write_in(order: KOrder, cast: Cast) -> bool:
+    """Whether the result's codes may lie in `order`: the usual row kernel moves them a word at a time."""
+    format = cast.result.matrix.format
+    tiled = cast.transposed or cast.square_blocks or format.group_rows == TILE
+    usual = cast.x.aligned and cast.x.number.bits == 16 and not (tiled or cast.prologue or cast.scale_search)
+    return usual and format.element.bits == 8 and order.sources[:2] == (0, 1)
 
 
 def _as_one_matrix(cast: Cast) -> Cast:
@@ -126,6 +135,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
         scale_search=cast.scale_search,
         tuned=tuned and not cast.scale_search,
         ragged=reads_ragged or writes_ragged,
+        k_order=cast.result.matrix.k_order,
     )
     add_kernel(program, cast, x, destinations, config)
 
