@@ -157,17 +157,16 @@ def test_a_bad_file_is_reported_once_and_left_alone(user_file, text, capsys):
     assert status == 1 and "--file" in error and user_file.read_text() == text
 
 
-def test_shipped_choices_are_among_the_kernels_that_build_compiles():
+@pytest.mark.parametrize("card", ["", "H100"])
+def test_shipped_choices_are_among_the_kernels_that_build_compiles(card):
     tasks = by_key(suite_tasks([*SUITES.values(), replace(SUITES["packed_fp8"], tuned=True)]), HOPPER)
-    in_layers = dict(choices_in_layers())
-    for key, config in tuned.read(tuned.shipped_file("H100")).items():
-        assert config in candidates(tasks[key].problem, HOPPER), key
-    for key, config in tuned.read(tuned.SHIPPED_FILE).items():
+    in_layers = dict(choices_in_layers(replace(HOPPER, card=card)))
+    for key, config in tuned.read(tuned.shipped_file(card)).items():
         assert config == in_layers[key] if key in in_layers else config in candidates(tasks[key].problem, HOPPER), key
     assert tasks[tuned.key_for(Task(TASK.matmul, Shape(17, 8192, 8192)).problem, HOPPER)].shape.m == 32
 
 
-def choices_in_layers():
+def choices_in_layers(machine):
     """The key and the config of each matmul in the benchmark's layers of experts."""
     for pair in SUITES["moe"].comparisons:
         for shape in pair.shapes if pair.ours.repacked else ():
@@ -182,8 +181,8 @@ def choices_in_layers():
                 w_layout="repacked",
             )
             if not shape.skewed:
-                keys = [tuned.key_for(problem, HOPPER) for problem in stored_problems(layer, HOPPER)]
-                yield from zip(keys, (way.config for way in choose_ways(layer, HOPPER)), strict=True)
+                keys = [tuned.key_for(problem, machine) for problem in stored_problems(layer, machine)]
+                yield from zip(keys, (way.config for way in choose_ways(layer, machine)), strict=True)
 
 
 def test_a_shortlist_starts_with_the_cost_models_choice():
