@@ -20,6 +20,11 @@ class KOrder:
     def span(self) -> int:
         return 1 << len(self.sources)
 
+    @property
+    def piece(self) -> int:
+        """How many neighbours stay together."""
+        return 1 << next(bit for bit, source in enumerate(self.sources) if source != bit)
+
     def place_of(self, k: int) -> int:
         return k - k % self.span + sum((k >> source & 1) << bit for bit, source in enumerate(self.sources))
 

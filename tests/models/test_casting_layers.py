@@ -5,12 +5,11 @@ import torch
 
 import mxgen
 from mxgen.errors import ArgumentError
-from mxgen.ops.gemm.call import forced
 from mxgen.plan.gemm.families.wgmma.config import WgmmaConfig
 from mxgen.plan.variants import spec_kernels
 from mxgen.targets import TARGETS
 from tests.support.multiplying import same_bits
-from tests.support.watching import watching
+from tests.support.watching import running, watching
 
 
 def layer_on(device, activation, weight="mxfp4"):
@@ -71,7 +70,7 @@ def test_its_cast_writes_k_in_the_order_of_fp4_weights(hopper, activation, dtype
     torch.manual_seed(0)
     layer = mxgen.nn.Linear(k, 128, True, hopper, dtype, weight="mxfp4", activation=activation)
     built = spec_kernels(mxgen.load(f"specs/quantize_{activation}.yaml").spec, TARGETS["sm_90"])
-    with forced(WgmmaConfig("wgmma_lookup", 16, 128, 256, k_slices=2)), watching() as launches:
+    with running(WgmmaConfig("wgmma_lookup", 16, 128, 256, k_slices=2)) as launches:
         for rows in (19, 19, 21):
             x = torch.randn(rows, k, dtype=dtype, device=hopper)
             x[1] = 0

@@ -16,11 +16,6 @@ from tests.support.pretrained import saved
 from tests.support.tiny_models import causal_model, mlp
 
 
-def layer_on(device, activation, weight="mxfp4"):
-    torch.manual_seed(0)
-    return mxgen.nn.Linear(256, 128, True, device, torch.bfloat16, weight=weight, activation=activation)
-
-
 def test_warm_leaves_layers_off_the_gpu_alone():
     model = mxgen.nn.convert(mlp())
     PREPARED.clear()

@@ -75,10 +75,13 @@ def add_portable_quantize(program: Program, cast: Cast) -> None:
 
 def can_write_in(order: KOrder, cast: Cast) -> bool:
     """Whether the result's codes may lie in `order`: the usual row kernel moves them a word at a time."""
-    format = cast.result.matrix.format
-    tiled = cast.transposed or cast.square_blocks or format.group_rows == TILE
+    tiled = cast.transposed or _scales_need_tiles(cast)
     usual = cast.x.aligned and cast.x.number.bits == 16 and not (tiled or cast.prologue or cast.scale_search)
-    return usual and format.element.bits == 8 and order.sources[:2] == (0, 1)
+    return usual and cast.result.matrix.format.element.bits == 8 and order.piece >= 4
+
+
+def _scales_need_tiles(cast: Cast) -> bool:
+    return cast.result.matrix.format.group_rows == TILE or cast.square_blocks
 
 
 def _as_one_matrix(cast: Cast) -> Cast:
@@ -111,7 +114,7 @@ def _add_cast(program: Program, cast: Cast) -> None:
     # Prologues, and a global scale for each row, are the row kernel's alone. It takes any strides.
     if x.column_major and not (cast.prologue or rows_only or cast.result.matrix.global_scale.row_stride):
         x, results = x.transposed(), {"rowwise": cast.transposed, "colwise": cast.result}
-    tiled = results["colwise"] is not None or format.group_rows == TILE or cast.square_blocks
+    tiled = results["colwise"] is not None or _scales_need_tiles(cast)
     measured = format.group_k == WHOLE and (tiled or format.group_rows == WHOLE)
 
     destinations = [Destination(direction, result) for direction, result in results.items() if result]

@@ -34,7 +34,7 @@ class Reorder:
     @property
     def piece_bytes(self) -> int:
         """That stay together."""
-        return self.element_bytes << next(bit for bit, source in enumerate(self.order.sources) if source != bit)
+        return self.element_bytes * self.order.piece
 
 
 def needs_aligning(operand: PlacedOperand) -> bool:
